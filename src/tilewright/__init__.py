@@ -1,0 +1,169 @@
+"""A tile language for fast NVIDIA GPU kernels, with a CPU simulator."""
+
+import importlib
+from types import ModuleType
+
+from tilewright.cuda.nvrtc import Binary
+from tilewright.dtypes import (
+    DType,
+    bfloat16,
+    bool_,
+    float8_e4m3fn,
+    float8_e5m2,
+    float16,
+    float32,
+    float64,
+    int8,
+    int16,
+    int32,
+    int64,
+    uint8,
+    uint16,
+    uint32,
+    uint64,
+)
+from tilewright.errors import Error, PerformanceWarning
+from tilewright.language.accumulators import Accumulator, accumulator
+from tilewright.language.barriers import Barrier, Barriers, barrier
+from tilewright.language.copies import copy, copy_async, copy_wait
+from tilewright.language.functions import (
+    cdiv,
+    ceil,
+    cos,
+    exp,
+    exp2,
+    floor,
+    log,
+    log2,
+    maximum,
+    minimum,
+    rsqrt,
+    sin,
+    sqrt,
+    tanh,
+)
+from tilewright.language.loops import loop
+from tilewright.language.mma import mma, mma_wait
+from tilewright.language.scopes import (
+    block_count,
+    block_index,
+    cluster_rank,
+    cluster_sync,
+    fence,
+    lane_index,
+    role,
+    sync,
+    thread_index,
+    warp_count,
+    warp_index,
+    warp_scope,
+    warpgroup_scope,
+)
+from tilewright.language.shared import SharedTile, SharedTiles, shared, shared_scope
+from tilewright.language.streams import Stream, stream
+from tilewright.language.tasks import tasks
+from tilewright.language.tensors import GlobalTile, Tensor
+from tilewright.language.threads import atomic_add, broadcast, ptx, shuffle
+from tilewright.language.tiles import convert, full, indices, load, store, zeros
+from tilewright.language.tma import tma_load, tma_store, tma_store_wait
+from tilewright.language.values import Value, where
+from tilewright.runtime.kernel import Kernel, kernel
+from tilewright.runtime.places import simulate, target
+from tilewright.simulator.run import Run
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Accumulator",
+    "Barrier",
+    "Barriers",
+    "Binary",
+    "DType",
+    "Error",
+    "GlobalTile",
+    "Kernel",
+    "PerformanceWarning",
+    "Run",
+    "SharedTile",
+    "SharedTiles",
+    "Stream",
+    "Tensor",
+    "Value",
+    "accumulator",
+    "atomic_add",
+    "barrier",
+    "bfloat16",
+    "block_count",
+    "block_index",
+    "bool_",
+    "broadcast",
+    "cdiv",
+    "ceil",
+    "cluster_rank",
+    "cluster_sync",
+    "convert",
+    "copy",
+    "copy_async",
+    "copy_wait",
+    "cos",
+    "exp",
+    "exp2",
+    "fence",
+    "float8_e4m3fn",
+    "float8_e5m2",
+    "float16",
+    "float32",
+    "float64",
+    "floor",
+    "full",
+    "indices",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
+    "kernel",
+    "lane_index",
+    "load",
+    "log",
+    "log2",
+    "loop",
+    "maximum",
+    "minimum",
+    "mma",
+    "mma_wait",
+    "ptx",
+    "role",
+    "rsqrt",
+    "shared",
+    "shared_scope",
+    "shuffle",
+    "simulate",
+    "sin",
+    "sqrt",
+    "store",
+    "stream",
+    "sync",
+    "tanh",
+    "target",
+    "tasks",
+    "thread_index",
+    "tma_load",
+    "tma_store",
+    "tma_store_wait",
+    "uint8",
+    "uint16",
+    "uint32",
+    "uint64",
+    "warp_count",
+    "warp_index",
+    "warp_scope",
+    "warpgroup_scope",
+    "where",
+    "zeros",
+]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name in ("ops", "atoms"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,25 @@
+"""The `tilewright` command."""
+
+from __future__ import annotations
+
+import typer
+
+from tilewright.cli import bench, build, demo, doctor, targets
+from tilewright.errors import Error
+
+app = typer.Typer(
+    help="Fast NVIDIA GPU kernels from Python.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (demo.demo, doctor.doctor, targets.targets, build.build, bench.bench):
+    app.command()(command)
+
+
+def main() -> None:
+    try:
+        app(prog_name="tilewright")
+    except (Error, OSError) as error:
+        typer.echo(f"error: {error}", err=True)
+        raise SystemExit(1) from None

@@ -1,0 +1,56 @@
+"""`tilewright demo`."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+import numpy as np
+import typer
+
+import tilewright as tw
+from tilewright import ops
+from tilewright.cli.bench_matmul import measure_matmul
+from tilewright.cli.gpu import torch_with_gpu
+from tilewright.cli.output import print_table
+from tilewright.cli.timing import check_error
+from tilewright.errors import CudaError
+from tilewright.targets import Feature, nearest_target
+
+_SIMULATED_SHAPE = (300, 264, 200)
+
+
+def _simulated(target: str) -> list[object]:
+    m, n, k = _SIMULATED_SHAPE
+    random = np.random.default_rng(0)
+    a, b = (random.standard_normal(shape).astype(np.float16) for shape in ((m, k), (k, n)))
+    start = time.perf_counter()
+    with tw.simulate(target) as run:
+        product = ops.matmul(a, b)
+    seconds = time.perf_counter() - start
+    exact = a.astype(np.float64) @ b.astype(np.float64)
+    error = float(np.linalg.norm(product - exact) / np.linalg.norm(exact))
+    check_error(error, float(np.finfo(np.float16).eps), f"matmul on {target}")
+    opcode = next(opcode for opcode in run.instructions if opcode.startswith(("mma.", "wgmma.mma")))
+    return [target, f"{error:.1e}", f"{run.instructions[opcode]:,} x {opcode}", run.bank_conflicts, f"{seconds:.1f} s"]
+
+
+def _on_gpu(torch: Any) -> None:
+    major, minor = torch.cuda.get_device_capability()
+    dtype = "bfloat16" if nearest_target(10 * major + minor).has(Feature.BF16) else "float16"
+    typer.echo(f"Running on the GPU ({torch.cuda.get_device_name()}): {dtype} matmul, checked against float64.")
+    results = [measure_matmul(torch, (side, side, side), dtype) for side in (4096, 8192)]
+    print_table(results[0].headings, [result.cells() for result in results])
+
+
+def demo() -> None:
+    """Run and check real kernels: timed on the GPU if there is one, or else in the simulator."""
+    try:
+        torch = torch_with_gpu()
+    except CudaError as error:
+        typer.echo(f"Running in the simulator. {error.message}")
+        typer.echo("One GEMM source, {} x {} x {} in float16, checked against float64:".format(*_SIMULATED_SHAPE))
+        rows = [_simulated(target) for target in ("sm_90", "sm_80", "sm_75", "sm_70")]
+        print_table(["target", "error", "tensor-core instructions", "bank conflicts", "simulated in"], rows)
+    else:
+        _on_gpu(torch)

@@ -1,0 +1,24 @@
+"""Finding the GPU, and the torch that holds its tensors, for the commands that run on one."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+from tilewright.cuda import driver, nvrtc
+from tilewright.errors import CudaError
+
+INSTALL_TORCH = "pip install torch"
+
+
+def torch_with_gpu() -> Any:
+    """Raises an error that names the first thing missing."""
+    driver.device(0)
+    nvrtc.version()
+    try:
+        torch = importlib.import_module("torch")
+    except ImportError:
+        raise CudaError("torch, which holds the GPU's tensors, is not installed.", f"Run: {INSTALL_TORCH}") from None
+    if not torch.cuda.is_available():
+        raise CudaError(f"torch {torch.__version__} cannot use the GPU.", "Install a CUDA build that suits the driver.")
+    return torch

@@ -1,0 +1,161 @@
+"""Loads a compiled kernel on a device, and launches it with as little work on the host as possible."""
+
+from __future__ import annotations
+
+import ctypes
+from functools import cache
+from typing import Any
+
+from tilewright.cuda import driver, nvrtc
+from tilewright.cuda.driver import Device
+from tilewright.errors import ResourceError, UnsupportedError
+from tilewright.ir.grid import Grid
+from tilewright.ir.nodes import ops
+from tilewright.ir.program import Program
+from tilewright.ir.values import Constant
+from tilewright.isa.resources import Argument, Parameter, TensorArgument
+from tilewright.layouts.memory import CHUNK
+from tilewright.targets import Feature, nearest_target
+
+_MAP_BYTES = 128
+_REMEMBERED_CALLS = 256  # for each launch: sets of addresses whose argument buffers are kept
+
+_Slot = tuple[int, object]  # where some bytes are, and the object that keeps them there
+
+
+class LoadedKernel:
+    """A program, compiled for one device and ready there."""
+
+    def __init__(self, program: Program, device: Device) -> None:
+        _check_device_can_run(program, device)
+        self.program, self.device, self.parameters = program, device, program.parameters()
+        nvrtc.check_suits(device)
+        binary = nvrtc.compile_program(program, device.capability)
+        with device.current():
+            self.function = driver.call("cuModuleGetFunction", _module(binary.cubin, device), binary.name.encode())
+            # A kernel's shared memory never changes, so no other thread's launch can lower this.
+            limit = driver.library().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            driver.call("cuFuncSetAttribute", self.function, limit, program.shared_bytes)
+            self.resident_clusters = self._resident_clusters()
+        if not self.resident_clusters:
+            raise ResourceError(f"{device.name} cannot hold one cluster of {program.name}.", line=program.line)
+
+    def _resident_clusters(self) -> int:
+        program = self.program
+        if program.cluster_size == 1:
+            arguments = self.function, program.threads, program.shared_bytes
+            return self.device.sms * int(driver.call("cuOccupancyMaxActiveBlocksPerMultiprocessor", *arguments))
+        config = driver.library().CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = *program.cluster, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = program.threads, 1, 1
+        config.sharedMemBytes = program.shared_bytes
+        return int(driver.call("cuOccupancyMaxActiveClusters", self.function, config))
+
+
+@cache
+def _module(cubin: bytes, device: Device) -> Any:
+    """Modules stay loaded: a captured graph may launch one long after its kernel object is gone."""
+    return driver.call("cuModuleLoadData", cubin)
+
+
+def _check_device_can_run(program: Program, device: Device) -> None:
+    features = nearest_target(device.capability).features
+    where = f"this GPU ({device.name}, sm_{device.capability})"
+    for op in ops(program.body):
+        if op.instruction.traits.needs not in features:
+            what = op.instruction.opcode or "clusters"
+            raise UnsupportedError(f"The {program.target} program uses {what}, which {where} lacks.", line=op.line)
+    if program.cluster_size > 1 and Feature.CLUSTERS not in features:
+        raise UnsupportedError(f"{program.name} uses clusters, which {where} lacks.", line=program.line)
+    if program.shared_bytes > device.shared_bytes:
+        needs = f"{program.name} needs {program.shared_bytes:,} bytes of shared memory"
+        raise ResourceError(f"{needs}; {where} has {device.shared_bytes:,}.", line=program.line)
+
+
+def _encode_map(parameter: Parameter, tensor: TensorArgument) -> Any:
+    cu, layout, size = driver.library(), parameter.tensor_map, tensor.dtype.size
+    assert layout
+    # The stride of an axis of size 1 means nothing, and need not be aligned.
+    strides = [tensor.strides[axis] * size if tensor.shape[axis] > 1 else CHUNK for axis in layout.axes[1:]]
+    return driver.call(
+        "cuTensorMapEncodeTiled",
+        cu.CUtensorMapDataType[f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * size}"],
+        len(layout.axes),
+        tensor.address,
+        [cu.cuuint64_t(tensor.shape[axis]) for axis in layout.axes],
+        [cu.cuuint64_t(stride) for stride in strides or [0]],
+        [cu.cuuint32_t(side) for side in layout.box],
+        [cu.cuuint32_t(1)] * len(layout.axes),
+        cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        cu.CUtensorMapSwizzle[f"CU_TENSOR_MAP_SWIZZLE_{f'{layout.swizzle}B' if layout.swizzle else 'NONE'}"],
+        cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+        cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )
+
+
+def _slot(parameter: Parameter, arguments: list[Argument]) -> _Slot:
+    argument = arguments[parameter.argument]
+    if parameter.kind == "map" and isinstance(argument, TensorArgument):
+        encoded = _encode_map(parameter, argument)
+        return encoded.getPtr(), encoded
+    value = Constant(parameter.dtype, (parameter.value(arguments),)).array()
+    return value.ctypes.data, value
+
+
+class Launch:
+    """A call with everything fixed but the stream and the tensors' addresses, which must stay as aligned."""
+
+    def __init__(self, kernel: LoadedKernel, arguments: list[Argument], grid: Grid) -> None:
+        self._kernel = kernel
+        tensors = [i for i, argument in enumerate(arguments) if isinstance(argument, TensorArgument)]
+        self._geometry = (kernel.function, *grid, kernel.program.threads, 1, 1, kernel.program.shared_bytes)
+        self._is_empty = 0 in grid
+        self._context = int(kernel.device.context)
+        cu = driver.library()
+        self._launch, self._current_context = cu.cuLaunchKernel, cu.cuCtxGetCurrent
+        # The driver takes an array of pointers to the parameters. Nothing that it points at changes once
+        # made, so threads can share a launch.
+        self._calls: dict[tuple[int, ...], _Slot] = {}
+        self._slots: dict[tuple[int, int], _Slot] = {}
+        with kernel.device.current():
+            self._template = [_slot(parameter, arguments) for parameter in kernel.parameters]
+        self._pointers = ctypes.c_void_p * max(len(self._template), 1)
+        self._moving = [
+            (i, tensors.index(parameter.argument), parameter)
+            for i, parameter in enumerate(kernel.parameters)
+            if parameter.kind in ("address", "map")
+        ]
+
+    def _prepare(self, addresses: tuple[int, ...]) -> _Slot:
+        if len(self._calls) >= _REMEMBERED_CALLS:
+            self._calls.clear()
+            self._slots.clear()
+        slots = self._template.copy()
+        for i, tensor, parameter in self._moving:
+            key = i, addresses[tensor]
+            slots[i] = self._slots.get(key) or self._slots.setdefault(key, self._moved(i, parameter, key[1]))
+        pointers = self._pointers(*[slot[0] for slot in slots])
+        prepared = self._calls[addresses] = ctypes.addressof(pointers), (pointers, slots)
+        return prepared
+
+    def _moved(self, index: int, parameter: Parameter, address: int) -> _Slot:
+        if parameter.kind == "address":
+            number = ctypes.c_uint64(address)
+            return ctypes.addressof(number), number
+        room = (ctypes.c_char * (2 * _MAP_BYTES))()
+        aligned = -(-ctypes.addressof(room) // _MAP_BYTES) * _MAP_BYTES
+        ctypes.memmove(aligned, self._template[index][0], _MAP_BYTES)
+        driver.call("cuTensorMapReplaceAddress", aligned, address)
+        return aligned, room
+
+    def __call__(self, addresses: tuple[int, ...], stream: int) -> None:
+        if self._is_empty:
+            return
+        if int(self._current_context()[1]) != self._context:
+            with self._kernel.device.current():
+                self(addresses, stream)
+            return
+        prepared = self._calls.get(addresses) or self._prepare(addresses)
+        (status,) = self._launch(*self._geometry, stream, prepared[0], 0)
+        if status:
+            raise driver.failure(f"Launching {self._kernel.program.name}", status)

@@ -1,0 +1,147 @@
+"""Compiles a program with NVRTC, through the disk cache. Needs no GPU and no driver."""
+
+from __future__ import annotations
+
+import re
+import warnings
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from tilewright.cuda import cache as disk
+from tilewright.cuda import driver
+from tilewright.cuda.printer import cuda_source, entry_name
+from tilewright.errors import CudaError, PerformanceWarning, describe
+from tilewright.ir.nodes import ops
+from tilewright.ir.program import Program
+from tilewright.isa.inline import InlinePtx
+from tilewright.isa.machine import Unit
+from tilewright.targets import architecture
+
+INSTALL_CUDA_12 = "pip install 'cuda-bindings>=12.9.4,<13' 'nvidia-cuda-nvrtc-cu12>=12.9'"
+INSTALL_CUDA_13 = "pip install 'cuda-bindings>=13,<14' 'nvidia-cuda-nvrtc>=13,<14'"
+
+
+@dataclass(frozen=True)
+class Binary:
+    """A compiled kernel, and what ptxas said of it."""
+
+    name: str
+    source: str
+    cubin: bytes
+    log: str
+    shared_bytes: int
+
+    @property
+    def registers(self) -> int:
+        return sum(map(int, re.findall(r"Used (\d+) registers", self.log)))
+
+    @property
+    def spill_bytes(self) -> int:
+        return sum(map(int, re.findall(r"(\d+) bytes spill stores", self.log)))
+
+    @property
+    def notes(self) -> list[str]:
+        """Where ptxas gave up on keeping wgmma asynchronous, or ignored a register split."""
+        return re.findall(r"\(C75\d\d\).*", self.log)
+
+
+@cache
+def _library() -> Any:
+    import cuda.bindings
+    from cuda.bindings import nvrtc
+
+    try:
+        nvrtc.nvrtcVersion()
+    except RuntimeError as error:
+        install = INSTALL_CUDA_12 if cuda.bindings.__version__.startswith("12") else INSTALL_CUDA_13
+        raise CudaError("NVRTC, the CUDA compiler library, was not found.", f"Install it with: {install}") from error
+    return nvrtc
+
+
+def _call(name: str, *arguments: object) -> Any:
+    status, *results = getattr(_library(), name)(*arguments)
+    if status:
+        raise CudaError(f"{name} failed with {status.name}.")
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+def version() -> tuple[int, int]:
+    major, minor = _call("nvrtcVersion")
+    return major, minor
+
+
+def supported_capabilities() -> list[int]:
+    return list(_call("nvrtcGetSupportedArchs"))
+
+
+def how_to_build_for(capability: int) -> str:
+    """The command that installs an NVRTC that can. 12.9 covers every target."""
+    return INSTALL_CUDA_12 if capability < 75 or version() < (12, 9) else INSTALL_CUDA_13
+
+
+def _check_supported(capability: int) -> None:
+    if capability not in supported_capabilities():
+        raise CudaError(
+            "NVRTC {}.{} cannot compile for sm_{}.".format(*version(), capability),
+            f"Install one that can with: {how_to_build_for(capability)}",
+        )
+
+
+def check_suits(device: driver.Device) -> None:
+    """A cubin loads under any driver of its compiler's major version, or of a later one."""
+    _check_supported(device.capability)
+    if version()[0] > driver.version()[0]:
+        raise CudaError(
+            "NVRTC {}.{} makes code that this driver, for CUDA {}.{}, cannot load.".format(
+                *version(), *driver.version()
+            ),
+            f"Update the driver, or: {INSTALL_CUDA_12}",
+        )
+
+
+def _run_compiler(program: Program, source: str, options: list[str]) -> bytes:
+    """The log, a zero byte, and the cubin."""
+    handle = _call("nvrtcCreateProgram", source.encode(), f"{entry_name(program)}.cu".encode(), 0, [], [])
+    try:
+        (failed,) = _library().nvrtcCompileProgram(handle, len(options), [option.encode() for option in options])
+        buffer = bytearray(_call("nvrtcGetProgramLogSize", handle))
+        _call("nvrtcGetProgramLog", handle, buffer)
+        log = bytes(buffer).rstrip(b"\0")
+        if failed:
+            inline = (op.line for op in ops(program.body) if isinstance(op.instruction, InlinePtx))
+            raise CudaError(f"NVRTC could not compile {program.name}.", log.decode(), next(inline, program.line))
+        cubin = bytearray(_call("nvrtcGetCUBINSize", handle))
+        _call("nvrtcGetCUBIN", handle, cubin)
+        return log + b"\0" + cubin
+    finally:
+        _call("nvrtcDestroyProgram", handle)
+
+
+def compile_program(program: Program, capability: int) -> Binary:
+    """Builds the program for a chip of `capability`, which may be newer than the program's target."""
+    _check_supported(capability)
+    source = cuda_source(program)
+    options = [f"--gpu-architecture={architecture(capability)}", "--std=c++17", "-lineinfo", "--ptxas-options=-v"]
+    if version() >= (12, 9):
+        options.append("--no-cache")  # a hit in NVRTC's own cache would leave us without ptxas's report
+    path = disk.path_for(source, str(version()), *options)
+    entry = disk.read(path)
+    if entry is None:
+        entry = _run_compiler(program, source, options)
+        disk.write(path, entry)
+    log, _, cubin = entry.partition(b"\0")
+    binary = Binary(entry_name(program), source, cubin, log.decode(), program.shared_bytes)
+    _warn_of_slow_code(program, binary)
+    return binary
+
+
+def _warn_of_slow_code(program: Program, binary: Binary) -> None:
+    if binary.spill_bytes:
+        message = f"{program.name} spills {binary.spill_bytes} bytes of registers to memory on {program.target}."
+        hint = "Smaller tiles, or more warps, need fewer registers in each thread."
+        warnings.warn(describe(message, program.line, hint), PerformanceWarning, stacklevel=1)
+    for note in binary.notes:
+        first_mma = (op.line for op in ops(program.body) if op.instruction.traits.unit is Unit.WGMMA)
+        text = describe(f"ptxas made {program.name} slower.", next(first_mma, program.line), note)
+        warnings.warn(text, PerformanceWarning, stacklevel=1)

@@ -1,0 +1,104 @@
+"""Tilewright's errors, and the source lines that they point at."""
+
+from __future__ import annotations
+
+import linecache
+import os
+from dataclasses import dataclass
+from itertools import islice
+from types import CodeType
+
+
+@dataclass(frozen=True)
+class SourceLine:
+    """A place in an author's code, with the calls that led there."""
+
+    code: CodeType
+    offset: int
+    number: int
+    caller: SourceLine | None = None
+
+    @property
+    def file_name(self) -> str:
+        return os.path.basename(self.code.co_filename)
+
+    def __str__(self) -> str:
+        return f"{self.file_name}:{self.number}"
+
+    def excerpt(self) -> str:
+        """The line, carets under the expression, and the call chain."""
+        rows = []
+        text = linecache.getline(self.code.co_filename, self.number).rstrip()
+        if text:
+            indent = len(text) - len(text.lstrip())
+            rows.append("    " + text[indent:])
+            first, last, start, end = next(islice(self.code.co_positions(), self.offset // 2, None))
+            if first == last == self.number and start is not None and end:
+                # Python counts columns in UTF-8 bytes.
+                start, end = (len(text.encode()[:at].decode(errors="ignore")) for at in (start, end))
+                rows.append(" " * (4 + start - indent) + "^" * (end - start))
+        caller = self.caller
+        while caller:
+            rows.append(f"  called from {caller}")
+            caller = caller.caller
+        return "\n".join(rows)
+
+
+def describe(message: str, line: SourceLine | None, hint: str = "") -> str:
+    parts = [f"{line}: {message}", line.excerpt()] if line else [message]
+    return "\n".join(part for part in [*parts, hint] if part)
+
+
+class Error(Exception):
+    """The base of every Tilewright error. Each is also the matching built-in exception."""
+
+    def __init__(self, message: str, hint: str = "", line: SourceLine | None = None) -> None:
+        super().__init__(message)
+        self.message, self.hint, self.line = message, hint, line
+
+    def __str__(self) -> str:
+        return describe(self.message, self.line, self.hint)
+
+    def __reduce__(self) -> tuple[type[Error], tuple[str]]:
+        # A line holds a code object, which pickle refuses.
+        return type(self), (str(self),)
+
+
+class InvalidValueError(Error, ValueError):
+    """A shape, size, name or setting that cannot be used."""
+
+
+class InvalidTypeError(Error, TypeError):
+    """The wrong kind of object, or the wrong element type."""
+
+
+class UnsupportedError(Error, NotImplementedError):
+    """Python that cannot run on a GPU, or an instruction that the target lacks."""
+
+
+class ScopeError(Error, NameError):
+    """A value used where it may not exist."""
+
+
+class ResourceError(Error, ValueError):
+    """A kernel needs more shared memory, registers, threads or barriers than the target has."""
+
+
+class CudaError(Error, RuntimeError):
+    """The driver or NVRTC is missing, or reported a failure."""
+
+
+class SimulationError(Error, RuntimeError):
+    """The simulated program did something that a GPU does not allow."""
+
+
+class DeadlockError(SimulationError):
+    """No simulated warp can go on."""
+
+
+class OutOfBoundsError(SimulationError, IndexError):
+    """An index or address outside its tensor or tile."""
+
+
+class PerformanceWarning(UserWarning):
+    """A kernel is right, but slower than it could be."""

@@ -1,0 +1,1 @@
+"""The per-thread program, and the three steps that finish it."""

@@ -1,0 +1,187 @@
+"""The nodes of a program. A finished program has only `Op`, `If`, `Loop`, `Block` and `Exit`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+from tilewright.errors import SourceLine
+from tilewright.ir.values import Operand, Registers, Variable
+from tilewright.isa.base import Instruction
+from tilewright.isa.resources import Buffer
+
+
+@dataclass(eq=False)
+class Node:
+    line: SourceLine | None = field(default=None, kw_only=True)
+
+    body_fields: ClassVar[tuple[str, ...]] = ()
+
+    @property
+    def bodies(self) -> list[Body]:
+        return [getattr(self, name) for name in self.body_fields]
+
+    @property
+    def reads(self) -> tuple[Operand, ...]:
+        return ()
+
+    @property
+    def writes(self) -> tuple[Registers, ...]:
+        return ()
+
+    def variables(self) -> list[Variable]:
+        """Those that this node itself reads or writes."""
+        return [operand.variable for operand in self.reads + self.writes if isinstance(operand, Registers)]
+
+
+Body = list[Node]
+
+
+@dataclass(eq=False)
+class Op(Node):
+    """An instruction, `repeat` times over. Each repetition takes an equal share of every operand."""
+
+    instruction: Instruction
+    outputs: tuple[Registers, ...]
+    inputs: tuple[Operand, ...]
+    repeat: int = 1
+    buffers: tuple[Buffer, ...] = ()  # the shared memory that it touches
+    tensor: int | None = None  # the argument whose memory it touches
+
+    @property
+    def reads(self) -> tuple[Operand, ...]:
+        return self.inputs
+
+    @property
+    def writes(self) -> tuple[Registers, ...]:
+        return self.outputs
+
+
+@dataclass(eq=False)
+class If(Node):
+    condition: Operand
+    then: Body = field(default_factory=list)
+    otherwise: Body = field(default_factory=list)
+
+    body_fields = ("then", "otherwise")
+
+    @property
+    def reads(self) -> tuple[Operand, ...]:
+        return (self.condition,)
+
+
+@dataclass(eq=False)
+class Compound(Node):
+    body: Body = field(default_factory=list)
+
+    body_fields = ("body",)
+
+
+@dataclass(eq=False)
+class Loop(Compound):
+    """Repeats until an `Exit` leaves it."""
+
+
+@dataclass(eq=False)
+class Block(Compound):
+    """Runs its body once. An `Exit` goes to its end: that is `break`, `continue` and `return`."""
+
+    label: object = field(default_factory=object)
+
+
+@dataclass(eq=False)
+class Exit(Node):
+    label: object
+
+
+@dataclass(eq=False)
+class Role(Compound):
+    """Only these warps run the body, each thread with `registers` registers if that is given."""
+
+    warps: range = range(0)
+    registers: int | None = None
+
+
+@dataclass(eq=False)
+class LoaderSection(Compound):
+    """Runs in the first `warps` warps of the loader, and not in the compute warps."""
+
+    warps: int = 1
+
+
+@dataclass(eq=False)
+class Handover(Node):
+    """All compute warps, and the loader if it needs to, read what one thread has left in `buffer`."""
+
+    result: Registers
+    buffer: Buffer
+
+    @property
+    def writes(self) -> tuple[Registers, ...]:
+        return (self.result,)
+
+
+@dataclass(eq=False)
+class MmaGroup(Compound):
+    """Asynchronous MMAs and their commit. Their waits are placed by the compiler."""
+
+    accumulator: Variable | None = None
+    operands: tuple[Variable, ...] = ()
+    buffers: tuple[Buffer, ...] = ()
+
+
+@dataclass(eq=False)
+class AwaitReads(Node):
+    """MMAs that read `buffer` must have finished; with no buffer, all that read outside a stream's ring.
+
+    With `lagging`, only those that read a stage whose `Release` lagged.
+    """
+
+    buffer: Buffer | None = None
+    lagging: bool = False
+
+
+@dataclass(eq=False)
+class Release(Node):
+    """Gives a stage back: `prompt` if no MMA is reading it, else `lagging`, which gives back the one before."""
+
+    buffer: Buffer
+    prompt: Body = field(default_factory=list)
+    lagging: Body = field(default_factory=list)
+
+    body_fields = ("prompt", "lagging")
+
+
+@dataclass(eq=False)
+class Publish(Node):
+    """Ordinary writes to `buffer` are done. Becomes a proxy fence if TMA or wgmma reads that buffer."""
+
+    buffer: Buffer
+
+
+def walk(body: Body) -> Iterator[Node]:
+    """Every node, in program order, parents first."""
+    stack = [iter(body)]
+    while stack:
+        node = next(stack[-1], None)
+        if node is None:
+            stack.pop()
+        else:
+            yield node
+            stack.extend(iter(inner) for inner in reversed(node.bodies))
+
+
+def ops(body: Body) -> Iterator[Op]:
+    return (node for node in walk(body) if isinstance(node, Op))
+
+
+def rewrite(body: Body, change: Callable[[Node], Body | None]) -> None:
+    """Replaces each node, children first, by what `change` returns for it; `None` keeps it."""
+    changed: Body = []
+    for node in body:
+        for inner in node.bodies:
+            rewrite(inner, change)
+        replacement = change(node)
+        changed.extend([node] if replacement is None else replacement)
+    body[:] = changed

@@ -1,0 +1,63 @@
+"""A traced kernel: its body, and what it needs in order to be launched."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from math import prod
+
+from tilewright.errors import SourceLine
+from tilewright.ir.nodes import Body, ops
+from tilewright.ir.values import Operand
+from tilewright.isa.machine import Space
+from tilewright.isa.resources import BlockBarriers, Buffer, Parameter
+from tilewright.layouts.thread import WARP
+from tilewright.targets import Target
+
+
+@dataclass(eq=False)
+class Arena:
+    """Buffers that live together. Arenas inside one arena follow each other in time, and share memory."""
+
+    buffers: list[Buffer] = field(default_factory=list)
+    inner: list[Arena] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Program:
+    name: str
+    target: Target
+    compute_warps: int
+    cluster: tuple[int, int] = (1, 1)
+    blocks_per_sm: int = 1
+    line: SourceLine | None = None
+
+    # Every warp, the loader's too, runs the prologue and the epilogue.
+    prologue: Body = field(default_factory=list)
+    body: Body = field(default_factory=list)
+    epilogue: Body = field(default_factory=list)
+
+    arena: Arena = field(default_factory=Arena)
+    block_barriers: list[BlockBarriers] = field(default_factory=list)
+    task_counts: list[Operand] = field(default_factory=list)  # in clusters, one for each persistent loop
+
+    # Set by the finishing steps.
+    loader_warps: int = 0
+    shared_bytes: int = 0
+
+    @property
+    def threads(self) -> int:
+        return (self.compute_warps + self.loader_warps) * WARP
+
+    @property
+    def cluster_size(self) -> int:
+        return prod(self.cluster)
+
+    def parameters(self) -> list[Parameter]:
+        """Those that the body uses, in the order that the compiled kernel takes them."""
+        used = (getattr(op.instruction, "parameter", None) for op in ops(self.body))
+        return sorted(dict.fromkeys(filter(None, used)), key=lambda parameter: parameter.argument)
+
+    def written_tensors(self) -> set[int]:
+        """The arguments that it may write to."""
+        writers = (op for op in ops(self.body) if op.instruction.traits.writes is Space.GLOBAL)
+        return {op.tensor for op in writers if op.tensor is not None}

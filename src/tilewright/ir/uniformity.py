@@ -1,0 +1,68 @@
+"""Between which threads each variable, and the reaching of each node, may differ."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from functools import reduce
+from operator import or_
+
+from tilewright.ir.nodes import Block, Body, Exit, Handover, If, Loop, Node, Op, Role
+from tilewright.ir.values import Operand, Registers, Variable
+from tilewright.isa.base import Varies
+
+# Plain integers: arithmetic on an enum would be most of the time that tracing takes.
+_IN_BLOCK, _WARP = Varies.IN_BLOCK.value, Varies.WARP.value
+
+
+class Uniformity:
+    """A role does not count as making its body vary: inside it, the role's warps are the block."""
+
+    def __init__(self, body: Body) -> None:
+        self._values: dict[Variable, int] = defaultdict(int)
+        self._control: dict[Node, int] = defaultdict(int)
+        self._exits: dict[object, int] = {}  # how having left each open block varies
+        self._changed = True
+        while self._changed:
+            self._changed = False
+            self._visit(body, 0, None)
+
+    def of(self, *operands: Operand) -> Varies:
+        return Varies(self._of(operands))
+
+    def of_reaching(self, node: Node) -> Varies:
+        """Between which threads it may differ whether, and how often, `node` runs."""
+        return Varies(self._control[node])
+
+    def _of(self, operands: tuple[Operand, ...]) -> int:
+        return reduce(or_, (self._values[o.variable] for o in operands if isinstance(o, Registers)), 0)
+
+    def _assign(self, variable: Variable, varies: int) -> None:
+        if varies & ~self._values[variable]:
+            self._values[variable] |= varies
+            self._changed = True
+
+    def _visit(self, body: Body, branches: int, outside_role: set[object] | None) -> None:
+        for node in body:
+            control = self._control[node] = reduce(or_, self._exits.values(), branches)
+            if isinstance(node, Op):
+                traits = node.instruction.traits
+                varies = (self._of(node.inputs) | traits.adds.value) & ~traits.removes.value
+                for output in node.outputs:
+                    self._assign(output.variable, varies | (0 if output.variable.definition else control))
+            elif isinstance(node, Handover):
+                self._assign(node.result.variable, Varies.ALWAYS.value & ~_IN_BLOCK)
+            elif isinstance(node, Exit):
+                self._exits[node.label] |= control | (_WARP if node.label in (outside_role or ()) else 0)
+            elif isinstance(node, Block):
+                self._exits[node.label] = 0
+                self._visit(node.body, branches, outside_role)
+                del self._exits[node.label]
+            elif isinstance(node, Loop):
+                before = None
+                while before != self._exits:
+                    before = dict(self._exits)
+                    self._visit(node.body, branches, outside_role)
+            else:
+                inside = branches | (self._of(node.reads) if isinstance(node, If) else 0)
+                for inner in node.bodies:
+                    self._visit(inner, inside, set(self._exits) if isinstance(node, Role) else outside_role)

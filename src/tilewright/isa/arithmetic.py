@@ -1,0 +1,145 @@
+"""Arithmetic, comparisons and selection, element by element."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import NamedTuple
+
+import numpy as np
+
+from tilewright import dtypes
+from tilewright.dtypes import DType
+from tilewright.isa.base import Instruction, Operands, Traits
+from tilewright.isa.machine import Array, Machine
+
+
+class Function(NamedTuple):
+    """`text` has the operands as {0}, {1}, {2}, and {f} where C's float32 name ends in f."""
+
+    text: str
+    meaning: Callable[..., Array]
+    compares: bool = False
+
+
+def _fused_float64(a: float, b: float, c: float) -> float:
+    if not (math.isfinite(a) and math.isfinite(b)):
+        return a * b + c
+    if not math.isfinite(c):
+        return c
+    exact = Fraction(a) * Fraction(b) + Fraction(c)
+    if abs(exact) >= 2**1024 - 2**970:
+        return math.inf if exact > 0 else -math.inf
+    return float(exact) if exact else a * b + c
+
+
+def fused_multiply_add(a: Array, b: Array, c: Array) -> Array:
+    """`a * b + c`, rounded once. It is slow in float64, which has no wider type to work in."""
+    if a.dtype == np.float64:
+        return np.asarray(np.frompyfunc(_fused_float64, 3, 1)(a, b, c), np.float64)
+    return np.asarray(a.astype(np.float64) * b + c, np.float32)
+
+
+_ANY_TYPE = {
+    "move": Function("{0}", lambda a: a),
+    "select": Function("{0} ? {1} : {2}", np.where),
+    "add": Function("{0} + {1}", np.add),
+    "sub": Function("{0} - {1}", np.subtract),
+    "mul": Function("{0} * {1}", np.multiply),
+    "neg": Function("-{0}", np.negative),
+    "lt": Function("{0} < {1}", np.less, True),
+    "le": Function("{0} <= {1}", np.less_equal, True),
+    "eq": Function("{0} == {1}", np.equal, True),
+    "ne": Function("{0} != {1}", np.not_equal, True),
+}
+_BITWISE = {
+    "and": Function("{0} & {1}", np.bitwise_and),
+    "or": Function("{0} | {1}", np.bitwise_or),
+    "xor": Function("{0} ^ {1}", np.bitwise_xor),
+    "min": Function("{0} < {1} ? {0} : {1}", np.minimum),
+    "max": Function("{0} > {1} ? {0} : {1}", np.maximum),
+}
+_BOOL = _ANY_TYPE | _BITWISE | {"not": Function("!{0}", np.logical_not)}
+_INTEGER = (
+    _ANY_TYPE
+    | _BITWISE
+    | {
+        "not": Function("~{0}", np.invert),
+        "abs": Function("{0} < 0 ? -{0} : {0}", np.abs),
+        "fma": Function("{0} * {1} + {2}", lambda a, b, c: a * b + c),
+        "shl": Function("{0} << {1}", np.left_shift),
+        "shr": Function("{0} >> {1}", np.right_shift),
+        "floordiv": Function("floor_divide({0}, {1})", np.floor_divide),
+        "mod": Function("floor_modulo({0}, {1})", np.mod),
+    }
+)
+_FLOAT = _ANY_TYPE | {
+    "div": Function("{0} / {1}", np.divide),
+    "fma": Function("fma{f}({0}, {1}, {2})", fused_multiply_add),
+    "min": Function("fmin{f}({0}, {1})", np.fmin),
+    "max": Function("fmax{f}({0}, {1})", np.fmax),
+    "abs": Function("fabs{f}({0})", np.abs),
+    "floordiv": Function("floor_divide_float({0}, {1})", np.floor_divide),
+    "mod": Function("floor_modulo_float({0}, {1})", np.mod),
+    "pow": Function("pow{f}({0}, {1})", np.power),
+    "rsqrt": Function("rsqrt{f}({0})", lambda a: 1 / np.sqrt(a)),
+    **{
+        name: Function(name + "{f}({0})", getattr(np, name))
+        for name in ("exp", "exp2", "log", "log2", "sqrt", "sin", "cos", "tanh", "floor", "ceil")
+    },
+}
+
+# Python rounds a quotient down, where C rounds it towards zero.
+_HELPERS = {
+    "floor_divide": """template <class T> __device__ inline T floor_divide(T a, T b) {
+  return a / b - (a % b != 0 && (a < 0) != (b < 0));
+}""",
+    "floor_modulo": """template <class T> __device__ inline T floor_modulo(T a, T b) {
+  T rest = a % b;
+  return rest != 0 && (a < 0) != (b < 0) ? rest + b : rest;
+}""",
+    "floor_divide_float": """template <class T> __device__ inline T floor_divide_float(T a, T b) {
+  T rest = fmod(a, b);
+  return b == 0 ? a / b : rint((a - rest) / b) - (rest != 0 && (rest < 0) != (b < 0));
+}""",
+    "floor_modulo_float": """template <class T> __device__ inline T floor_modulo_float(T a, T b) {
+  T rest = fmod(a, b);
+  return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
+}""",
+}
+
+
+def functions_for(dtype: DType) -> dict[str, Function]:
+    return _FLOAT if dtype.is_float else _BOOL if dtype is dtypes.bool_ else _INTEGER
+
+
+@dataclass(frozen=True)
+class Elementwise(Instruction):
+    """A function of the table, on operands of `dtype`. Narrow floats can only move and be selected."""
+
+    name: str
+    dtype: DType
+
+    traits = Traits(pure=True)
+
+    @property
+    def function(self) -> Function:
+        return functions_for(self.dtype)[self.name]
+
+    @property
+    def opcode(self) -> str:
+        return "" if self.name == "move" else f"{self.name}.{self.dtype.short}"
+
+    @property
+    def helpers(self) -> tuple[str, ...]:
+        called = self.function.text.partition("(")[0]
+        return (_HELPERS[called],) if called in _HELPERS else ()
+
+    def cuda(self, outputs: Operands, inputs: Operands) -> str:
+        suffix = "f" if self.dtype is dtypes.float32 else ""
+        return f"{outputs[0][0]} = {self.function.text.format(*(i[0] for i in inputs), f=suffix)};"
+
+    def execute(self, machine: Machine | None, *inputs: Array) -> Array:
+        return self.function.meaning(*inputs)

@@ -1,0 +1,61 @@
+"""Barriers for a block or a cluster, and fences between proxies."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tilewright.isa.base import Asm, Bare, Instruction, Operands, Traits
+from tilewright.isa.machine import Array, Machine
+from tilewright.targets import Feature
+
+BLOCK_BARRIERS = 16
+
+
+@dataclass(frozen=True)
+class SyncBarrier(Instruction):
+    """Input: the barrier's number. Waits until `threads` threads have reached it."""
+
+    threads: int
+
+    traits = Traits(collective=True, blocks=True)
+    opcode = "bar.sync"
+
+    def cuda(self, outputs: Operands, inputs: Operands) -> str:
+        asm = Asm()
+        return asm.statement(f"bar.sync {asm.read('r', inputs[0])}, {self.threads};")
+
+    def execute(self, machine: Machine, *inputs: Array) -> None:
+        machine.arrive_at_barrier(inputs[0][:, 0], self.threads)
+
+    def held(self, machine: Machine, *inputs: Array) -> Array:
+        return machine.held_at_barrier()
+
+
+@dataclass(frozen=True)
+class SyncCluster(Instruction):
+    """Waits for every thread of the cluster that has not exited. `relaxed` orders no memory."""
+
+    relaxed: bool = False
+
+    traits = Traits(blocks=True, needs=Feature.CLUSTERS)
+    opcode = "barrier.cluster"
+
+    def cuda(self, outputs: Operands, inputs: Operands) -> str:
+        return Asm().statement(f"barrier.cluster.arrive{'.relaxed' if self.relaxed else ''}; barrier.cluster.wait;")
+
+    def execute(self, machine: Machine, *inputs: Array) -> None:
+        machine.arrive_at_cluster_barrier()
+
+    def held(self, machine: Machine, *inputs: Array) -> Array:
+        return machine.held_at_cluster_barrier()
+
+
+@dataclass(frozen=True)
+class ProxyFence(Bare):
+    """Makes this thread's ordinary writes to shared memory visible to TMA and wgmma."""
+
+    traits = Traits(needs=Feature.TMA)
+    opcode = "fence.proxy.async.shared::cta"
+
+    def execute(self, machine: Machine, *inputs: Array) -> None:
+        machine.fence("proxy")

@@ -1,0 +1,38 @@
+"""cp.async: 16 bytes from global to shared memory, without passing through registers."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tilewright.isa.base import Asm, Instruction, Operands, Traits
+from tilewright.isa.machine import Array, Machine, Space, Unit
+from tilewright.layouts.memory import CHUNK
+from tilewright.targets import Feature
+
+
+@dataclass(frozen=True)
+class CopyAsync(Instruction):
+    """Inputs: shared address, global address, and how many bytes to read. The rest are written as zeros."""
+
+    traits = Traits(reads=Space.GLOBAL, writes=Space.SHARED, unit=Unit.CP_ASYNC, needs=Feature.CP_ASYNC)
+    opcode = "cp.async.cg.shared.global"
+
+    def cuda(self, outputs: Operands, inputs: Operands) -> str:
+        asm = Asm()
+        operands = f"[{asm.read('r', inputs[0])}], [{asm.read('l', inputs[1])}], {CHUNK}"
+        if inputs[2][0] != str(CHUNK):
+            operands += f", {asm.read('r', inputs[2])}"
+        return asm.statement(f"{self.opcode} {operands};")
+
+    def execute(self, machine: Machine, *inputs: Array) -> None:
+        destinations, sources, sizes = inputs
+        data = machine.load(Space.GLOBAL, sources, CHUNK, sizes == CHUNK)
+        partial = (sizes > 0) & (sizes < CHUNK)
+        if partial.any():
+            offsets = np.arange(CHUNK)
+            wanted = partial[..., None] & (offsets < sizes[..., None])
+            data |= machine.load(Space.GLOBAL, sources[..., None] + offsets, 1, wanted)[..., 0]
+        machine.count_bank_conflicts(destinations, CHUNK)
+        machine.store(Space.SHARED, destinations, data)

@@ -1,0 +1,84 @@
+"""The machine that instructions' meanings are written against. The simulator implements it."""
+
+from __future__ import annotations
+
+from enum import Enum
+from typing import TYPE_CHECKING, Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilewright.targets import Target
+
+if TYPE_CHECKING:
+    from tilewright.isa.resources import Parameter
+
+Array = NDArray[Any]
+
+# A shared address carries its block's rank in the cluster above this bit.
+RANK_SHIFT = 24
+
+
+class Space(Enum):
+    GLOBAL = "global"
+    SHARED = "shared"
+    CLUSTER = "shared::cluster"
+
+
+class Unit(Enum):
+    """Hardware that finishes an instruction after its thread has moved on."""
+
+    CP_ASYNC = "cp.async"
+    TMA_LOAD = "TMA load"
+    TMA_STORE = "TMA store"
+    WGMMA = "wgmma"
+
+
+class Machine(Protocol):
+    """The threads of one block that run an instruction together. Arrays have a row for each of them."""
+
+    @property
+    def target(self) -> Target: ...
+
+    @property
+    def exact(self) -> bool:
+        """Whether tensor cores round as the hardware does."""
+
+    @property
+    def threads(self) -> Array:
+        """Each row's thread index within the block."""
+
+    def special(self, name: str) -> Array | int: ...
+
+    def parameter(self, parameter: Parameter) -> Any: ...
+
+    def load(self, space: Space, addresses: Array, size: int, active: Array | None = None) -> NDArray[np.uint8]:
+        """`size` aligned bytes from each address, along a new last axis; zeros where not `active`."""
+
+    def store(self, space: Space, addresses: Array, data: NDArray[np.uint8], active: Array | None = None) -> None:
+        """Writes the last axis of `data` at each address."""
+
+    def count_bank_conflicts(self, addresses: Array, size: int, active: Array | None = None) -> None: ...
+
+    def fence(self, kind: str) -> None: ...
+
+    def commit(self, unit: Unit) -> None:
+        """Closes each thread's current group of operations on `unit`."""
+
+    def retire(self, unit: Unit, pending: int) -> None:
+        """Finishes all but each thread's newest `pending` groups."""
+
+    def arrive_at_barrier(self, numbers: Array, threads: int) -> None: ...
+
+    def held_at_barrier(self) -> Array: ...
+
+    def arrive_at_cluster_barrier(self) -> None: ...
+
+    def held_at_cluster_barrier(self) -> Array: ...
+
+    def init_mbarrier(self, address: int, arrivals: int) -> None: ...
+
+    def update_mbarrier(self, address: int, *, arrivals: int = 0, expected_bytes: int = 0) -> None:
+        """Adds to the bytes that the phase awaits (a finished copy subtracts), then arrives."""
+
+    def mbarrier_phase(self, address: int) -> int: ...

@@ -1,0 +1,144 @@
+"""Ordinary loads, stores and atomics. The last input of each says which threads take part."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tilewright import dtypes
+from tilewright.dtypes import DType
+from tilewright.isa.base import Asm, Bare, Instruction, Operands, Traits, Varies, constraint, reinterpret
+from tilewright.isa.machine import Array, Machine, Space
+from tilewright.targets import Feature
+
+
+@dataclass(frozen=True)
+class _Access(Instruction):
+    """Moves `width` values of `dtype` that lie side by side."""
+
+    space: Space
+    dtype: DType
+    width: int = 1
+
+    @property
+    def size(self) -> int:
+        return self.dtype.size * self.width
+
+    @property
+    def _needs(self) -> Feature:
+        return Feature.CLUSTERS if self.space is Space.CLUSTER else Feature.NONE
+
+    @property
+    def _suffix(self) -> str:
+        return f"{self.space.value}{f'.v{self.width}' if self.width > 1 else ''}.b{8 * self.dtype.size}"
+
+    def _address(self, asm: Asm, inputs: Operands) -> str:
+        return f"[{asm.read('l' if self.space is Space.GLOBAL else 'r', inputs[0])}]"
+
+    def _braced(self, registers: str) -> str:
+        return f"{{{registers}}}" if self.width > 1 else registers
+
+
+@dataclass(frozen=True)
+class Load(_Access):
+    """Inputs: address, guard. A guarded-off thread gets zeros."""
+
+    @property
+    def traits(self) -> Traits:
+        adds = Varies.NEVER if self.space is Space.GLOBAL else Varies.ALWAYS & ~Varies.IN_BLOCK
+        return Traits(reads=self.space, adds=adds, needs=self._needs)
+
+    @property
+    def opcode(self) -> str:
+        return f"ld.{self._suffix}"
+
+    def cuda(self, outputs: Operands, inputs: Operands) -> str:
+        asm, guard = Asm(), inputs[1][0]
+        # PTX has no 8-bit registers.
+        held, results = (dtypes.uint16, ["byte"]) if self.dtype.size == 1 else (self.dtype, outputs[0])
+        registers = (asm.write if guard == "true" else asm.update)(constraint(held), results)
+        text = asm.statement(f"{self.opcode} {self._braced(registers)}, {self._address(asm, inputs)};", guard=guard)
+        if guard != "true":
+            text = f"{' = '.join(results)} = 0; {text}"
+        return f"{{ unsigned short byte; {text} {outputs[0][0]} = byte; }}" if self.dtype.size == 1 else text
+
+    def execute(self, machine: Machine, *inputs: Array) -> Array:
+        addresses, active = inputs
+        if self.space is Space.SHARED:
+            machine.count_bank_conflicts(addresses, self.size, active)
+        data = machine.load(self.space, addresses, self.size, active)
+        return reinterpret(data.reshape(len(addresses), -1), self.dtype.numpy)
+
+
+@dataclass(frozen=True)
+class Store(_Access):
+    """Inputs: address, values, guard."""
+
+    @property
+    def traits(self) -> Traits:
+        return Traits(writes=self.space, needs=self._needs)
+
+    @property
+    def opcode(self) -> str:
+        return f"st.{self._suffix}"
+
+    def cuda(self, outputs: Operands, inputs: Operands) -> str:
+        asm = Asm()
+        address = self._address(asm, inputs)
+        if self.dtype.size == 1:
+            registers = asm.read("h", [f"(unsigned short){inputs[1][0]}"])
+        else:
+            registers = asm.read(constraint(self.dtype), inputs[1])
+        return asm.statement(f"{self.opcode} {address}, {self._braced(registers)};", guard=inputs[2][0])
+
+    def execute(self, machine: Machine, *inputs: Array) -> None:
+        addresses, values, active = inputs
+        if self.space is Space.SHARED:
+            machine.count_bank_conflicts(addresses, self.size, active)
+        machine.store(self.space, addresses, reinterpret(values, np.uint8).reshape(*addresses.shape, -1), active)
+
+
+ATOMIC_TYPES = (dtypes.int32, dtypes.uint32, dtypes.int64, dtypes.uint64, dtypes.float32, dtypes.float64)
+
+
+@dataclass(frozen=True)
+class AtomicAdd(_Access):
+    """Inputs: address, value, guard. Gives the value that was there before."""
+
+    @property
+    def traits(self) -> Traits:
+        return Traits(reads=self.space, writes=self.space, adds=Varies.ALWAYS, needs=self._needs)
+
+    @property
+    def opcode(self) -> str:
+        return f"atom.{self.space.value}.add.{'u64' if self.dtype is dtypes.int64 else self.dtype.short}"
+
+    def cuda(self, outputs: Operands, inputs: Operands) -> str:
+        asm, letter = Asm(), constraint(self.dtype)
+        operands = f"{asm.update(letter, outputs[0])}, {self._address(asm, inputs)}, {asm.read(letter, inputs[1])}"
+        return f"{outputs[0][0]} = 0; {asm.statement(f'{self.opcode} {operands};', guard=inputs[2][0])}"
+
+    def execute(self, machine: Machine, *inputs: Array) -> Array:
+        addresses, values, active = inputs
+        before = np.zeros_like(values)
+        left = np.array(active)
+        # Each round serves one thread at every address.
+        while left.any():
+            turn = np.zeros(left.shape, bool)
+            turn.flat[np.flatnonzero(left)[np.unique(addresses[left], return_index=True)[1]]] = True
+            old = reinterpret(machine.load(self.space, addresses, self.size, turn), self.dtype.numpy)
+            machine.store(self.space, addresses, reinterpret(old + values[..., None], np.uint8), turn)
+            before[turn] = old[turn, 0]
+            left &= ~turn
+        return before
+
+
+@dataclass(frozen=True)
+class DeviceFence(Bare):
+    """Orders this thread's memory accesses as every other thread of the GPU sees them."""
+
+    opcode = "membar.gl"
+
+    def execute(self, machine: Machine, *inputs: Array) -> None:
+        machine.fence("device")

@@ -1,0 +1,91 @@
+"""What instructions refer to besides registers: kernel parameters, shared buffers and block barriers."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from tilewright.dtypes import DType
+from tilewright.errors import SourceLine
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """How TMA sees a tensor. Both tuples start with the contiguous axis."""
+
+    axes: tuple[int, ...]
+    box: tuple[int, ...]
+    swizzle: int
+
+
+@dataclass(frozen=True)
+class TensorArgument:
+    """A tensor in a call. Strides are in elements."""
+
+    address: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: DType
+
+    @property
+    def span(self) -> tuple[int, int]:
+        """The address of its lowest byte, and of the one after its highest."""
+        reaches = [(size - 1) * stride * self.dtype.size for size, stride in zip(self.shape, self.strides, strict=True)]
+        low = self.address + sum(min(reach, 0) for reach in reaches)
+        return (self.address,) * 2 if 0 in self.shape else (low, low + sum(map(abs, reaches)) + self.dtype.size)
+
+
+Argument = TensorArgument | bool | int | float | np.generic | None
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """One parameter of the compiled kernel, worked out from one argument of the call."""
+
+    name: str
+    argument: int
+    kind: Literal["number", "address", "size", "stride", "map"]
+    dtype: DType
+    axis: int = 0
+    tensor_map: TensorMap | None = None
+
+    def value(self, arguments: list[Argument]) -> Any:
+        argument = arguments[self.argument]
+        if not isinstance(argument, TensorArgument):
+            return argument
+        if self.kind == "size":
+            return argument.shape[self.axis]
+        return argument.strides[self.axis] if self.kind == "stride" else argument.address
+
+
+@dataclass(eq=False)
+class Buffer:
+    """A piece of shared memory, made of `copies` equal parts. The allocator sets `offset`."""
+
+    name: str
+    part_bytes: int
+    alignment: int
+    line: SourceLine | None
+    copies: int = 1
+    copies_are_stages: bool = False
+    has_ended: bool = False  # while tracing: its scope is over
+    offset: int = 0
+
+    @property
+    def stride(self) -> int:
+        return -(-self.part_bytes // self.alignment) * self.alignment
+
+    @property
+    def size(self) -> int:
+        return self.stride * self.copies
+
+
+@dataclass(eq=False)
+class BlockBarriers:
+    """A run of the block's 16 hardware barriers, one for each group of a scope. The allocator sets `first`."""
+
+    count: int
+    line: SourceLine | None
+    first: int = 0

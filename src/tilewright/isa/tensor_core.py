@@ -1,0 +1,111 @@
+"""What a tensor core computes: quickly in floats, or rounding as the hardware does.
+
+PTX leaves the rounding open. The exact model is the one that Khattak and Mikaitis measured ("Accurate
+Models of NVIDIA Tensor Cores"): products are exact, and are added to the accumulator a block at a time,
+with every term cut towards zero at a fixed distance below the block's largest exponent.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from tilewright import dtypes
+from tilewright.dtypes import DType
+from tilewright.isa.arithmetic import fused_multiply_add
+from tilewright.isa.base import reinterpret
+from tilewright.isa.machine import Array, Machine
+
+
+def operand_name(dtype: DType) -> str:
+    """PTX's name for an operand type: a tensor core reads float32 as tf32."""
+    return "tf32" if dtype is dtypes.float32 else dtype.short
+
+
+def operand_register(dtype: DType) -> DType:
+    return dtypes.float64 if dtype is dtypes.float64 else dtypes.uint32
+
+
+def accumulator_register(dtype: DType) -> DType:
+    return dtypes.uint32 if dtype is dtypes.float16 else dtype
+
+
+class _Adder(NamedTuple):
+    products: int  # in one block
+    fraction_bits: int  # kept below the largest exponent
+    result_bits: int = 23  # the fraction of a float32 result
+
+
+def _adder(capability: int, operand_size: int) -> _Adder:
+    if operand_size == 1:
+        return _Adder(16, 13, 13) if capability < 90 else _Adder(32, 13, 13) if capability == 90 else _Adder(32, 25)
+    block_bytes, fraction_bits = (8, 23) if capability < 75 else (16, 24) if capability < 90 else (32, 25)
+    return _Adder(block_bytes // operand_size, fraction_bits)
+
+
+def _exponents(values: Array) -> Array:
+    """Subnormals count at their type's least exponent, and zeros not at all."""
+    exponents = np.maximum(np.frexp(values.astype(np.float64))[1] - 1, ml_dtypes.finfo(values.dtype).minexp)
+    return np.where(values == 0, -1000, exponents)
+
+
+def _cut(values: Array, exponents: Array) -> Array:
+    """Towards zero, to a multiple of two to the power of `exponents`."""
+    return np.asarray(np.ldexp(np.trunc(np.ldexp(values, -exponents)), exponents))
+
+
+def _add_block(a: Array, b: Array, c: Array, adder: _Adder, result: DType) -> Array:
+    a, b = a[..., :, :, None], b[..., None, :, :]
+    largest = np.maximum((_exponents(a) + _exponents(b)).max(axis=-2), _exponents(c))
+    last_place = np.maximum(largest, -133) - adder.fraction_bits
+    products = _cut(a.astype(np.float64) * b.astype(np.float64), last_place[..., None, :])
+    total = products.sum(axis=-2) + _cut(c.astype(np.float64), last_place)
+    if result is dtypes.float32:
+        total = _cut(total, np.maximum(np.frexp(total)[1] - 1, -126) - adder.result_bits)
+    return np.asarray(total.astype(result.numpy) + result.numpy.type(0))
+
+
+def _exact_floats(a: Array, b: Array, c: Array, result: DType, capability: int) -> Array:
+    adder = _adder(capability, a.itemsize)
+    for start in range(0, a.shape[-1], adder.products):
+        block = slice(start, start + adder.products)
+        c = _add_block(a[..., block], b[..., block, :], c, adder, result)
+    return c
+
+
+def _emulated_fp8(a: Array, b: Array, c: Array, result: DType, capability: int) -> Array:
+    """Hopper and data-centre Blackwell run an fp8 mma.sync as two in f16, and add the accumulator last."""
+    first = np.arange(a.shape[-1]) % 4 < 2
+    total = np.zeros(c.shape, result.numpy)
+    for half in (first, ~first):
+        halves = a[..., half].astype(np.float16), b[..., half, :].astype(np.float16)
+        total = _exact_floats(*halves, total, result, capability)
+    return np.asarray(total + c)
+
+
+def _fused_chain(a: Array, b: Array, c: Array) -> Array:
+    for k in range(a.shape[-1]):
+        c = fused_multiply_add(*np.broadcast_arrays(a[..., :, k, None], b[..., k, None, :], c))
+    return c
+
+
+def multiply_accumulate(
+    machine: Machine, a: Array, b: Array, c: Array, result: DType, *, warpgroup: bool, saturate: bool
+) -> Array:
+    """`a @ b + c` over stacks of matrices, each in its own element type."""
+    if result is dtypes.int32:
+        total = (a.astype(np.float64) @ b.astype(np.float64)).astype(np.int64) + c
+        return np.asarray(np.clip(total, -(2**31), 2**31 - 1) if saturate else total).astype(np.int32)
+    if result is dtypes.float64:
+        return _fused_chain(a, b, c) if machine.exact else np.asarray(a @ b + c)
+    if a.dtype == np.float32:
+        a, b = ((reinterpret(x, np.uint32) & 0xFFFFE000).view(np.float32) for x in (a, b))
+    if not machine.exact:
+        return np.asarray(a.astype(np.float32) @ b.astype(np.float32) + c).astype(result.numpy)
+    capability = machine.target.capability
+    emulated = a.itemsize == 1 and not warpgroup and 90 <= capability < 120
+    total = (_emulated_fp8 if emulated else _exact_floats)(a, b, c, result, capability)
+    bits = dtypes.UNSIGNED[result.size].numpy
+    return np.where(np.isnan(total), np.iinfo(bits).max >> 1, reinterpret(total, bits)).view(result.numpy)

@@ -1,0 +1,121 @@
+"""TMA: boxes of a tensor between global and shared memory, as a tensor map describes them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from math import prod
+
+import numpy as np
+
+from tilewright.errors import SimulationError
+from tilewright.isa.base import Asm, Instruction, Operands, Traits
+from tilewright.isa.machine import Array, Machine, Space, Unit
+from tilewright.isa.mbarrier import in_block
+from tilewright.isa.resources import Parameter, TensorArgument, TensorMap
+from tilewright.layouts.memory import CHUNK, swizzled
+from tilewright.targets import Feature
+
+MAX_RANK = 5
+MAX_BOX_SIDE = 256
+BOX_ALIGNMENT = 128
+
+
+@dataclass(frozen=True)
+class _MapInstruction(Instruction):
+    parameter: Parameter
+
+    @property
+    def tensor_map(self) -> TensorMap:
+        assert self.parameter.tensor_map
+        return self.parameter.tensor_map
+
+    def _map_operand(self, asm: Asm) -> str:
+        return asm.read("l", [f"&{self.parameter.name}"])
+
+    def _box_operand(self, asm: Asm, corner: Operands) -> str:
+        return f"[{self._map_operand(asm)}, {{{asm.read('r', [axis[0] for axis in corner])}}}]"
+
+    def _elements(self, machine: Machine, shared: int, corner: list[int]) -> tuple[Array, Array, Array]:
+        """For each element of the box: its global address, whether it is in bounds, its shared address."""
+        tensor: TensorArgument = machine.parameter(self.parameter)
+        size, box = tensor.dtype.size, self.tensor_map.box
+        if shared % BOX_ALIGNMENT or corner[0] * size % CHUNK:
+            raise SimulationError(
+                f"TMA needs a shared address that is a multiple of {BOX_ALIGNMENT} and a box that starts at a "
+                f"multiple of {CHUNK} bytes; they are {shared} and {corner[0] * size}."
+            )
+        addresses, inside = np.array([tensor.address]), np.array([True])
+        for axis, start, side in zip(self.tensor_map.axes, corner, box, strict=True):
+            index = start + np.arange(side)[:, None]
+            addresses = (index * (tensor.strides[axis] * size) + addresses).ravel()
+            inside = ((index >= 0) & (index < tensor.shape[axis]) & inside).ravel()
+        return addresses, inside, swizzled(shared + np.arange(0, prod(box) * size, CHUNK), self.tensor_map.swizzle)
+
+
+@dataclass(frozen=True)
+class PrefetchMap(_MapInstruction):
+    traits = Traits(needs=Feature.TMA)
+    opcode = "prefetch.tensormap"
+
+    def cuda(self, outputs: Operands, inputs: Operands) -> str:
+        asm = Asm()
+        return asm.statement(f"{self.opcode} [{self._map_operand(asm)}];")
+
+
+@dataclass(frozen=True)
+class TensorLoad(_MapInstruction):
+    """Inputs: shared address, barrier, mask of receiving blocks (read if `multicast`), then the corner."""
+
+    multicast: bool = False
+    own_block_only: bool = False  # sm_120 takes a slow path for the cluster form
+
+    @property
+    def traits(self) -> Traits:
+        needs = Feature.MULTICAST if self.multicast else Feature.TMA
+        return Traits(reads=Space.GLOBAL, writes=Space.SHARED, unit=Unit.TMA_LOAD, async_proxy=True, needs=needs)
+
+    @property
+    def opcode(self) -> str:
+        return (
+            f"cp.async.bulk.tensor.{len(self.tensor_map.box)}d.shared::{'cta' if self.own_block_only else 'cluster'}"
+            f".global.mbarrier::complete_tx::bytes{'.multicast::cluster' if self.multicast else ''}"
+        )
+
+    def cuda(self, outputs: Operands, inputs: Operands) -> str:
+        asm = Asm()
+        operands = f"[{asm.read('r', inputs[0])}], {self._box_operand(asm, inputs[3:])}, [{asm.read('r', inputs[1])}]"
+        if self.multicast:
+            operands += f", {asm.read('h', [f'(unsigned short){inputs[2][0]}'])}"
+        return asm.statement(f"{self.opcode} {operands};")
+
+    def execute(self, machine: Machine, *inputs: Array) -> None:
+        for shared, barrier, mask, *corner in np.stack(inputs, axis=-1).reshape(-1, len(inputs)).tolist():
+            addresses, inside, chunks = self._elements(machine, shared, corner)
+            data = machine.load(Space.GLOBAL, addresses, self.parameter.dtype.size, inside).reshape(-1, CHUNK)
+            own = int(machine.special("cluster_ctarank"))
+            for rank in [rank for rank in range(16) if mask >> rank & 1] if self.multicast else [own]:
+                machine.store(Space.CLUSTER, in_block(chunks, rank), data)
+                machine.update_mbarrier(int(in_block(barrier, rank)), expected_bytes=-data.size)
+
+
+@dataclass(frozen=True)
+class TensorStore(_MapInstruction):
+    """Inputs: shared address, then the corner."""
+
+    traits = Traits(reads=Space.SHARED, writes=Space.GLOBAL, unit=Unit.TMA_STORE, async_proxy=True, needs=Feature.TMA)
+
+    @property
+    def opcode(self) -> str:
+        return f"cp.async.bulk.tensor.{len(self.tensor_map.box)}d.global.shared::cta.bulk_group"
+
+    def cuda(self, outputs: Operands, inputs: Operands) -> str:
+        asm = Asm()
+        return asm.statement(f"{self.opcode} {self._box_operand(asm, inputs[1:])}, [{asm.read('r', inputs[0])}];")
+
+    def execute(self, machine: Machine, *inputs: Array) -> None:
+        for shared, *corner in np.stack(inputs, axis=-1).reshape(-1, len(inputs)).tolist():
+            if min(corner) < 0:
+                raise SimulationError(f"A TMA store cannot start at a negative position: {corner[::-1]}.")
+            addresses, inside, chunks = self._elements(machine, shared, corner)
+            data = machine.load(Space.SHARED, chunks, CHUNK).reshape(len(addresses), -1)
+            machine.store(Space.GLOBAL, addresses, data, inside)

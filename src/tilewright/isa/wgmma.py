@@ -1,0 +1,173 @@
+"""wgmma: four warps multiply asynchronously, with B, and usually A, in shared memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import product
+
+import numpy as np
+
+from tilewright import dtypes
+from tilewright.dtypes import DType
+from tilewright.errors import SimulationError
+from tilewright.isa.base import Asm, Bare, Instruction, Operands, Traits, Varies, constraint, reinterpret
+from tilewright.isa.machine import Array, Machine, Space, Unit
+from tilewright.isa.mbarrier import in_block
+from tilewright.isa.mma_sync import OperandName, accumulator_fragment, operand_fragment
+from tilewright.isa.tensor_core import accumulator_register, multiply_accumulate, operand_name
+from tilewright.layouts.memory import CHUNK, swizzled
+from tilewright.layouts.thread import WARP, Factor, Table, ThreadLayout
+from tilewright.targets import Feature
+
+WARPGROUP = 4  # warps
+DEPTH_BYTES = 32
+ADDRESS_MASK = 0x3FFFF
+_SWIZZLE_OF_CODE = (0, 128, 64, 32)
+
+
+def descriptor_fields(leading_bytes: int, stride_bytes: int, swizzle: int) -> tuple[int, int]:
+    """The low and high words of a matrix descriptor, without its start address."""
+    return (leading_bytes >> 4) << 16, stride_bytes >> 4 | _SWIZZLE_OF_CODE.index(swizzle) << 30
+
+
+def _read_matrix(machine: Machine, descriptor: int, rows: range, dtype: DType, mn_major: bool) -> Array:
+    """The `[rows, k]` that a descriptor points at."""
+    start, leading, stride = ((descriptor >> shift & 0x3FFF) << 4 for shift in (0, 16, 32))
+    width = _SWIZZLE_OF_CODE[descriptor >> 62]
+    if descriptor >> 49 & 7:
+        raise SimulationError("The simulator does not model a matrix descriptor's base offset.")
+    if mn_major:
+        k = np.arange(DEPTH_BYTES // dtype.size)[:, None]
+        along = np.arange(rows.start * dtype.size, rows.stop * dtype.size, CHUNK)
+        if width:
+            offsets = along // width * leading + along % width + k // 8 * stride + k % 8 * width
+        else:
+            offsets = along // CHUNK * stride + k // 8 * leading + k % 8 * CHUNK
+    else:
+        row = np.array(rows)[:, None]
+        offsets = row // 8 * stride + row % 8 * (width or CHUNK) + np.arange(2) * (CHUNK if width else leading)
+    addresses = in_block(swizzled(start + offsets, width), machine.special("cluster_ctarank"))
+    elements = reinterpret(machine.load(Space.SHARED, addresses, CHUNK).reshape(len(offsets), -1), dtype.numpy)
+    return elements.T if mn_major else elements
+
+
+@dataclass(frozen=True)
+class Wgmma(Instruction):
+    """Inputs: the accumulator, A's descriptor or four words, B's descriptor, and whether to add to D."""
+
+    n: int
+    a: DType
+    b: DType
+    d: DType
+    saturate: bool = False
+    a_in_registers: bool = False
+    a_mn_major: bool = False
+    b_mn_major: bool = False
+
+    m = 64
+    needs = Feature.WGMMA
+    traits = Traits(
+        collective=True,
+        in_place=True,
+        adds=Varies.ALWAYS,
+        needs=needs,
+        reads=Space.SHARED,
+        unit=Unit.WGMMA,
+        async_proxy=True,
+    )
+
+    @property
+    def k(self) -> int:
+        return DEPTH_BYTES // self.a.size
+
+    @property
+    def opcode(self) -> str:
+        types = ".".join([self.d.short, operand_name(self.a), operand_name(self.b)])
+        return f"wgmma.mma_async.sync.aligned.m64n{self.n}k{self.k}{'.satfinite' if self.saturate else ''}.{types}"
+
+    def fragment(self, operand: OperandName) -> ThreadLayout:
+        """Where the warpgroup holds the accumulator, or an A that is in registers."""
+        of_warp = operand_fragment(16, self.k, self.a) if operand == "a" else accumulator_fragment(16, self.n)
+        return replace(of_warp, shape=(self.m, of_warp.shape[1]), warps=(Factor(WARPGROUP, 0, 16),))
+
+    def cuda(self, outputs: Operands, inputs: Operands) -> str:
+        asm = Asm()
+        d = asm.update(constraint(accumulator_register(self.d)), outputs[0])
+        a = f"{{{asm.read('r', inputs[1])}}}" if self.a_in_registers else asm.read("l", inputs[1])
+        operands = [f"{{{d}}}", a, asm.read("l", inputs[2]), "p"]
+        if self.a.is_float:
+            operands += ["1", "1"]  # neither operand is negated
+        if self.a.size == 2:
+            majors = [self.b_mn_major] if self.a_in_registers else [self.a_mn_major, self.b_mn_major]
+            operands += [str(int(major)) for major in majors]
+        adds = asm.read("r", [f"(int){inputs[3][0]}"])
+        return asm.statement(f"{{.reg .pred p; setp.ne.b32 p, {adds}, 0; {self.opcode} {', '.join(operands)};}}")
+
+    def execute(self, machine: Machine, *inputs: Array) -> Array:
+        registers, a_operand, b_descriptors, adds = inputs
+        warps = len(registers) // WARP
+
+        def of_warps(values: Array, columns: int, dtype: DType, layout_dtype: DType) -> Array:
+            held = reinterpret(values, dtype.numpy).reshape(warps, -1)
+            return held.take(_element_order(columns, layout_dtype), axis=1).reshape(warps, 16, columns)
+
+        def shared(descriptors: Array, warp: int, rows: range, dtype: DType, mn_major: bool) -> Array:
+            of_warp = descriptors[warp * WARP : (warp + 1) * WARP]
+            if (of_warp != of_warp[0]).any():
+                raise SimulationError("The lanes of a warp gave wgmma different matrix descriptors.")
+            key = (int(of_warp[0, 0]), rows, dtype, mn_major)
+            if key not in read:
+                read[key] = _read_matrix(machine, *key)
+            return read[key]
+
+        read: dict[tuple[int, range, DType, bool], Array] = {}
+        if self.a_in_registers:
+            a = of_warps(a_operand, self.k, self.a, self.a)
+        else:
+            tops = (machine.threads[::WARP] // WARP % WARPGROUP * 16).tolist()
+            a = np.stack(
+                [shared(a_operand, w, range(top, top + 16), self.a, self.a_mn_major) for w, top in enumerate(tops)]
+            )
+        each_b = [shared(b_descriptors, warp, range(self.n), self.b, self.b_mn_major).T for warp in range(warps)]
+        b = each_b[0] if all(other.base is each_b[0].base for other in each_b) else np.stack(each_b)
+        c = of_warps(np.where(adds, registers, registers.dtype.type(0)), self.n, self.d, dtypes.float16)
+        d = multiply_accumulate(machine, a, b, c, self.d, warpgroup=True, saturate=self.saturate)
+        held = np.empty((warps, 16 * self.n), d.dtype)
+        held[:, _element_order(self.n, dtypes.float16)] = d.reshape(warps, -1)
+        return reinterpret(held.reshape(len(registers), -1), registers.dtype)
+
+
+@cache
+def _element_order(columns: int, dtype: DType) -> Table:
+    """For each element of a warp's `[16, columns]`, its place in `[lane, register]`."""
+    rows, column = operand_fragment(16, columns, dtype).owners().transpose(2, 0, 1)
+    return np.argsort((rows * columns + column).ravel())
+
+
+@dataclass(frozen=True)
+class WgmmaFence(Bare):
+    """Orders earlier uses of registers before the wgmmas that follow."""
+
+    traits = Traits(collective=True, needs=Feature.WGMMA)
+    opcode = "wgmma.fence.sync.aligned"
+
+    def execute(self, machine: Machine, *inputs: Array) -> None:
+        machine.fence("wgmma")
+
+
+@cache
+def all_wgmma() -> tuple[Wgmma, ...]:
+    """Every dense shape and type, for 8-bit and wider types."""
+    return tuple(_forms())
+
+
+def _forms() -> Iterator[Wgmma]:
+    f16, bf16, f32 = dtypes.float16, dtypes.bfloat16, dtypes.float32
+    fp8, int8 = (dtypes.float8_e4m3fn, dtypes.float8_e5m2), (dtypes.int8, dtypes.uint8)
+    floats = [(f16, f16, f32), (f16, f16, f16), (bf16, bf16, f32), (f32, f32, f32), *product(fp8, fp8, (f32, f16))]
+    for (a, b, d), n in product(floats, range(8, 257, 8)):
+        yield Wgmma(n, a, b, d)
+    for a, b, saturate, n in product(int8, int8, (False, True), [8, 16, 24, *range(32, 257, 16)]):
+        yield Wgmma(n, a, b, dtypes.int32, saturate)

@@ -1,0 +1,109 @@
+"""Accumulators: register tiles that tensor cores update in place."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from tilewright import dtypes
+from tilewright.dtypes import DType, as_dtype
+from tilewright.errors import InvalidTypeError, InvalidValueError
+from tilewright.ir.values import Registers
+from tilewright.isa.mma_sync import MmaSync, OperandName, accumulator_fragment
+from tilewright.language.trace import current
+from tilewright.language.values import Numeric, Value, apply, as_value, assign, snapshot, spread_over
+from tilewright.layouts.thread import Factor, ThreadLayout
+from tilewright.targets import Feature
+
+
+def _in_place(name: str) -> Callable[[Accumulator, Numeric], Accumulator]:
+    def method(self: Accumulator, other: Numeric) -> Accumulator:
+        self.set(apply(name, self, other))
+        return self
+
+    return method
+
+
+class Accumulator(Value):
+    """A register tile that `tw.mma`, `set`, `+=`, `-=`, `*=` and `/=` change. Using it waits for its MMAs."""
+
+    layout: ThreadLayout
+
+    def __init__(self, registers: Registers, layout: ThreadLayout, transposed: bool) -> None:
+        super().__init__(registers, layout)
+        self.registers, self.transposed = registers, transposed
+
+    def frozen(self) -> Value:
+        return Value(snapshot(self.registers), self.layout)
+
+    def set(self, value: Numeric) -> None:
+        current().check_visible(self.registers)
+        assign(self.registers, spread_over(as_value(value, self.dtype), self.layout))
+
+    __iadd__, __isub__ = _in_place("add"), _in_place("sub")
+    __imul__, __itruediv__ = _in_place("mul"), _in_place("div")
+
+
+def warp_fragment(mma: MmaSync, operand: OperandName) -> ThreadLayout:
+    """An instruction's fragment, with Volta's four 8x8 products made into one of 16x16.
+
+    Their rows and columns interleave by fours, so that eight neighbouring lanes read different banks.
+    """
+    layout = mma.fragment(operand)
+    if not mma.is_volta:
+        return layout
+    m, n = {"a": (0, None), "b": (None, 1)}.get(operand, (0, 1))
+    registers, lanes = (
+        [f._replace(step=8) if f.step == 4 else f for f in part] for part in (layout.registers, layout.lanes)
+    )
+    lanes[2:4] = Factor(2, m, 4), Factor(2, n, 4)
+    shape = [16 if axis in (m, n) else size for axis, size in enumerate(layout.shape)]
+    return ThreadLayout(tuple(shape), tuple(registers), tuple(lanes))
+
+
+def _smallest_tile(dtype: DType) -> ThreadLayout:
+    target = current().target
+    if dtype is dtypes.float32 and target.has(Feature.MMA_VOLTA) and not target.has(Feature.MMA_TURING):
+        return warp_fragment(MmaSync(8, 8, 4, dtypes.float16, dtypes.float16, dtype, dtype), "c")
+    return accumulator_fragment(16, 8)
+
+
+def accumulator(
+    shape: Sequence[int],
+    dtype: object = dtypes.float32,
+    *,
+    warps: tuple[int, int] | None = None,
+    transposed: bool = False,
+) -> Accumulator:
+    """A tile of zeros for `tw.mma` to add to.
+
+    `warps=(down, across)` says how the scope's warps divide it; by default, by rows. `transposed` holds it as
+    the product of the transposes, so that B takes A's place in the instruction.
+    """
+    trace, element = current(), as_dtype(dtype)
+    count = trace.at.scope.warps
+    if element not in (dtypes.float32, dtypes.float64, dtypes.int32):
+        raise InvalidTypeError(f"An accumulator is float32, float64 or int32, not {element}.")
+    if len(shape) != 2 or not all(isinstance(side, int) and side > 0 for side in shape):
+        raise InvalidValueError(f"An accumulator's shape is two positive Python ints, not {shape!r}.")
+    order = -1 if transposed else 1
+    (rows, columns), (down, across) = shape[::order], (count, 1) if warps is None else warps[::order]
+    if down * across != count or down < 1:
+        raise InvalidValueError(f"warps={warps} does not divide the work among the {count} warps that there are here.")
+    atom = _smallest_tile(element)
+    least = atom.shape[0] * down, atom.shape[1] * across
+    if rows % least[0] or columns % least[1]:
+        raise InvalidValueError(
+            f"With its warps as {(down, across)[::order]}, an accumulator on {trace.target} is a multiple of "
+            f"{least[::order]}; {tuple(shape)} is not.",
+            "warps=(down, across) divides it another way.",
+        )
+    # Warps take turns at the rows, which is how a warpgroup's four hold them.
+    more = Factor(columns // least[1], 1, atom.shape[1]), Factor(rows // least[0], 0, least[0])
+    owners = Factor(down, 0, atom.shape[0]), Factor(across, 1, columns // across)
+    layout = replace(atom, shape=(rows, columns), registers=atom.registers + more, warps=owners)
+    total = Accumulator(
+        trace.variable(element, layout.register_count).whole, layout.T if transposed else layout, transposed
+    )
+    total.set(0)
+    return total

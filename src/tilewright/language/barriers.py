@@ -1,0 +1,110 @@
+"""Barriers that some warps arrive at and others wait on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from math import prod
+from typing import overload
+
+from tilewright import dtypes
+from tilewright.errors import InvalidValueError
+from tilewright.isa.mbarrier import (
+    MBARRIER_BYTES,
+    MBARRIER_LIMIT,
+    Arrive,
+    ArriveExpecting,
+    InitBarrier,
+    MapToBlock,
+    WaitPhase,
+)
+from tilewright.isa.resources import Buffer
+from tilewright.isa.warp import SyncWarp
+from tilewright.language.scopes import elected_lane, one_thread, settle
+from tilewright.language.shared import SharedTile, buffer_address, positive_int
+from tilewright.language.tensors import checked_index
+from tilewright.language.trace import current
+from tilewright.language.values import Index, Value, as_index, constants, int32, repeated
+from tilewright.targets import Feature
+
+
+@dataclass(frozen=True, eq=False)
+class Barrier:
+    """Its phases are numbered from 0. One ends when all its arrivals and all its expected bytes are in."""
+
+    address: Value
+
+    run_time_fields = ("address",)
+
+    def arrive(self, *, block: Index | None = None) -> None:
+        """One arrival from each warp that runs this, after its earlier work. `block` is a rank in the cluster."""
+        settle()
+        current().run(SyncWarp())
+        self.signal(elected_lane(), block, publishes=block is not None)
+
+    def signal(self, guard: Value, block: Index | None = None, *, publishes: bool = False) -> None:
+        """A bare arrival, from each thread where `guard` holds."""
+        trace, address = current(), self.address.operand
+        if block is not None:
+            address = trace.compute(MapToBlock(), dtypes.int32, 1, address, int32(as_index(block, "block")))
+        trace.run(Arrive(block is not None, publishes), address, guard.operand)
+
+    def expect(self, *tiles: SharedTile) -> None:
+        """One arrival for the scope, and the phase also awaits the TMA loads that fill these tiles."""
+        with one_thread():
+            self.expect_bytes(*tiles)
+
+    def expect_bytes(self, *tiles: SharedTile) -> None:
+        size = sum(prod(tile.shape) * tile.dtype.size for tile in tiles)
+        current().run(ArriveExpecting(), self.address.operand, int32(size))
+
+    def wait(self, phase: Index) -> None:
+        """Waits until that phase has ended. Only its parity counts, so phase -1 has ended at the start."""
+        self.await_parity(as_index(phase, "A phase") & 1, acquires_cluster=current().program.cluster_size > 1)
+
+    def await_parity(self, parity: Index, *, acquires_cluster: bool = False) -> None:
+        trace = current()
+        trace.run(WaitPhase(trace.target.has(Feature.TMA), acquires_cluster), self.address.operand, int32(parity))
+
+
+class Barriers:
+    """Several barriers. The index may be a run-time value."""
+
+    def __init__(self, count: int, arrivals: Callable[[], int]) -> None:
+        trace = current()
+        trace.target.require(Feature.MBARRIER, "mbarriers")
+        self._buffer, self._arrivals = Buffer("barriers", MBARRIER_BYTES, MBARRIER_BYTES, trace.line(), count), arrivals
+        trace.program.arena.buffers.append(self._buffer)
+        all_barriers().append(self)
+
+    def __len__(self) -> int:
+        return self._buffer.copies
+
+    def __getitem__(self, index: Index) -> Barrier:
+        return self.unchecked(checked_index(as_index(index, "An index"), len(self), "these barriers"))
+
+    def unchecked(self, index: Index) -> Barrier:
+        return Barrier(buffer_address(self._buffer, index))
+
+    def initialise(self) -> None:
+        addresses = buffer_address(self._buffer) + constants(range(0, self._buffer.size, MBARRIER_BYTES))
+        current().run(InitBarrier(), addresses.operand, repeated(self._arrivals(), len(self)), repeat=len(self))
+
+
+def all_barriers() -> list[Barriers]:
+    return current().once(all_barriers, list)
+
+
+@overload
+def barrier(arrivals: int = 1) -> Barrier: ...
+@overload
+def barrier(arrivals: int = 1, *, count: int) -> Barriers: ...
+def barrier(arrivals: int = 1, *, count: int | None = None) -> Barrier | Barriers:
+    """A barrier whose every phase takes `arrivals` arrivals, or `count` of them. Needs sm_80 or later.
+
+    It is set up once, when the kernel starts, wherever this call stands.
+    """
+    if positive_int(arrivals, "arrivals") > MBARRIER_LIMIT:
+        raise InvalidValueError(f"A barrier counts at most {MBARRIER_LIMIT:,} arrivals.")
+    barriers = Barriers(1 if count is None else positive_int(count, "count"), lambda: arrivals)
+    return barriers[0] if count is None else barriers

@@ -1,0 +1,289 @@
+"""What rewritten control flow calls. A Python value decides now, and a value in registers on the GPU."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterable, Sized
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial, reduce
+from types import FunctionType, MethodType
+from typing import Any
+
+from tilewright import dtypes
+from tilewright.errors import InvalidTypeError, ResourceError, UnsupportedError
+from tilewright.ir.nodes import If, Loop
+from tilewright.ir.values import Registers
+from tilewright.language import rewriter
+from tilewright.language.joins import (
+    Join,
+    Unreachable,
+    Variables,
+    check_holds_agree,
+    check_nothing_changed,
+    flow,
+    innermost,
+)
+from tilewright.language.loops import Carried, Range, RunTimeIterable
+from tilewright.language.scopes import RoleBlock
+from tilewright.language.shared import SharedTile, SharedTiles
+from tilewright.language.trace import MOST_NODES, current
+from tilewright.language.values import Cell, Value, where
+from tilewright.language.watch import is_authors
+
+Thunk = Callable[[], Any]
+
+
+def truth(thing: object) -> Value | bool:
+    if not isinstance(thing, Value):
+        return bool(thing)
+    if thing.layout:
+        raise InvalidTypeError("A tile is neither true nor false.", "tw.where chooses element by element.")
+    return thing.astype(dtypes.bool_)
+
+
+def not_(thing: object) -> Value | bool:
+    condition = truth(thing)
+    return ~condition if isinstance(condition, Value) else not condition
+
+
+def _nothing() -> None:
+    pass
+
+
+def _paths(variables: Variables, arms: list[Thunk], open_arms: Callable[[], list[AbstractContextManager[Any]]]) -> Any:
+    """Traces each arm from the same variables, and merges what they leave."""
+    join, before = Join("branch", variables, [("a branch", arm) for arm in arms]), variables.read()
+
+    def trace_arms() -> None:
+        join.watch()
+        for arm, inside in zip(arms, open_arms(), strict=True):
+            variables.write(before)
+            with inside:
+                try:
+                    join.arrive(arm())
+                except Unreachable:
+                    continue
+
+    return join.run(trace_arms, falls_through=False)
+
+
+def if_(
+    test: object, then: Thunk, otherwise: Thunk = _nothing, assigned: Thunk | None = None, raises: bool = False
+) -> Any:
+    condition = truth(test)
+    if not isinstance(condition, Value):
+        return then() if condition else otherwise()
+    if raises:
+        raise UnsupportedError("A kernel cannot raise an exception on a condition that only the GPU knows.")
+
+    def open_arms() -> list[AbstractContextManager[Any]]:
+        return [current().inside(body) for body in current().add(If(condition.operand)).bodies]
+
+    return _paths(Variables(assigned), [then, otherwise], open_arms)
+
+
+def and_(left: object, right: Thunk) -> Any:
+    return if_(left, right, lambda: left)
+
+
+def or_(left: object, right: Thunk) -> Any:
+    return if_(left, lambda: left, right)
+
+
+def compare(left: object, link: tuple[Callable[[Any, Any], Any], Thunk], *links: Any) -> Any:
+    """`a < b < c`, with `b` worked out once and `c` only if it is needed."""
+    relation, right = link[0], link[1]()
+    result = relation(left, right)
+    return and_(result, partial(compare, right, *links)) if links else result
+
+
+def with_(manager: Any, body: Callable[[Any], None], assigned: Thunk) -> None:
+    if not isinstance(manager, RoleBlock):
+        with manager as entered:
+            return body(entered)
+    # The other warps pass the role by. Their variables are set before it, and the role's own override them.
+    _paths(Variables(assigned), [_nothing, partial(body, None)], lambda: [nullcontext(), manager.inside()])
+    return None
+
+
+def function(body: Thunk, outside: Thunk) -> Any:
+    """Runs a function's body, so that `return` may stand under a run-time condition.
+
+    `outside` closes over what the function did not make itself: its arguments and outer variables.
+    """
+    if not flow().joins:
+        return Join("kernel", Variables()).run(body)
+    return Join("function", Variables(), Variables(outside).read().items()).run(body)
+
+
+def return_(result: object = None) -> None:
+    join = innermost("function", "kernel")
+    if join.kind == "kernel" and result is not None:
+        raise InvalidTypeError("A kernel cannot return a value.", "Store it in a tensor.")
+    join.jump(result)
+
+
+def break_() -> None:
+    join = innermost("loop")
+    (join.instead or join.jump)()
+
+
+def continue_() -> None:
+    innermost("iteration").jump()
+
+
+def for_(iterable: Iterable[Any], body: Callable[[Any], None], otherwise: Thunk, assigned: Thunk, breaks: bool) -> None:
+    variables = Variables(assigned)
+    join = Join("loop", variables, [("a loop", body), ("a loop", otherwise)])
+
+    def unrolled() -> None:
+        if isinstance(iterable, Sized) and len(iterable) > MOST_NODES:
+            raise ResourceError(
+                f"A loop over Python values is unrolled, and {len(iterable):,} iterations are too many.",
+                "tw.loop(n) runs on the GPU.",
+            )
+        for item in iterable:
+            _iteration(variables, partial(body, item))
+
+    if isinstance(iterable, RunTimeIterable):
+        _loop(join, partial(_for_on_gpu, iterable, body, variables, join, iterable.drains and breaks), otherwise)
+    else:
+        _loop(join, unrolled, otherwise)
+
+
+def _loop(join: Join, run: Thunk, otherwise: Thunk) -> None:
+    def whole() -> None:
+        run()
+        join.kind = "else"  # a break in the else clause is an outer loop's
+        otherwise()
+
+    join.run(whole)
+
+
+def _iteration(variables: Variables, body: Thunk) -> None:
+    Join("iteration", variables, [("a loop", body)]).run(body)
+
+
+def _repeat(variables: Variables, body: object, has_more: Callable[[], object], iterate: Thunk) -> None:
+    trace, carried = current(), Carried(variables)
+    finished = Join("finished", variables, [("a loop", body)])
+
+    def trace_loop() -> None:
+        finished.watch()
+        entry = trace.at
+        with trace.inside(trace.add(Loop()).body):
+            carried.load()
+            if_(not_(has_more()), finished.jump)
+            iterate()
+            check_holds_agree(entry, trace.at)
+            carried.store()
+
+    finished.run(trace_loop, falls_through=False)
+
+
+def _for_on_gpu(
+    source: RunTimeIterable[Any], body: Callable[[Any], None], variables: Variables, loop: Join, drains: bool
+) -> None:
+    # A loop that drains goes on taking its steps after a break, and skips its body.
+    stopped = Cell.holding(False, "stopped") if drains else None
+
+    def stop() -> None:
+        assert stopped
+        stopped.set(True)
+        continue_()
+
+    def unless_stopped(item: object) -> None:
+        if stopped:
+            if_(stopped.get(), continue_)
+        body(item)
+
+    def iterate() -> None:
+        with source.iteration() as item:
+            _iteration(variables, partial(unless_stopped, item))
+
+    loop.instead = stop if drains else None
+    source.begin()
+    _repeat(variables, body, source.has_more, iterate)
+    source.end()
+    if stopped:
+        if_(stopped.get(), loop.jump)
+
+
+def while_(test: Thunk, body: Thunk, otherwise: Thunk, assigned: Thunk) -> None:
+    variables = Variables(assigned)
+    join = Join("loop", variables, [("a loop", body), ("a loop", otherwise)])
+
+    def run() -> None:
+        # Python decides for as long as it can: until the test, or a jump out of the body, is the GPU's to make.
+        jumps = _jumps_so_far()
+        while (condition := truth(test())) is True and _jumps_so_far() == jumps:
+            _iteration(variables, body)
+        if condition is False:
+            return
+        more = Cell.holding(condition, "more")
+        always = [condition is True]
+
+        def iterate() -> None:
+            _iteration(variables, body)
+            again = truth(test())
+            always.append(again is True)
+            more.set(again)
+
+        _repeat(variables, (body, test), more.get, iterate)
+        if all(always):
+            raise Unreachable  # `while True` is left only by its jumps
+
+    _loop(join, run, otherwise)
+
+
+def _jumps_so_far() -> int:
+    return sum(join.jumps for join in flow().joins)
+
+
+def checkpoint(**values: object) -> None:
+    """Follows each simple statement, and passes the names that it bound on to the generated code."""
+    check_nothing_changed()
+    for label, thing in values.items():
+        if isinstance(thing, Value) and isinstance(thing.operand, Registers):
+            thing.operand.variable.name = thing.operand.variable.name or label
+        elif isinstance(thing, SharedTile | SharedTiles):
+            thing.buffer.name = thing.buffer.name or label
+
+
+def _extreme(builtin: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    items = list(arguments[0]) if len(arguments) == 1 else list(arguments)
+    if options or not any(isinstance(item, Value) for item in items):
+        return builtin(items, **options)
+    return reduce(lambda best, item: where(item < best if builtin is min else item > best, item, best), items)
+
+
+def _range(*bounds: Any) -> Iterable[Any]:
+    return Range(*bounds) if any(isinstance(bound, Value) for bound in bounds) else range(*bounds)
+
+
+def _number(builtin: type, *arguments: Any, **options: Any) -> Any:
+    if not (arguments and isinstance(value := arguments[0], Value)):
+        return builtin(*arguments, **options)
+    if builtin is bool:
+        return truth(value)
+    if builtin is float:
+        return value if value.dtype is dtypes.float64 else value.astype(dtypes.float32)
+    return value if value.dtype.is_integer else value.astype(dtypes.int32)
+
+
+_BUILTINS: dict[int, Callable[..., Any]] = {
+    id(range): _range,
+    **{id(builtin): partial(_extreme, builtin) for builtin in (min, max)},
+    **{id(builtin): partial(_number, builtin) for builtin in (bool, int, float)},
+}
+
+
+def callee(called: Any) -> Any:
+    """What a call inside a kernel really calls: helpers get their control flow rewritten too."""
+    if isinstance(called, MethodType):
+        return MethodType(callee(called.__func__), called.__self__)
+    if isinstance(called, partial):
+        return partial(callee(called.func), *called.args, **called.keywords)
+    if isinstance(called, FunctionType) and is_authors(called.__module__):
+        return rewriter.rewritten(called, sys.modules[__name__])
+    return _BUILTINS.get(id(called), called)

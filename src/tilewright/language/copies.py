@@ -1,0 +1,152 @@
+"""Copies that the threads of a scope share out between them."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from math import prod
+
+from tilewright.errors import InvalidTypeError, InvalidValueError
+from tilewright.ir.nodes import Publish
+from tilewright.isa.copy_async import CopyAsync
+from tilewright.isa.groups import Commit, WaitGroups
+from tilewright.isa.machine import Unit
+from tilewright.isa.resources import Buffer
+from tilewright.language.functions import minimum
+from tilewright.language.global_access import global_places, read_global, write_global
+from tilewright.language.loops import counting_to, when
+from tilewright.language.scopes import is_first_copy, sync, warp_count
+from tilewright.language.shared import SharedTile
+from tilewright.language.shared_access import read_shared, shared_addresses, write_shared
+from tilewright.language.tensors import GlobalTile
+from tilewright.language.trace import current
+from tilewright.language.values import Index, Value, where
+from tilewright.language.vectors import widest_vectors
+from tilewright.layouts.memory import CHUNK
+from tilewright.layouts.thread import WARP, Factor, ThreadLayout
+from tilewright.targets import Feature
+
+MemoryTile = GlobalTile | SharedTile
+_ACCESSES_IN_FLIGHT = 16  # for each thread: enough to hide latency, and few enough for a loader's registers
+
+
+def contiguous_axis(tile: MemoryTile) -> int:
+    return tile.contiguous_axis if isinstance(tile, GlobalTile) else tile.memory.contiguous_axis
+
+
+def read(tile: MemoryTile, layout: ThreadLayout) -> Value:
+    return read_global(tile, layout) if isinstance(tile, GlobalTile) else read_shared(tile, layout)
+
+
+def check_copy(shared: object, tile: object, doing: str) -> None:
+    if not isinstance(shared, SharedTile) or not isinstance(tile, GlobalTile):
+        raise InvalidTypeError(f"{doing} takes a shared tile and a tile of a tensor, the destination first.")
+    _check_alike(shared, tile)
+
+
+def _check_alike(a: MemoryTile, b: MemoryTile) -> None:
+    if a.shape != b.shape:
+        raise InvalidValueError(f"A copy needs tiles of one shape, not {a.shape} and {b.shape}.")
+    if a.dtype is not b.dtype:
+        raise InvalidTypeError(f"A copy cannot convert between {a.dtype} and {b.dtype}.", "Load, convert and store.")
+
+
+def pending_groups(pending: object) -> int:
+    if not isinstance(pending, int) or pending < 0:
+        raise InvalidValueError(f"pending must be a Python int, 0 or more, not {pending!r}.")
+    return pending
+
+
+def chunk_layout(tile: GlobalTile) -> ThreadLayout:
+    """Whole 16-byte chunks for each thread, even if that leaves some threads with copies."""
+    axis, length = tile.contiguous_axis, CHUNK // tile.dtype.size
+    chunks = [n // length if a == axis else n for a, n in enumerate(tile.shape)]
+    spread = ThreadLayout.spread(chunks, warp_count(), along=axis, vector=1)
+    registers, lanes, warps = (
+        tuple(f._replace(step=f.step * length) if f.axis == axis else f for f in factors)
+        for factors in (spread.registers, spread.lanes, spread.warps)
+    )
+    return ThreadLayout(tile.shape, (Factor(length, axis, 1), *registers), lanes, warps)
+
+
+def _slab(tile: MemoryTile, shape: tuple[int, ...], index: list[Index]) -> MemoryTile:
+    if isinstance(tile, SharedTile):
+        return tile.tile(shape, index)
+    return replace(tile, shape=shape, origin=tuple(tile.position([i * n for i, n in zip(index, shape, strict=True)])))
+
+
+def copy(destination: MemoryTile, source: MemoryTile) -> None:
+    """Copies between tiles in global or shared memory, whatever their alignment. Sync before others read it."""
+    if not isinstance(destination, MemoryTile) or not isinstance(source, MemoryTile):
+        raise InvalidTypeError("copy takes two tiles in memory.", "tw.load and tw.store move register tiles.")
+    _check_alike(destination, source)
+    leader = source if isinstance(source, GlobalTile) else destination
+    vector = 1 if isinstance(leader, GlobalTile) and not leader.in_chunks else CHUNK // source.dtype.size
+    axis, shape, slabs = contiguous_axis(leader), list(source.shape), 1
+    cut = len(shape) - 1 - axis
+    while shape[cut] % (2 * max(vector, 8)) == 0 and prod(shape) > warp_count() * WARP * max(
+        _ACCESSES_IN_FLIGHT, 4 * vector
+    ):
+        shape[cut], slabs = shape[cut] // 2, slabs * 2
+    layout = ThreadLayout.spread(shape, warp_count(), along=axis, vector=vector)
+
+    def move(to: MemoryTile, start: MemoryTile) -> None:
+        elements = read(start, layout).operand
+        if isinstance(to, GlobalTile):
+            write_global(to, layout, elements)
+        else:
+            write_shared(to, layout, elements)
+
+    if slabs == 1:
+        return move(destination, source)
+    with counting_to(slabs) as slab:
+        index: list[Index] = [slab if a == cut else 0 for a in range(len(shape))]
+        return move(_slab(destination, layout.shape, index), _slab(source, layout.shape, index))
+
+
+def can_copy_async(destination: SharedTile, source: GlobalTile) -> bool:
+    same_axis = destination.memory.contiguous_axis == source.contiguous_axis
+    return current().target.has(Feature.CP_ASYNC) and source.in_chunks and same_axis
+
+
+def start_copy(destination: SharedTile, source: GlobalTile, wanted: Value | bool = True) -> None:
+    """cp.async where the tiles allow it, else a plain copy. Unless `wanted`, the tile may be left as zeros."""
+    if not can_copy_async(destination, source):
+        with when(wanted):
+            return copy(destination, source)
+    vectors = widest_vectors(chunk_layout(source), source.contiguous_axis, source.dtype)
+    addresses, inside, room = global_places(source, vectors)
+    sizes = where(inside & wanted, minimum(room, vectors.length) * source.dtype.size, 0)
+    targets = shared_addresses(destination, vectors.layout.threads, vectors.starts)
+    inputs = targets.operand, addresses.operand, sizes.operand
+    with when(is_first_copy(vectors.layout.threads)):
+        current().run(
+            CopyAsync(), *inputs, repeat=inputs[0].count, buffers=(destination.buffer,), tensor=source.source.argument
+        )
+    return None
+
+
+def _copied_buffers() -> dict[Buffer, None]:
+    return current().once(_copied_buffers, dict)
+
+
+def copy_async(destination: SharedTile, source: GlobalTile) -> None:
+    """Starts a copy into shared memory; `copy_wait` waits for it. Before sm_80 it is a plain copy."""
+    check_copy(destination, source, "copy_async")
+    start_copy(destination, source)
+    _copied_buffers()[destination.buffer] = None
+    if current().target.has(Feature.CP_ASYNC):
+        current().run(Commit(Unit.CP_ASYNC))
+
+
+def copy_wait(pending: int = 0) -> None:
+    """Waits, with a sync, until all but the newest `pending` calls of `copy_async` are done."""
+    trace, groups = current(), pending_groups(pending)
+
+    def publish() -> None:
+        for buffer in _copied_buffers():
+            trace.add(Publish(buffer))
+
+    if trace.target.has(Feature.CP_ASYNC):
+        trace.run(WaitGroups(Unit.CP_ASYNC, groups))
+        trace.later(publish)
+    sync()

@@ -1,0 +1,114 @@
+"""Moving tiles between registers and global memory, with every element checked against the tensor's edges."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from tilewright import dtypes
+from tilewright.dtypes import DType
+from tilewright.ir.values import Operand
+from tilewright.isa.machine import Space
+from tilewright.isa.memory import Load, Store
+from tilewright.language.conversions import bitcast
+from tilewright.language.loops import either
+from tilewright.language.scopes import is_first_copy, position_of, thread_index
+from tilewright.language.tensors import GlobalTile, store_guard
+from tilewright.language.trace import current
+from tilewright.language.values import Cell, Index, Value, as_value, constants, repeated
+from tilewright.language.vectors import Vectors, widest_vectors
+from tilewright.layouts.thread import ThreadLayout
+
+
+class Places(NamedTuple):
+    """For each access of a thread."""
+
+    addresses: Value
+    inside: Value  # whether it starts inside the tensor
+    room: Value  # the elements from its start to the tensor's edge, along the contiguous axis
+
+
+def global_places(tile: GlobalTile, vectors: Vectors) -> Places:
+    source, starts = tile.source, vectors.starts
+    within = position_of(thread_index(), vectors.layout.threads, len(tile.shape))
+    first = tile.position(within)
+    thread_offset: list[Index] = [0] * len(first)
+    for axis, step in zip(tile.axes, within, strict=True):
+        thread_offset[axis] = step
+    # Summed apart, the thread's part is worked out once for a whole loop, and the tile's once for all threads.
+    addresses = source.address + source.offset(thread_offset) + source.offset(tile.origin)
+    inside, rooms = as_value(True), []
+    for i, axis in enumerate(tile.axes):
+        steps, which = np.unique(starts[:, i], return_inverse=True)
+        position = constants(steps) + first[axis]
+        # As unsigned numbers, positions before the start are past the end.
+        inside &= (position.view(dtypes.uint32) < source.sizes[axis].view(dtypes.uint32)).pick(which)
+        rooms.append((source.sizes[axis] - position).pick(which))
+        addresses += (constants(steps * tile.dtype.size, dtypes.int64) * source.strides[axis]).pick(which)
+    return Places(addresses, inside, rooms[tile.contiguous_axis])
+
+
+def _by_vectors_where_whole(tile: GlobalTile, vectors: Vectors, access: Callable[[Vectors], None]) -> None:
+    """A vector must not straddle the tensor's edge, so a tile on a ragged edge goes element by element."""
+    if vectors.length == 1:
+        return access(vectors)
+    axis = tile.axes[tile.contiguous_axis]
+    size = tile.source.sizes[axis]
+    whole = (size % vectors.length == 0) | (size - tile.origin[axis] >= tile.shape[tile.contiguous_axis])
+    return either(whole, lambda: access(vectors), lambda: access(Vectors(vectors.layout, ())))
+
+
+def global_vectors(tile: GlobalTile, layout: ThreadLayout) -> Vectors:
+    return widest_vectors(layout, tile.contiguous_axis, tile.dtype) if tile.starts_aligned else Vectors(layout, ())
+
+
+def read_global_units(tile: GlobalTile, vectors: Vectors, into: Cell) -> None:
+    """Loads the tile access by access, still packed as `vectors.unit` says."""
+
+    def read(accesses: Vectors) -> None:
+        unit, width = accesses.unit(tile.dtype)
+        addresses, inside, _ = global_places(tile, accesses)
+        count = addresses.operand.count
+        load, inputs = Load(Space.GLOBAL, unit, width), (addresses.operand, inside.operand)
+        loaded: Operand = current().compute(
+            load, unit, width * count, *inputs, repeat=count, tensor=tile.source.argument
+        )
+        if accesses != vectors:
+            loaded = bitcast(loaded.pick(vectors.order), vectors.unit(tile.dtype)[0])
+        into.set(Value(loaded))
+
+    _by_vectors_where_whole(tile, vectors, read)
+
+
+def cell_for_units(tile: GlobalTile, vectors: Vectors) -> Cell:
+    unit, width = vectors.unit(tile.dtype)
+    return Cell(unit, "loaded", count=width * len(vectors.starts))
+
+
+def unpacked(units: Value, dtype: DType, vectors: Vectors) -> Value:
+    return Value(bitcast(units.operand, dtype).pick(vectors.inverse), vectors.layout)
+
+
+def read_global(tile: GlobalTile, layout: ThreadLayout) -> Value:
+    vectors = global_vectors(tile, layout)
+    units = cell_for_units(tile, vectors)
+    read_global_units(tile, vectors, units)
+    return unpacked(units.get(), tile.dtype, vectors)
+
+
+def write_global(tile: GlobalTile, layout: ThreadLayout, elements: Operand, mask: Operand | None = None) -> None:
+    def write(accesses: Vectors) -> None:
+        unit, width = accesses.unit(tile.dtype)
+        addresses, inside, _ = global_places(tile, accesses)
+        guard = inside & (store_guard() & is_first_copy(layout.threads))
+        count = addresses.operand.count
+        inputs = (
+            addresses.operand,
+            bitcast(elements.pick(accesses.order), unit),
+            repeated(guard & Value(mask) if mask else guard, count),
+        )
+        current().run(Store(Space.GLOBAL, unit, width), *inputs, repeat=count, tensor=tile.source.argument)
+
+    _by_vectors_where_whole(tile, Vectors(layout, ()) if mask else global_vectors(tile, layout), write)

@@ -1,0 +1,154 @@
+"""Loops that run on the GPU, and the variables that they carry from one iteration to the next."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from math import gcd
+from typing import Any, Generic, TypeVar
+
+from tilewright import dtypes
+from tilewright.errors import InvalidValueError, UnsupportedError
+from tilewright.ir.nodes import Block, Exit, If, Loop
+from tilewright.language import merging
+from tilewright.language.joins import Variables, flow
+from tilewright.language.trace import current
+from tilewright.language.values import Cell, Index, Numeric, Value, as_index, as_value, common_dtype, where
+from tilewright.language.watch import MISSING
+
+T = TypeVar("T")
+
+
+class Retrace(BaseException):
+    """A loop carries a wider value than was guessed. The kernel is traced again, knowing that."""
+
+
+class RunTimeIterable(Generic[T]):
+    """What a `for` runs over on the GPU. Each method traces one part of the loop."""
+
+    drains = False  # whether every step must still be taken after a `break`
+
+    def begin(self) -> None:
+        """Before the loop."""
+
+    def has_more(self) -> Value:
+        raise NotImplementedError
+
+    def iteration(self) -> AbstractContextManager[T]:
+        """Gives the item, and afterwards moves on to the next."""
+        raise NotImplementedError
+
+    def end(self) -> None:
+        """After the loop."""
+
+    def __iter__(self) -> Iterator[T]:
+        raise UnsupportedError(
+            "This runs on the GPU, so it can only stand directly after `in` in a for statement.",
+            "That must be in a function whose source can be read (not one typed at a bare prompt or passed to "
+            "exec) and that has no try or yield.",
+        )
+
+
+class Range(RunTimeIterable[Value]):
+    def __init__(self, *bounds: Index) -> None:
+        if not 1 <= len(bounds) <= 3:
+            raise InvalidValueError(f"A range takes one to three arguments, not {len(bounds)}.")
+        given = [as_index(bound, "A range's bound") for bound in bounds]
+        self._start, self._stop, self._step = [0, *given, 1] if len(given) == 1 else [*given, 1][:3]
+        if isinstance(self._step, int) and self._step == 0:
+            raise InvalidValueError("A range's step cannot be zero.")
+
+    def begin(self) -> None:
+        dtype = common_dtype([as_value(0), self._start, self._stop, self._step])
+        self._counter = Cell.holding(as_value(self._start, dtype), "index")
+
+    def has_more(self) -> Value:
+        self._index = self._counter.get()
+        self._index.multiple_of = gcd(as_value(self._start).multiple_of, as_value(self._step).multiple_of)
+        if isinstance(self._step, int):
+            return self._index < self._stop if self._step > 0 else self._index > self._stop
+        return where(self._step > 0, self._index < self._stop, (self._step < 0) & (self._index > self._stop))
+
+    @contextmanager
+    def iteration(self) -> Iterator[Value]:
+        yield self._index
+        self._counter.set(self._index + self._step)
+
+
+def loop(*bounds: Index) -> RunTimeIterable[Value]:
+    """`range`, but a loop on the GPU even where the bounds are Python values, which `range` would unroll."""
+    return Range(*bounds)
+
+
+class Carried:
+    """A loop's variables, in registers that each iteration reads first and writes last."""
+
+    def __init__(self, variables: Variables) -> None:
+        state = flow()
+        state.loops_seen += 1
+        self._variables, self._loop = variables, state.loops_seen
+        self._forms: dict[str, merging.Form] = {}
+        for name, value in variables.read().items():
+            learnt = state.carried.get((self._loop, name))
+            if isinstance(learnt, str):
+                state.lost[name] = learnt
+            elif value is not MISSING:
+                form = self._forms[name] = merging.retraced(learnt, value) if learnt else merging.first_form(value)
+                merging.allocate(form, name)
+                merging.store(form, value)
+
+    def load(self) -> None:
+        forms = self._forms
+        self._variables.write({n: merging.load(forms[n]) if n in forms else MISSING for n in self._variables.cells})
+
+    def store(self) -> None:
+        state, values, line = flow(), self._variables.read(), current().line()
+        learnt: dict[tuple[int, str], merging.Form | str] = {}
+        for name, value in values.items():
+            if name not in self._forms:
+                if (self._loop, name) not in state.carried:
+                    state.lost[name] = f"it is first given one in the loop at {line}, which may not run"
+                continue
+            try:
+                if value is MISSING:
+                    raise merging.MismatchError("left without a value on some paths")
+                if (wider := merging.widened(self._forms[name], value)) is not self._forms[name]:
+                    learnt[self._loop, name] = wider
+            except merging.MismatchError as mismatch:
+                learnt[self._loop, name] = f"it is {mismatch} through the loop at {line}"
+        if learnt:
+            # What was learnt of later loops may not hold once this one changes.
+            for key in [key for key in state.carried if key[0] > self._loop]:
+                del state.carried[key]
+            state.carried.update(learnt)
+            raise Retrace
+        for name, form in self._forms.items():
+            merging.store(form, values[name])
+
+
+def when(condition: Numeric) -> AbstractContextManager[Any]:
+    """For the language's own use: a branch that assigns no Python variable."""
+    if condition is True:
+        return nullcontext()
+    return current().inside(current().add(If(as_value(condition, dtypes.bool_).operand)).then)
+
+
+def either(condition: Value, then: Callable[[], object], otherwise: Callable[[], object]) -> None:
+    """Likewise, with two arms."""
+    branch = current().add(If(condition.operand))
+    for body, arm in zip(branch.bodies, (then, otherwise), strict=True):
+        with current().inside(body):
+            arm()
+
+
+@contextmanager
+def counting_to(count: Index) -> Iterator[Value]:
+    """Likewise, a loop from 0."""
+    trace, counter = current(), Cell.holding(0, "index")
+    block = trace.add(Block([repeat := Loop()]))
+    with trace.inside(repeat.body):
+        index = counter.get()
+        with when(index >= count):
+            trace.add(Exit(block.label))
+        yield index
+        counter.set(index + 1)

@@ -1,0 +1,109 @@
+"""`mma`: checks its operands, and picks the fastest instruction that the target has for them."""
+
+from __future__ import annotations
+
+from tilewright import dtypes
+from tilewright.dtypes import DType
+from tilewright.errors import InvalidTypeError, InvalidValueError, describe
+from tilewright.isa.groups import WaitGroups
+from tilewright.isa.machine import Unit
+from tilewright.isa.mma_sync import MmaSync, all_mma_sync
+from tilewright.isa.special import PinRegisters
+from tilewright.language.accumulators import Accumulator, warp_fragment
+from tilewright.language.copies import pending_groups
+from tilewright.language.mma_warp import Matrix, multiply_by_fma, multiply_by_warps
+from tilewright.language.mma_warpgroup import multiply_by_warpgroups, suits_wgmma
+from tilewright.language.shared import SharedTile
+from tilewright.language.trace import current
+from tilewright.targets import Feature
+
+
+def _accumulator_type(operand: DType) -> DType:
+    return dtypes.int32 if not operand.is_float else dtypes.float64 if operand.size == 8 else dtypes.float32
+
+
+def _check(total: Accumulator, a: Matrix, b: Matrix) -> None:
+    if not isinstance(total, Accumulator):
+        raise InvalidTypeError(
+            f"mma adds to a tw.accumulator, not {total!r}.", "`total *= x` keeps it one; `total = total * x` does not."
+        )
+    total.tile_layout("mma")
+    for operand in (a, b):
+        if not isinstance(operand, Matrix):
+            raise InvalidTypeError(
+                f"mma multiplies shared or register tiles, not {operand!r}.", "Stream, copy or load it first."
+            )
+    if not (len(a.shape) == len(b.shape) == 2 and a.shape[1] == b.shape[0] and (a.shape[0], b.shape[1]) == total.shape):
+        raise InvalidValueError(f"mma cannot add {a.shape} @ {b.shape} to an accumulator of shape {total.shape}.")
+    may_mix = a.dtype.size == b.dtype.size == 1 and a.dtype.is_float == b.dtype.is_float
+    if a.dtype is not b.dtype and not may_mix:
+        raise InvalidTypeError(f"mma cannot multiply {a.dtype} by {b.dtype}.", "Convert one with astype.")
+    if total.dtype is not _accumulator_type(a.dtype):
+        raise InvalidTypeError(f"{a.dtype} products add up in {_accumulator_type(a.dtype)}, not {total.dtype}.")
+
+
+def _warp_instructions(total: Accumulator, a: Matrix, b: Matrix) -> list[MmaSync]:
+    """Those that fit, the largest first. float32 stays off the tensor cores, which would cut it to tf32."""
+    target, lanes = current().target, total.layout.lanes
+    # Volta's instruction reads an operand along whichever axis is contiguous.
+    orders = [
+        ("row", "col")[1 - x.memory.contiguous_axis] if isinstance(x, SharedTile) else usual
+        for x, usual in ((a, "row"), (b, "col"))
+    ]
+    fitting = [
+        mma
+        for mma in all_mma_sync()
+        if (mma.a, mma.b, mma.c, mma.d) == (a.dtype, b.dtype, total.dtype, total.dtype)
+        and a.dtype is not dtypes.float32
+        and not mma.saturate
+        and target.has(mma.needs)
+        and warp_fragment(mma, "c").lanes == lanes
+        and (not mma.is_volta or [mma.a_order, mma.b_order] == orders)
+    ]
+    return sorted(fitting, key=lambda mma: (-mma.m, -mma.k))
+
+
+def mma(total: Accumulator, a: Matrix, b: Matrix, *, overwrite: bool = False, manual: bool = False) -> None:
+    """`total += a @ b`, or with `overwrite` `total = a @ b`. Operands are shared or register tiles, or their `.T`.
+
+    Where the instruction is asynchronous, the waits are placed for you; with `manual`, by `tw.mma_wait`.
+    """
+    _check(total, a, b)
+    current().check_visible(total.registers)
+    if total.transposed:
+        total, a, b = Accumulator(total.registers, total.layout.T, False), b.T, a.T
+    if suits_wgmma(total, a, b):
+        return multiply_by_warpgroups(total, a, b, overwrite, manual)
+    if overwrite:
+        total.set(0)
+    instructions, depth = _warp_instructions(total, a, b), a.shape[1]
+    if not instructions:
+        _warn_if_another_type_is_faster(a.dtype)
+        return multiply_by_fma(total, a, b)
+    for instruction in instructions:
+        if depth % instruction.k == 0:
+            return multiply_by_warps(instruction, total, a, b)
+    step = min(instruction.k for instruction in instructions)
+    raise InvalidValueError(
+        f"The depth of a {a.dtype} mma on {current().target} is a multiple of {step}; {depth} is not.",
+        f"A depth of {-(-depth // step) * step} works: tiles load zeros past a tensor's edge.",
+    )
+
+
+def _warn_if_another_type_is_faster(dtype: DType) -> None:
+    target = current().target
+    if dtype.is_narrow_float and dtype is not dtypes.float16:
+        how = "has tensor cores for" if target.has(Feature.MMA_VOLTA) else "converts in one instruction"
+        message = f"{target} has no {dtype} arithmetic, so it is multiplied as float32."
+        hint = f"float16, which {target} {how}, is faster."
+        current().warnings.setdefault(dtype, describe(message, current().line(), hint))
+
+
+def mma_wait(*totals: Accumulator, pending: int = 0) -> None:
+    """Waits until all but the newest `pending` calls of `mma` are done. Name the accumulators that this frees."""
+    trace, groups = current(), pending_groups(pending)
+    if trace.target.has(Feature.WGMMA):
+        trace.run(WaitGroups(Unit.WGMMA, groups))
+        for total in totals:
+            registers = total.registers
+            trace.run(PinRegisters(total.dtype), registers, into=(registers,), repeat=registers.count)

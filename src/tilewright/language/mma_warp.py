@@ -1,0 +1,99 @@
+"""Matrix products in which each warp holds its operands in registers: by mma.sync, or by plain FMAs.
+
+The operands' layouts are derived from the accumulator's, so a new instruction is only more data.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from math import gcd
+
+import numpy as np
+
+from tilewright.isa.arithmetic import Elementwise
+from tilewright.isa.mma_sync import MmaSync
+from tilewright.isa.tensor_core import operand_register
+from tilewright.language.accumulators import Accumulator, warp_fragment
+from tilewright.language.conversions import bitcast
+from tilewright.language.shared import SharedTile
+from tilewright.language.shared_access import read_shared
+from tilewright.language.tiles import relaid
+from tilewright.language.trace import current
+from tilewright.language.values import Value
+from tilewright.layouts.memory import CHUNK
+from tilewright.layouts.thread import Factor, Factors, ThreadLayout, positions
+
+Matrix = SharedTile | Value
+
+
+def operand_layout(total: ThreadLayout, repeats: Factors, fragment: ThreadLayout, depth: int) -> ThreadLayout:
+    """Where the warps must hold A. `repeats` are the accumulator's registers beyond one instruction's."""
+    along_depth = Factor(depth // fragment.shape[1], 1, fragment.shape[1])
+    registers = (*fragment.registers, along_depth, *(factor for factor in repeats if factor.axis == 0))
+    warps = tuple(factor if factor.axis == 0 else Factor(factor.size) for factor in total.warps)
+    return ThreadLayout((total.shape[0], depth), registers, fragment.lanes, warps)
+
+
+def _in_steps(matrix: Matrix, layout_of: Callable[[int], ThreadLayout], step: int) -> Callable[[int], Value]:
+    """Reads A, or B transposed, `step` columns at a time, so that only those need be in registers."""
+    layout = layout_of(step)
+    if isinstance(matrix, SharedTile):
+        return lambda number: read_shared(matrix.tile(layout.shape, (0, number)), layout)
+    whole_layout = layout_of(matrix.shape[1])
+    whole = relaid(matrix, whole_layout)
+    return lambda number: whole.pick(
+        whole_layout.registers_at(layout.register_positions + np.array([0, number * step])), layout
+    )
+
+
+def multiply_by_warps(mma: MmaSync, total: Accumulator, a: Matrix, b: Matrix) -> None:
+    depth, c = a.shape[1], warp_fragment(mma, "c")
+    repeats = total.layout.registers[len(c.registers) :]
+    flipped = tuple(factor._replace(axis=1 - (factor.axis or 0)) for factor in repeats)
+    fragments = warp_fragment(mma, "a"), warp_fragment(mma, "b").T
+    step = max(mma.k, gcd(depth, CHUNK // a.dtype.size))
+    readers = (
+        _in_steps(a, lambda k: operand_layout(total.layout, repeats, fragments[0], k), step),
+        _in_steps(b.T, lambda k: operand_layout(total.layout.T, flipped, fragments[1], k), step),
+    )
+    corners = positions(repeats, 2)  # of each instruction's part of the accumulator
+
+    def words(operand: Value, axis: int, k: int) -> Value:
+        assert operand.layout
+        starts, which = np.unique(corners[:, axis], return_inverse=True)
+        wanted = np.stack([starts, np.full_like(starts, k)], axis=1)[:, None] + fragments[axis].register_positions
+        packed = bitcast(
+            operand.operand.pick(operand.layout.registers_at(wanted.reshape(-1, 2))), operand_register(mma.a)
+        )
+        width = packed.count // len(starts)
+        return Value(packed.pick((which[:, None] * width + np.arange(width)).ravel().tolist()))
+
+    for number in range(depth // step):
+        x, y = readers[0](number), readers[1](number)
+        for k in range(0, step, mma.k):
+            inputs = words(x, 0, k).operand, words(y, 1, k).operand, total.registers
+            current().run(mma, *inputs, into=(total.registers,), repeat=len(corners))
+
+
+def multiply_by_fma(total: Accumulator, a: Matrix, b: Matrix) -> None:
+    """Each thread reads the rows of A and the columns of B that its own elements need."""
+    depth, count = a.shape[1], total.registers.count
+    step = gcd(depth, max(8 // a.dtype.size, 1))
+
+    def lines(layout: ThreadLayout) -> Callable[[int], ThreadLayout]:
+        rows = layout.with_axes([0, None])
+        return lambda k: ThreadLayout((rows.shape[0], k), (Factor(k, 1, 1), *rows.registers), rows.lanes, rows.warps)
+
+    readers = _in_steps(a, lines(total.layout), step), _in_steps(b.T, lines(total.layout.T), step)
+
+    def line(operand: Value, axis: int, k: int) -> Value:
+        assert operand.layout
+        starts, which = np.unique(total.layout.register_positions[:, axis], return_inverse=True)
+        registers = operand.layout.registers_at(np.stack([starts, np.full_like(starts, k)], axis=1))
+        return operand.pick(registers).astype(total.dtype).pick(which.tolist())
+
+    for number in range(depth // step):
+        x, y = readers[0](number), readers[1](number)
+        for k in range(step):
+            inputs = line(x, 0, k).operand, line(y, 1, k).operand, total.registers
+            current().run(Elementwise("fma", total.dtype), *inputs, into=(total.registers,), repeat=count)

@@ -1,0 +1,65 @@
+"""Sums, maxima and minima of register tiles: within each thread, then across lanes, then across warps."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from math import prod
+
+import numpy as np
+
+from tilewright import dtypes
+from tilewright.errors import InvalidValueError
+from tilewright.language.threads import shuffled
+from tilewright.language.tiles import relaid
+from tilewright.language.values import Value, apply
+from tilewright.layouts.thread import Factor, ThreadLayout, positions
+
+
+def reduce_tile(name: str, tile: Value, axis: int | None, keepdims: bool) -> Value:
+    layout, dtype = tile.tile_layout("a reduction"), tile.dtype
+    if axis is not None and axis not in range(-layout.rank, layout.rank):
+        raise InvalidValueError(f"A tile of shape {tile.shape} has no axis {axis}.")
+    axes = range(layout.rank) if axis is None else [axis % layout.rank]
+    working = dtype if dtype.size >= 4 else dtypes.float32 if dtype.is_float else dtypes.int32
+    kept = layout.with_axes([None if a in axes else a for a in range(layout.rank)])
+    partial = _within_threads(name, tile.astype(working), kept, tuple(f for f in layout.registers if f.axis in axes))
+    for bit, factor in enumerate(layout.lanes):
+        if factor.axis in axes:
+            partial = apply(name, partial, shuffled(partial, "bfly", 1 << bit))
+    if any(factor.axis in axes for factor in layout.warps):
+        partial = _across_warps(name, partial, kept, [factor.axis in axes for factor in layout.warps])
+    result = partial.astype(working if name == "add" and not dtype.is_float else dtype).operand
+    if keepdims:
+        return Value(result, kept)
+    others = [a for a in range(layout.rank) if a not in axes]
+    return Value(result, layout.with_axes(others) if others else None)
+
+
+def _within_threads(name: str, tile: Value, kept: ThreadLayout, reduced: tuple[Factor, ...]) -> Value:
+    """Halves the number of terms each round, which keeps a sum's error small."""
+    assert tile.layout
+    wanted = positions(reduced, kept.rank)[:, None] + kept.register_positions
+    terms, width = tile.pick(tile.layout.registers_at(wanted.reshape(-1, kept.rank))), kept.register_count
+    odd_ones = []
+    while (count := terms.operand.count // width) > 1:
+        half = count // 2 * width
+        if count % 2:
+            odd_ones.append(terms.pick(range(2 * half, 2 * half + width)))
+        terms = apply(name, terms.pick(range(half)), terms.pick(range(half, 2 * half)))
+    for odd in odd_ones:
+        terms = apply(name, terms, odd)
+    return terms
+
+
+def _across_warps(name: str, partial: Value, kept: ThreadLayout, is_reduced: list[bool]) -> Value:
+    """Lays the warps' results out as the rows of a tile, gives every thread all the rows, and reduces those."""
+    longest = int(np.argmax(kept.shape))
+    rows, warps = 1, []
+    line = kept.with_axes([None, longest])
+    for factor, reduced in zip(line.warps, is_reduced, strict=True):
+        warps.append(Factor(factor.size, 0, rows) if reduced else factor)
+        rows *= factor.size if reduced else 1
+    shape = (rows, prod(kept.shape))
+    gathered = replace(line, shape=shape, registers=(*line.registers, Factor(rows, 0, 1)))
+    everything = relaid(Value(partial.operand, replace(line, shape=shape, warps=tuple(warps))), gathered)
+    return _within_threads(name, everything, line, gathered.registers[len(line.registers) :])

@@ -1,0 +1,110 @@
+"""Streams where the compute warps do their own loading: by cp.async, or before sm_80 through registers."""
+
+from __future__ import annotations
+
+from tilewright import dtypes
+from tilewright.isa.groups import Commit, WaitGroups
+from tilewright.isa.machine import Unit
+from tilewright.language.copies import chunk_layout, copy, start_copy
+from tilewright.language.functions import minimum
+from tilewright.language.global_access import cell_for_units, global_vectors, read_global_units, unpacked
+from tilewright.language.loops import counting_to, when
+from tilewright.language.rings import Ring
+from tilewright.language.scopes import sync_threads
+from tilewright.language.shared import SharedTile
+from tilewright.language.shared_access import write_shared
+from tilewright.language.trace import current
+from tilewright.language.values import Cell, Value
+from tilewright.language.vectors import Vectors
+
+
+class AsyncCopyRing(Ring):
+    """Each take syncs once, which shows that all warps have left the stage that it then starts to refill."""
+
+    @property
+    def _ahead(self) -> int:
+        """How many steps are in flight. Known only once every take has been traced."""
+        return self.stages - self.most_held
+
+    def open(self) -> None:
+        trace = current()
+        self._reading, self._ahead_cell = Cell.holding(0, "slot"), Cell(dtypes.int32, "ahead")
+        trace.later(lambda: self._ahead_cell.set(self._ahead))
+        self._filling = Cell.holding(self._ahead_cell.get(), "refill")
+        # The last use of this ring may have left copies running, and slower warps reading.
+        trace.run(WaitGroups(Unit.CP_ASYNC, 0))
+        sync_threads()
+        with counting_to(self._ahead_cell.get()) as step:
+            with when(step < self.steps):
+                self._fill(step, step, True)
+            trace.run(Commit(Unit.CP_ASYNC))
+
+    def _fill(self, step: Value, slot: Value, wanted: Value | bool) -> None:
+        tiles = self.tiles_of(step)
+        for shared, tile in zip(self.stage(slot), tiles, strict=True):
+            start_copy(shared, tile, wanted)
+
+    def take(self, step: Value) -> list[SharedTile]:
+        trace = current()
+
+        def await_earlier_copy() -> None:
+            if self._ahead:
+                trace.run(WaitGroups(Unit.CP_ASYNC, self._ahead - 1))
+
+        def await_this_copy() -> None:
+            if not self._ahead:
+                trace.run(WaitGroups(Unit.CP_ASYNC, 0))
+                sync_threads()
+
+        trace.later(await_earlier_copy)
+        sync_threads()
+        # Past the last step it copies nothing, without a branch, so that ptxas can mix it with the MMAs.
+        coming = step + self._ahead_cell.get()
+        self._fill(minimum(coming, self.steps - 1), self._filling.get(), coming < self.steps)
+        trace.run(Commit(Unit.CP_ASYNC))
+        self.advance(self._filling)
+        trace.later(await_this_copy)
+        stage = self.stage(self._reading.get())
+        self.advance(self._reading)
+        return stage
+
+
+class RegisterRing(Ring):
+    """The next step's tiles wait in registers while this step's are multiplied."""
+
+    most_stages = 2
+
+    def open(self) -> None:
+        self._slot = Cell.holding(0, "slot")
+        self._declarations = current().placeholder()
+        self._waiting: dict[int, tuple[Vectors, Cell]] = {}
+        sync_threads()
+        self._fetch(Cell.holding(0).get())
+
+    def _fetch(self, step: Value) -> None:
+        with when(step < self.steps):
+            for i, tile in enumerate(self.tiles_of(step)):
+                if tile.in_chunks:
+                    if i not in self._waiting:
+                        vectors = global_vectors(tile, chunk_layout(tile))
+                        with current().moved(self._declarations):
+                            self._waiting[i] = vectors, cell_for_units(tile, vectors)
+                    read_global_units(tile, *self._waiting[i])
+
+    def take(self, step: Value) -> list[SharedTile]:
+        def await_readers() -> None:
+            if self.most_held == self.stages:
+                sync_threads()
+
+        current().later(await_readers)
+        stage = self.stage(self._slot.get())
+        for i, (vectors, units) in self._waiting.items():
+            write_shared(stage[i], vectors.layout, unpacked(units.get(), stage[i].dtype, vectors).operand)
+        if len(self._waiting) < len(stage):
+            for i, tile in enumerate(self.tiles_of(step)):
+                if i not in self._waiting:
+                    copy(stage[i], tile)
+        sync_threads()
+        self._fetch(step + 1)
+        self.advance(self._slot)
+        return stage

@@ -1,0 +1,160 @@
+"""Streams that a loader warp fills by TMA, running ahead of the compute warps.
+
+Each stage has a "full" barrier, which its loads complete, and an "empty" one, at which every compute warp
+arrives when it is done. Where blocks of a cluster want the same tile, each loads a share for all of them.
+"""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+from tilewright.errors import InvalidValueError
+from tilewright.ir.nodes import AwaitReads, LoaderSection, Node, Release
+from tilewright.ir.program import Arena
+from tilewright.isa.base import Varies
+from tilewright.isa.warp import SyncWarp
+from tilewright.isa.wgmma import WARPGROUP
+from tilewright.language.barriers import Barrier, Barriers
+from tilewright.language.copies import copy
+from tilewright.language.loops import when
+from tilewright.language.rings import Ring
+from tilewright.language.scopes import elected_lane, lane_index, one_thread, special
+from tilewright.language.shared import SharedTile
+from tilewright.language.staging import STAGING_BYTES_PER_WARP
+from tilewright.language.tensors import GlobalTile
+from tilewright.language.tma import Boxes, why_not_tma
+from tilewright.language.trace import Scope, current
+from tilewright.language.values import Cell, Value, as_value
+from tilewright.targets import Feature
+
+_NO_STAGE = -1
+_BARRIER_BYTES = 256
+
+
+class LoaderRing(Ring):
+    def _arena(self) -> Arena:
+        return current().program.arena  # the loader may fill it long before the compute warps get there
+
+    def _reserved_bytes(self) -> int:
+        return STAGING_BYTES_PER_WARP * current().program.compute_warps + _BARRIER_BYTES
+
+    def open(self) -> None:
+        trace = current()
+        self._scope = trace.at.scope
+        self._sites: list[Node] = []  # every take and release
+        self._tma_tiles: list[GlobalTile] = []
+        self._full_arrivals = 0
+        # Positions last from one task to the next.
+        with trace.moved(body=trace.start.body, region=0):
+            self._slot, self._parity = Cell.holding(0, "slot"), Cell.holding(0, "parity")
+            self._oldest, self._lagging = Cell.holding(0, "oldest"), Cell.holding(_NO_STAGE, "lagging")
+
+    @cached_property
+    def _full(self) -> Barriers:
+        return Barriers(self.stages, lambda: self._full_arrivals)
+
+    @cached_property
+    def _empty(self) -> Barriers:
+        return Barriers(self.stages, lambda: self._scope.warps * self._blocks_in_step)
+
+    def _sharing_axes(self, tile: GlobalTile) -> list[int]:
+        """The axes of the cluster along which all blocks want this same tile."""
+        trace = current()
+        assert trace.uniformity
+        varies = trace.uniformity.of(*(as_value(index).operand for index in tile.origin))
+        flags = Varies.CLUSTER_X, Varies.CLUSTER_Y
+        return [axis for axis, side in enumerate(trace.program.cluster) if side > 1 and flags[axis] not in varies]
+
+    @cached_property
+    def _blocks_in_step(self) -> int:
+        """The whole cluster, if its blocks take and release alike and have a tile in common."""
+        trace = current()
+        assert trace.uniformity
+        alike = not any(trace.uniformity.of_reaching(site) & Varies.IN_CLUSTER for site in self._sites)
+        shares = trace.target.has(Feature.MULTICAST) and any(map(self._sharing_axes, self._tma_tiles))
+        return trace.program.cluster_size if alike and shares else 1
+
+    def take(self, step: Value) -> list[SharedTile]:
+        trace, slot, parity = current(), self._slot.get(), self._parity.get()
+        section = trace.add(LoaderSection())
+        self._sites.append(section)
+        with trace.inside(section.body, scope=Scope(trace.program.compute_warps, 1)):
+            section.warps = self._fill(step, slot, parity)
+        self._full.unchecked(slot).await_parity(parity)
+        self._parity.set(parity ^ self.advance(self._slot))
+        return self.stage(slot)
+
+    def _fill(self, step: Value, slot: Value, parity: Value) -> int:
+        """Says how many of the loader's warps it takes."""
+        trace, tiles = current(), self.tiles_of(step)
+        pairs = list(zip(self.stage(slot), tiles, strict=True))
+        by_threads = [pair for pair in pairs if why_not_tma(pair[1], pair[0].memory)]
+        by_tma = [pair for pair in pairs if pair not in by_threads]
+        warps, full = WARPGROUP if by_threads else 1, self._full.unchecked(slot)
+        arrivals = bool(by_tma) + (warps if by_threads else 0)
+        if self._full_arrivals not in (0, arrivals):
+            raise InvalidValueError("A stream's load function must give tiles of the same alignment at every step.")
+        self._full_arrivals = arrivals
+        self._tma_tiles += [tile for _, tile in by_tma]
+        self._empty.unchecked(slot).await_parity(parity ^ 1)
+        with trace.changed(scope=Scope(trace.program.compute_warps, warps)):
+            if by_tma:
+                with one_thread():
+                    full.expect_bytes(*(shared for shared, _ in by_tma))
+                    trace.later(lambda: self._issue(by_tma, full))
+            for shared, tile in by_threads:
+                copy(shared, tile)
+            if by_threads:
+                trace.run(SyncWarp())
+                full.signal(elected_lane())
+        return warps
+
+    def _issue(self, pairs: list[tuple[SharedTile, GlobalTile]], full: Barrier) -> None:
+        cluster = current().program.cluster
+        for shared, tile in pairs:
+            boxes = Boxes.of(shared, tile)
+            for axis in self._sharing_axes(tile) if self._blocks_in_step > 1 else ():
+                place, stride = special(f"cluster_ctaid.{'xy'[axis]}"), cluster[0] if axis else 1
+                if share := boxes.share(cluster[axis], place):
+                    line = sum(1 << i * stride for i in range(cluster[axis]))
+                    share.load(full, line << special("cluster_ctarank") - place * stride)
+                    break
+            else:
+                boxes.load(full)
+
+    def _give_back(self, slot: Value) -> None:
+        trace = current()
+
+        def arrive() -> None:
+            empty, blocks = self._empty.unchecked(slot), self._blocks_in_step
+            trace.run(SyncWarp())
+            if blocks == 1:
+                empty.signal(lane_index() == 0)
+            else:
+                empty.signal(lane_index() < blocks, lane_index() % blocks)
+
+        trace.later(arrive)
+
+    def _give_back_lagging(self) -> None:
+        slot = self._lagging.get()
+        with when(slot != _NO_STAGE):
+            self._give_back(slot)
+
+    def release(self, *, may_lag: bool) -> None:
+        trace, slot = current(), self._oldest.get()
+        self.advance(self._oldest)
+        if not may_lag or self.stages == 1:
+            self._sites.append(trace.add(AwaitReads(self.buffer)))
+            return self._give_back(slot)
+        node = trace.add(Release(self.buffer))
+        self._sites.append(node)
+        with trace.inside(node.prompt):
+            self._give_back(slot)
+        with trace.inside(node.lagging):
+            self._give_back_lagging()
+            return self._lagging.set(slot)
+
+    def flush(self) -> None:
+        current().add(AwaitReads(self.buffer, lagging=True))
+        self._give_back_lagging()
+        self._lagging.set(_NO_STAGE)

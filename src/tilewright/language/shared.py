@@ -1,0 +1,217 @@
+"""Tiles in shared memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from math import prod
+from typing import Any, Literal, overload
+
+import numpy as np
+
+from tilewright import dtypes
+from tilewright.dtypes import DType, as_dtype
+from tilewright.errors import InvalidTypeError, InvalidValueError, UnsupportedError
+from tilewright.ir.nodes import Publish
+from tilewright.ir.program import Arena
+from tilewright.isa.groups import Commit, WaitGroups
+from tilewright.isa.machine import Space, Unit
+from tilewright.isa.memory import Load, Store
+from tilewright.isa.resources import Buffer
+from tilewright.isa.special import BufferAddress
+from tilewright.isa.tma import BOX_ALIGNMENT
+from tilewright.language.joins import cleaning_up
+from tilewright.language.scopes import group_index, settle, sync_threads
+from tilewright.language.tensors import checked_index, index_tuple, scalar_to_store, tile_shape
+from tilewright.language.trace import Scope, current
+from tilewright.language.values import Index, Numeric, Value, as_index, as_value
+from tilewright.layouts.memory import MemoryLayout
+from tilewright.targets import Feature
+
+
+def buffer_address(buffer: Buffer, part: Index = 0) -> Value:
+    return Value(current().compute(BufferAddress(buffer), dtypes.int32, 1)) + as_value(
+        part * buffer.stride, dtypes.int32
+    )
+
+
+def tile_alignment(memory: MemoryLayout) -> int:
+    return max(memory.period, BOX_ALIGNMENT)
+
+
+@dataclass(frozen=True, eq=False)
+class SharedTile:
+    """A tile or vector in shared memory. `tile[i, j]` is one element, for each thread."""
+
+    buffer: Buffer
+    address: Value
+    dtype: DType
+    memory: MemoryLayout  # of the whole tile that this may be part of
+    shape: tuple[int, ...]
+    origin: tuple[Index, ...]
+
+    run_time_fields = ("address", "origin")
+
+    @classmethod
+    def whole(cls, buffer: Buffer, address: Value, dtype: DType, memory: MemoryLayout) -> SharedTile:
+        return cls(buffer, address, dtype, memory, memory.shape, (0,) * len(memory.shape))
+
+    @property
+    def T(self) -> SharedTile:
+        return replace(self, memory=self.memory.T, shape=self.shape[::-1], origin=self.origin[::-1])
+
+    def tile(self, shape: int | Sequence[int], index: Index | Sequence[Index]) -> SharedTile:
+        """The part numbered `index`, when this tile is cut into parts of `shape`."""
+        sides, place = tile_shape(shape), index_tuple(index)
+        if not len(sides) == len(place) == len(self.shape) or any(
+            n % side for n, side in zip(self.shape, sides, strict=True)
+        ):
+            raise InvalidValueError(f"A shared tile of shape {self.shape} has no part of shape {sides} at {place}.")
+        part = replace(self, shape=sides)
+        for axis, (i, side) in enumerate(zip(place, sides, strict=True)):
+            parts = self.shape[axis] // side
+            part = part._moved(axis, checked_index(i, parts, f"the parts along axis {axis} of {self}"))
+        return part
+
+    def _moved(self, axis: int, index: Index) -> SharedTile:
+        side = self.shape[axis]
+        if isinstance(index, Value):
+            index = index.astype(dtypes.int32)
+            # Where all the parts look alike, a run-time index only moves the address, which is far cheaper.
+            offsets = np.moveaxis(self.memory.offsets(), axis, 0).reshape(
+                -1, side, prod(self.memory.shape) // self.memory.shape[axis]
+            )
+            steps = offsets - offsets[0]
+            stride = int(steps[min(1, len(steps) - 1), 0, 0])
+            if stride % self.memory.period == 0 and (steps == stride * np.arange(len(steps))[:, None, None]).all():
+                return replace(self, address=self.address + index * stride)
+        return replace(self, origin=tuple(o + index * side if a == axis else o for a, o in enumerate(self.origin)))
+
+    def address_of(self, position: Sequence[Index]) -> Value:
+        return self.address + self.memory.offset([o + p for o, p in zip(self.origin, position, strict=True)])  # type: ignore[no-any-return]
+
+    def unswizzled_address(self, position: Sequence[Index]) -> Value:
+        """For TMA and wgmma, which apply the swizzle themselves."""
+        return self.address + self.memory.linear_offset([o + p for o, p in zip(self.origin, position, strict=True)])  # type: ignore[no-any-return]
+
+    def element_address(self, key: object) -> Value:
+        place = index_tuple(key)
+        if len(place) != len(self.shape):
+            raise InvalidValueError(f"One element of {self} takes {len(self.shape)} indices.")
+        checked = (
+            checked_index(i, n, f"axis {a} of {self}") for a, (i, n) in enumerate(zip(place, self.shape, strict=True))
+        )
+        return self.address_of([as_value(index, dtypes.int32) for index in checked])
+
+    def __getitem__(self, key: Index | tuple[Index, ...]) -> Value:
+        inputs = self.element_address(key).operand, as_value(True).operand
+        return Value(current().compute(Load(Space.SHARED, self.dtype), self.dtype, 1, *inputs, buffers=(self.buffer,)))
+
+    def __setitem__(self, key: Index | tuple[Index, ...], value: Numeric) -> None:
+        inputs = self.element_address(key), scalar_to_store(value, self.dtype), as_value(True)
+        current().run(Store(Space.SHARED, self.dtype), *(v.operand for v in inputs), buffers=(self.buffer,))
+        current().add(Publish(self.buffer))
+
+    def __iter__(self) -> Any:
+        raise InvalidTypeError("A shared tile cannot be iterated over or unpacked.")
+
+    def __repr__(self) -> str:
+        return f"shared {self.dtype} tile {f'`{self.buffer.name}` ' if self.buffer.name else ''}{self.shape}"
+
+
+@dataclass(frozen=True, eq=False)
+class SharedTiles:
+    """Several shared tiles of one shape. The index may be a run-time value."""
+
+    buffer: Buffer
+    dtype: DType
+    memory: MemoryLayout
+
+    def __len__(self) -> int:
+        return self.buffer.copies
+
+    def __getitem__(self, index: Index) -> SharedTile:
+        part = checked_index(as_index(index, "An index"), len(self), f"the shared tiles `{self.buffer.name}`")
+        return SharedTile.whole(self.buffer, buffer_address(self.buffer, part), self.dtype, self.memory)
+
+
+def positive_int(number: object, what: str) -> int:
+    if not isinstance(number, int) or number < 1:
+        raise InvalidValueError(f"{what} must be a positive Python int, not {number!r}.")
+    return number
+
+
+@overload
+def shared(
+    shape: int | Sequence[int], dtype: object, *, order: Literal["row", "column"] = ..., swizzle: int | None = ...
+) -> SharedTile: ...
+@overload
+def shared(
+    shape: int | Sequence[int],
+    dtype: object,
+    *,
+    count: int,
+    order: Literal["row", "column"] = ...,
+    swizzle: int | None = ...,
+) -> SharedTiles: ...
+def shared(
+    shape: int | Sequence[int],
+    dtype: object,
+    *,
+    count: int | None = None,
+    order: Literal["row", "column"] = "row",
+    swizzle: int | None = None,
+) -> SharedTile | SharedTiles:
+    """A tile in the block's shared memory, or `count` of them. It starts out holding garbage.
+
+    `order` says which axis is contiguous. `swizzle` is 0, 32, 64 or 128 bytes; by default the widest that fits.
+    """
+    if order not in ("row", "column"):
+        raise InvalidValueError(f'order is "row" or "column", not {order!r}.')
+    trace, element = current(), as_dtype(dtype)
+    memory = MemoryLayout.for_tile(tile_shape(shape), element.size, along=-1 if order == "row" else 0, swizzle=swizzle)
+    copies = 1 if count is None else positive_int(count, "count")
+    buffer = Buffer("", memory.size_bytes, tile_alignment(memory), trace.line(), copies)
+    trace.at.arena.buffers.append(buffer)
+    tiles = SharedTiles(buffer, element, memory)
+    return tiles[0] if count is None else tiles
+
+
+def scratch(shape: tuple[int, ...], dtype: DType, along: int = -1) -> SharedTile:
+    """Shared memory for one operation of the current scope, which must sync before it writes there."""
+    trace, memory = current(), MemoryLayout.for_tile(shape, dtype.size, along=along)
+    scope = trace.at.scope
+
+    def reserve() -> Buffer:
+        trace.program.arena.buffers.append(Buffer("scratch", 0, BOX_ALIGNMENT, trace.line(), scope.groups))
+        return trace.program.arena.buffers[-1]
+
+    # One group's part must not move once another's address is traced, so groups have a buffer for each size.
+    buffer = trace.once((scratch, scope, scope.groups > 1 and (memory.size_bytes, memory.period)), reserve)
+    buffer.part_bytes = max(buffer.part_bytes, memory.size_bytes)
+    buffer.alignment = max(buffer.alignment, tile_alignment(memory))
+    return SharedTile.whole(buffer, buffer_address(buffer, group_index()), dtype, memory)
+
+
+@contextmanager
+def shared_scope() -> Iterator[None]:
+    """Shared tiles made inside it last until it ends, with a sync. Later scopes reuse their memory."""
+    trace, arena = current(), Arena()
+    if trace.at.scope != Scope(0, trace.program.compute_warps):
+        raise UnsupportedError("A shared scope needs the whole block, so it cannot stand in a role or a smaller scope.")
+
+    def close() -> None:
+        settle()
+        for feature, unit in ((Feature.CP_ASYNC, Unit.CP_ASYNC), (Feature.TMA, Unit.TMA_STORE)):
+            if trace.target.has(feature):
+                trace.run(Commit(unit))
+                trace.run(WaitGroups(unit, 0))
+        sync_threads()
+
+    trace.at.arena.inner.append(arena)
+    with trace.changed(arena=arena), cleaning_up(close):
+        yield
+        close()
+    for buffer in arena.buffers:
+        buffer.has_ended = True

@@ -1,0 +1,121 @@
+"""Moving tiles between registers and shared memory, with instructions derived from the two layouts."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tilewright import dtypes
+from tilewright.ir.nodes import Publish
+from tilewright.ir.values import Operand
+from tilewright.isa.machine import Space
+from tilewright.isa.matrix_move import LoadMatrix, StoreMatrix
+from tilewright.isa.memory import Load, Store
+from tilewright.language.conversions import bitcast
+from tilewright.language.scopes import is_first_copy, position_of, thread_index
+from tilewright.language.shared import SharedTile
+from tilewright.language.trace import current
+from tilewright.language.values import Index, Value, constants, repeated
+from tilewright.language.vectors import Vectors, widest_vectors
+from tilewright.layouts.memory import swizzle_mask
+from tilewright.layouts.thread import Factor, Factors, Table, ThreadLayout, positions
+from tilewright.targets import Feature
+
+
+def shared_addresses(tile: SharedTile, threads: Factors, starts: Table) -> Value:
+    """Each thread's address for each of `starts`."""
+    rank, memory = len(tile.shape), tile.memory
+    position = position_of(thread_index(), threads, rank)
+    if all(isinstance(start, int) for start in tile.origin):
+        # Nearly always an address is the thread's first, with a few bits flipped, plus a constant.
+        # The GPU then keeps a handful of addresses, and the constants go into the instructions.
+        offsets = memory.offset(
+            list(np.moveaxis(positions(threads, rank)[:, None] + starts + np.array(tile.origin), 2, 0))
+        )
+        flips = (offsets[0] ^ offsets[0, 0]) & swizzle_mask(memory.swizzle)
+        rest = offsets[0] - (offsets[0, 0] ^ flips)
+        if (offsets == (offsets[:, :1] ^ flips) + rest).all():
+            first: Index = memory.offset([o + p for o, p in zip(tile.origin, position, strict=True)])
+            distinct, which = np.unique(flips, return_inverse=True)
+            return (tile.address + (constants(distinct) ^ first)).pick(which) + constants(rest)
+    return tile.address_of([p + constants(starts[:, axis]) for axis, p in enumerate(position)])
+
+
+class _Matrices(NamedTuple):
+    """A layout as ldmatrix and stmatrix see it."""
+
+    vectors: Vectors  # the registers of each instruction
+    number: int
+    transposed: bool
+    row_threads: Factors  # which row's address each thread gives
+
+
+def _as_matrices(tile: SharedTile, layout: ThreadLayout) -> _Matrices | None:
+    axis, size = tile.memory.contiguous_axis, tile.dtype.size
+    word = widest_vectors(layout, axis, tile.dtype, 4)
+    if word.length * size == 4 and layout.lanes[:2] == (Factor(2, axis, word.length), Factor(2, axis, 2 * word.length)):
+        inner, rows, transposed = word.inner, layout.lanes[2:], False
+    elif size == 2 and layout.lanes[2:] == tuple(Factor(2, axis, step) for step in (1, 2, 4)):
+        inner, rows, transposed = layout.registers[:1], layout.registers[:1] + layout.lanes[:2], True
+        if not inner or inner[0].size != 2:
+            return None
+    else:
+        return None
+    more = tuple(factor for factor in layout.registers if factor not in inner and factor.size == 2)[:2]
+    unused = (Factor(2),) * (2 - len(more))
+    return _Matrices(Vectors(layout, inner + more), 2 ** len(more), transposed, rows + more + unused + layout.warps)
+
+
+def read_shared(tile: SharedTile, layout: ThreadLayout) -> Value:
+    trace = current()
+    matrices = _as_matrices(tile, layout) if trace.target.has(Feature.LDMATRIX) else None
+    if matrices:
+        vectors, unit, width = matrices.vectors, dtypes.uint32, matrices.number
+        addresses = shared_addresses(tile, matrices.row_threads, vectors.starts).operand
+        instruction, inputs = LoadMatrix(width, matrices.transposed), [addresses]
+        loaded = trace.compute(
+            instruction, unit, width * addresses.count, *inputs, repeat=addresses.count, buffers=(tile.buffer,)
+        )
+    else:
+        vectors = widest_vectors(layout, tile.memory.contiguous_axis, tile.dtype)
+        unit, width = vectors.unit(tile.dtype)
+        addresses = shared_addresses(tile, layout.threads, vectors.starts).operand
+        count = addresses.count
+        loaded = trace.compute(
+            Load(Space.SHARED, unit, width),
+            unit,
+            width * count,
+            addresses,
+            repeated(True, count),
+            repeat=count,
+            buffers=(tile.buffer,),
+        )
+    return Value(bitcast(loaded, tile.dtype).pick(vectors.inverse), layout)
+
+
+def write_shared(tile: SharedTile, layout: ThreadLayout, elements: Operand, mask: Operand | None = None) -> None:
+    trace = current()
+    has_copies = any(factor.axis is None for factor in layout.threads)
+    matrices = _as_matrices(tile, layout) if trace.target.has(Feature.STMATRIX) and not (mask or has_copies) else None
+    if matrices:
+        addresses = shared_addresses(tile, matrices.row_threads, matrices.vectors.starts).operand
+        words = bitcast(elements.pick(matrices.vectors.order), dtypes.uint32)
+        trace.run(
+            StoreMatrix(matrices.number, matrices.transposed),
+            addresses,
+            words,
+            repeat=addresses.count,
+            buffers=(tile.buffer,),
+        )
+    else:
+        vectors = Vectors(layout, ()) if mask else widest_vectors(layout, tile.memory.contiguous_axis, tile.dtype)
+        unit, width = vectors.unit(tile.dtype)
+        addresses = shared_addresses(tile, layout.threads, vectors.starts).operand
+        first = is_first_copy(layout.threads)
+        guard = repeated(Value(mask) & first if mask else first, addresses.count)
+        units = bitcast(elements.pick(vectors.order), unit)
+        trace.run(
+            Store(Space.SHARED, unit, width), addresses, units, guard, repeat=addresses.count, buffers=(tile.buffer,)
+        )
+    trace.add(Publish(tile.buffer))

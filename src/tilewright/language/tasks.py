@@ -1,0 +1,86 @@
+"""Persistent tasks: as many blocks as fit on the GPU share out a grid of work."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import reduce
+from operator import mul
+from typing import Any, overload
+
+from tilewright import dtypes
+from tilewright.errors import InvalidValueError
+from tilewright.language.functions import cdiv, maximum, minimum
+from tilewright.language.loops import Range, RunTimeIterable
+from tilewright.language.scopes import special
+from tilewright.language.shared import positive_int
+from tilewright.language.tensors import index_tuple
+from tilewright.language.trace import current
+from tilewright.language.values import Index, Value, as_value
+
+
+class _Tasks(RunTimeIterable[Any]):
+    def __init__(self, counts: Index | Sequence[Index], band: int) -> None:
+        self._gives_tuples = isinstance(counts, tuple | list)
+        self._counts = [maximum(as_value(count, dtypes.int32), 0) for count in index_tuple(counts)]
+        cluster, rank = current().program.cluster, len(self._counts)
+        if rank < (2 if cluster[1] > 1 else 1):
+            raise InvalidValueError(f"Tasks with {rank} axes cannot be dealt to clusters of shape {cluster}.")
+        # A cluster takes a rectangle of neighbouring tasks from the last two axes.
+        self._sides = [1] * (rank - 2) + list(cluster[:rank])
+        self._band = max(band // cluster[0], 1)
+
+    def begin(self) -> None:
+        program = current().program
+        self._clusters = [as_value(cdiv(n, side)) for n, side in zip(self._counts, self._sides, strict=True)]
+        total = reduce(mul, self._clusters)
+        program.task_counts.append(total.operand)
+        kind = "clusterid.x" if program.cluster_size > 1 else "ctaid.x"
+        self._numbers = Range(special(kind), total, special("n" + kind))
+        self._numbers.begin()
+
+    def has_more(self) -> Value:
+        return self._numbers.has_more()
+
+    def _cluster_place(self, number: Value) -> list[Value]:
+        """The last two axes go in bands of rows, column by column, so that one wave shares operands in L2."""
+        number, *sizes = (value.view(dtypes.uint32) for value in (number, *self._clusters))
+        place: list[Value] = []
+        if len(sizes) >= 2:
+            *sizes, rows, columns = sizes
+            number, within = divmod(number, rows * columns) if sizes else (number, number)
+            band, within = divmod(within, minimum(rows, self._band) * columns)
+            top = band * self._band
+            column, row = divmod(within, minimum(rows - top, self._band))
+            place = [top + row, column]
+        for size in sizes[:0:-1]:
+            number, index = divmod(number, size)
+            place.insert(0, index)
+        return [value.view(dtypes.int32) for value in ([number, *place] if sizes else place)]
+
+    @contextmanager
+    def iteration(self) -> Iterator[Any]:
+        trace = current()
+        with self._numbers.iteration() as number:
+            place, may_store = self._cluster_place(number), trace.at.may_store
+            for name, axis in zip("xy", range(max(len(place) - 2, 0), len(place)), strict=False):
+                if self._sides[axis] > 1:
+                    # A spare block repeats its neighbour's task, so that they still load together.
+                    own = place[axis] * self._sides[axis] + special(f"cluster_ctaid.{name}")
+                    may_store = (own < self._counts[axis]) & (True if may_store is None else may_store)
+                    place[axis] = minimum(own, self._counts[axis] - 1)
+            with trace.changed(may_store=may_store):
+                yield tuple(place) if self._gives_tuples else place[0]
+
+
+@overload
+def tasks(counts: Index, *, band: int = ...) -> RunTimeIterable[Value]: ...
+@overload
+def tasks(counts: Sequence[Index], *, band: int = ...) -> RunTimeIterable[tuple[Value, ...]]: ...
+def tasks(counts: Index | Sequence[Index], *, band: int = 16) -> RunTimeIterable[Any]:
+    """Loops over this block's share of a grid of tasks. The kernel then needs no `grid=`.
+
+    The last two axes are visited in bands of `band` rows. In a cluster, a block with no task of its own runs
+    a neighbour's with its writes to global memory left out.
+    """
+    return _Tasks(counts, positive_int(band, "band"))

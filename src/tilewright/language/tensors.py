@@ -1,0 +1,232 @@
+"""Tensors in global memory, and tiles of them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tilewright import dtypes
+from tilewright.dtypes import DType
+from tilewright.errors import InvalidTypeError, InvalidValueError, OutOfBoundsError
+from tilewright.isa.machine import Space
+from tilewright.isa.memory import Load, Store
+from tilewright.isa.special import CheckIndex
+from tilewright.language.functions import cdiv
+from tilewright.language.trace import current
+from tilewright.language.values import Index, Numeric, Value, as_index, as_value, plain
+from tilewright.layouts.memory import CHUNK
+
+
+@dataclass(frozen=True)
+class TensorType:
+    """What a kernel is specialised on for one tensor."""
+
+    dtype: DType
+    rank: int
+    unit_axis: int | None  # the axis whose stride is 1
+    aligned: bool  # its address and its other strides are multiples of 16 bytes, and none is negative
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """A tensor argument."""
+
+    argument: int
+    name: str
+    c_name: str
+    type: TensorType
+    address: Value
+    sizes: tuple[Value, ...]
+    strides: tuple[Index, ...]
+
+    def offset(self, position: Sequence[Index]) -> Index:
+        """In bytes, worked out in 64 bits."""
+        total: Index = 0
+        for index, stride in zip(position, self.strides, strict=True):
+            if isinstance(index, Value) or index:
+                total = total + as_value(index, dtypes.int64) * stride
+        return total * self.type.dtype.size
+
+    def __repr__(self) -> str:
+        return f"`{self.name}`"
+
+
+def tile_shape(shape: object) -> tuple[int, ...]:
+    sizes = tuple(shape) if isinstance(shape, tuple | list) else (shape,)
+    if not all(isinstance(size, int) for size in sizes):
+        raise InvalidTypeError(
+            f"A tile's shape must be Python ints, not {shape!r}.",
+            "Keyword-only arguments of a kernel are known while it is traced; the others are not.",
+        )
+    if len(sizes) not in (1, 2) or min(sizes) < 1:
+        raise InvalidValueError(f"A tile has one or two axes, of at least one element; got {shape!r}.")
+    return sizes
+
+
+def index_tuple(key: object) -> tuple[Index, ...]:
+    return tuple(as_index(part, "An index") for part in (key if isinstance(key, tuple | list) else (key,)))
+
+
+def checked_index(index: Index, size: Index, what: str) -> Index:
+    """A negative Python int counts from the end. The simulator checks the rest."""
+    counted = index + size if isinstance(index, int) and index < 0 else index
+    if isinstance(counted, int) and isinstance(size, int):
+        if not 0 <= counted < size:
+            raise OutOfBoundsError(f"Index {index} is out of bounds for {what}, whose size is {size}.")
+    else:
+        current().run(CheckIndex(what), as_value(counted).operand, as_value(size).operand)
+    return counted
+
+
+def store_guard() -> Value:
+    may_store = current().at.may_store
+    return as_value(True) if may_store is None else may_store
+
+
+def scalar_to_store(thing: Numeric, dtype: DType) -> Value:
+    value = plain(thing)
+    if isinstance(value, Value) and value.layout:
+        raise InvalidTypeError("One element takes a scalar, and this is a tile.", "tw.store writes a tile.")
+    return as_value(value, dtype)
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    """An array in global memory. `x[i, j]` is one element, for each thread; `x[i]` a tensor of one axis less."""
+
+    source: Source
+    axes: tuple[int, ...]  # the source's axes that are left, in order
+    origin: tuple[Index, ...]  # along each of the source's axes
+
+    run_time_fields = ("origin",)
+
+    @property
+    def dtype(self) -> DType:
+        return self.source.type.dtype
+
+    @property
+    def shape(self) -> tuple[Value, ...]:
+        return tuple(self.source.sizes[axis] for axis in self.axes)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.axes)
+
+    @property
+    def T(self) -> Tensor:
+        """The last two axes swapped."""
+        return replace(self, axes=(*self.axes[:-2], *self.axes[-2:][::-1]))
+
+    def grid(self, *shape: int) -> tuple[Index, ...]:
+        """How many tiles of this shape cover the last axes, after the sizes of the axes before them."""
+        sides = self._fitting(shape)
+        leading = self.ndim - len(sides)
+        return (*self.shape[:leading], *(cdiv(n, side) for n, side in zip(self.shape[leading:], sides, strict=True)))
+
+    def tile(
+        self,
+        shape: int | Sequence[int],
+        index: Index | Sequence[Index] | None = None,
+        *,
+        at: Index | Sequence[Index] | None = None,
+    ) -> GlobalTile:
+        """The tile numbered `index` in `grid(*shape)`, or the one whose first element is `at`.
+
+        It may stick out of the tensor: there it loads as zeros, and stores write nothing.
+        """
+        sides = self._fitting(shape)
+        if (index is None) == (at is None):
+            raise InvalidTypeError("tile() takes either the tile's index or at=, its first element.")
+        place = index_tuple(index if at is None else at)
+        if len(place) != self.ndim:
+            raise InvalidValueError(f"{self.source} has {self.ndim} axes here, and the tile's place has {len(place)}.")
+        tensor = self._fixed(place[: self.ndim - len(sides)])
+        origin = list(tensor.origin)
+        for axis, start, side in zip(tensor.axes, place[-len(sides) :], sides, strict=True):
+            origin[axis] = as_value(start * side if at is None else start, dtypes.int32)
+        unit = self.source.type.unit_axis
+        aligned = self.source.type.aligned and unit in tensor.axes
+        aligned = aligned and as_value(origin[unit or 0]).multiple_of * self.dtype.size % CHUNK == 0
+        return GlobalTile(self.source, tensor.axes, tuple(origin), sides, aligned, at is None)
+
+    def _fitting(self, shape: object) -> tuple[int, ...]:
+        sides = tile_shape(shape)
+        if len(sides) > self.ndim:
+            raise InvalidValueError(f"A tile of shape {sides} has more axes than {self.source}, which has {self.ndim}.")
+        return sides
+
+    def _fixed(self, indices: tuple[Index, ...]) -> Tensor:
+        if len(indices) > self.ndim:
+            raise InvalidValueError(f"{self.source} has {self.ndim} axes here, and {len(indices)} indices were given.")
+        origin = list(self.origin)
+        for axis, index in zip(self.axes, indices, strict=False):
+            origin[axis] = checked_index(index, self.source.sizes[axis], f"axis {axis} of {self.source}")
+        return Tensor(self.source, self.axes[len(indices) :], tuple(origin))
+
+    def element_address(self, key: object) -> Value:
+        element = self._fixed(index_tuple(key))
+        if element.axes:
+            raise InvalidValueError(f"One element of {self.source} takes {self.ndim} indices.")
+        return self.source.address + self.source.offset(element.origin)
+
+    def __getitem__(self, key: Index | tuple[Index, ...]) -> Any:
+        if len(indices := index_tuple(key)) < self.ndim:
+            return self._fixed(indices)
+        inputs = self.element_address(key).operand, as_value(True).operand
+        return Value(
+            current().compute(Load(Space.GLOBAL, self.dtype), self.dtype, 1, *inputs, tensor=self.source.argument)
+        )
+
+    def __setitem__(self, key: Index | tuple[Index, ...], value: Numeric) -> None:
+        inputs = self.element_address(key), scalar_to_store(value, self.dtype), store_guard()
+        current().run(Store(Space.GLOBAL, self.dtype), *(v.operand for v in inputs), tensor=self.source.argument)
+
+    def __iter__(self) -> Any:
+        raise InvalidTypeError("A tensor cannot be iterated over.", "Use `for i in range(x.shape[0])`.")
+
+    def __repr__(self) -> str:
+        return f"<tensor {self.source}>"
+
+
+@dataclass(frozen=True, eq=False)
+class GlobalTile:
+    """A rectangle of a tensor, to load, store, copy or stream."""
+
+    source: Source
+    axes: tuple[int, ...]
+    origin: tuple[Index, ...]
+    shape: tuple[int, ...]
+    starts_aligned: bool  # every row starts at a multiple of 16 bytes
+    on_grid: bool  # so it lies wholly before the tensor's start, or not at all
+
+    run_time_fields = ("origin",)
+
+    @property
+    def dtype(self) -> DType:
+        return self.source.type.dtype
+
+    @property
+    def T(self) -> GlobalTile:
+        return replace(self, axes=self.axes[::-1], shape=self.shape[::-1])
+
+    @property
+    def contiguous_axis(self) -> int:
+        """The last, if neither is."""
+        unit = self.source.type.unit_axis
+        return self.axes.index(unit) if unit in self.axes else len(self.axes) - 1
+
+    @property
+    def in_chunks(self) -> bool:
+        """Whether it can be moved 16 bytes at a time."""
+        return self.starts_aligned and self.shape[self.contiguous_axis] * self.dtype.size % CHUNK == 0
+
+    def position(self, within: Sequence[Index]) -> list[Index]:
+        """Where an element of the tile lies, along each of the source's axes."""
+        position = list(self.origin)
+        for axis, step in zip(self.axes, within, strict=True):
+            position[axis] = position[axis] + step
+        return position
+
+    def __repr__(self) -> str:
+        return f"<{self.dtype} tile {self.shape} of {self.source}>"

@@ -1,0 +1,104 @@
+"""The per-thread level: shuffles, atomics, broadcasts and inline PTX."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+from tilewright import dtypes
+from tilewright.dtypes import as_dtype
+from tilewright.errors import InvalidTypeError, InvalidValueError, UnsupportedError
+from tilewright.ir.nodes import Handover
+from tilewright.isa.inline import OPERAND, InlinePtx
+from tilewright.isa.machine import Space
+from tilewright.isa.memory import ATOMIC_TYPES, AtomicAdd, Store
+from tilewright.isa.resources import Buffer
+from tilewright.isa.warp import Shuffle
+from tilewright.language.conversions import bitcast
+from tilewright.language.scopes import thread_index
+from tilewright.language.shared import SharedTile, buffer_address
+from tilewright.language.tensors import Tensor, scalar_to_store, store_guard
+from tilewright.language.trace import Scope, current
+from tilewright.language.values import Index, Numeric, Value, aligned, as_index, as_value, repeated
+
+
+def shuffled(value: Value, mode: Literal["idx", "bfly"], lane: Index) -> Value:
+    dtype = value.dtype
+    if dtype.size < 4:
+        return shuffled(value.astype(dtypes.float32 if dtype.is_float else dtypes.int32), mode, lane).astype(dtype)
+    words = value.operand if dtype.size == 4 else bitcast(value.operand, dtypes.uint32)
+    shuffle = Shuffle(mode, words.dtype, same_lane_for_all=mode == "idx" and isinstance(lane, int))
+    lanes = repeated(lane, words.count, dtypes.int32)
+    moved = current().compute(shuffle, words.dtype, words.count, words, lanes, repeat=words.count)
+    return Value(bitcast(moved, dtype), value.layout)
+
+
+def shuffle(value: Numeric, lane: Index) -> Value:
+    """The scalar that lane `lane % 32` of this warp holds. All 32 lanes must call it."""
+    scalar = as_value(value)
+    if scalar.layout:
+        raise InvalidTypeError("shuffle takes a scalar.", "tw.convert moves a tile between threads.")
+    return shuffled(scalar, "idx", as_index(lane, "A lane"))
+
+
+def broadcast(value: Numeric) -> Value:
+    """Thread 0's scalar, in every thread of the block and in its streams' loader. It syncs the block."""
+    trace, scalar = current(), as_value(value)
+    if scalar.layout:
+        raise InvalidTypeError("broadcast takes a scalar.")
+    if trace.at.scope != Scope(0, trace.program.compute_warps):
+        raise UnsupportedError("broadcast needs the whole block, so it cannot stand in a role or a smaller scope.")
+    buffer = Buffer("broadcast", scalar.dtype.size, scalar.dtype.size, trace.line())
+    trace.program.arena.buffers.append(buffer)
+    inputs = buffer_address(buffer), scalar, thread_index() == 0
+    trace.run(Store(Space.SHARED, scalar.dtype), *(v.operand for v in inputs), buffers=(buffer,))
+    return Value(trace.add(Handover(trace.variable(scalar.dtype).whole, buffer)).result)
+
+
+def atomic_add(memory: Tensor | SharedTile, index: Index | Sequence[Index], value: Numeric) -> Value:
+    """Each thread that runs this adds its scalar to one element, and gets what was there before."""
+    if not isinstance(memory, Tensor | SharedTile):
+        raise InvalidTypeError(f"atomic_add takes a tensor or a shared tile, not {memory!r}.")
+    dtype, trace = memory.dtype, current()
+    if dtype not in ATOMIC_TYPES:
+        raise InvalidTypeError(f"atomic_add takes {', '.join(map(str, ATOMIC_TYPES))}, not {dtype}.")
+    inputs = memory.element_address(index).operand, scalar_to_store(value, dtype).operand
+    if isinstance(memory, Tensor):
+        add, guard = AtomicAdd(Space.GLOBAL, dtype), store_guard().operand
+        return Value(trace.compute(add, dtype, 1, *inputs, guard, tensor=memory.source.argument))
+    add, guard = AtomicAdd(Space.SHARED, dtype), as_value(True).operand
+    return Value(trace.compute(add, dtype, 1, *inputs, guard, buffers=(memory.buffer,)))
+
+
+def ptx(
+    text: str,
+    *inputs: Numeric,
+    returns: object = (),
+    pure: bool = False,
+    meaning: Callable[..., Any] | None = None,
+) -> Any:
+    """Runs inline PTX in each thread, or for each element of tiles. `$0`, `$1`, ... are the results, then the inputs.
+
+    `returns` is a type or a tuple of them. A `pure` instruction only computes, so it may be moved or dropped.
+    `meaning` does the same to NumPy arrays; without it the simulator refuses the kernel.
+    """
+    trace = current()
+    results = tuple(map(as_dtype, returns if isinstance(returns, tuple) else (returns,)))
+    values = [as_value(thing) for thing in inputs]
+    types = tuple(value.dtype for value in values)
+    if not isinstance(text, str) or not text.strip():
+        raise InvalidValueError("ptx takes the instruction's text first.")
+    if narrow := [dtype for dtype in results + types if dtype.size == 1]:
+        raise InvalidTypeError(f"Inline PTX has no registers for {narrow[0]}.", "Convert it to a wider type.")
+    if (highest := max(map(int, OPERAND.findall(text)), default=-1)) >= len(results + types):
+        raise InvalidValueError(
+            f"The text names ${highest}, but there are {len(results)} results and {len(types)} inputs."
+        )
+    operands, layout = aligned(values) if values else ([], None)
+    count = layout.register_count if layout else 1
+    outputs = tuple(trace.variable(dtype, count).whole for dtype in results)
+    op = trace.run(InlinePtx(text, results, types, pure, meaning), *operands, into=outputs, repeat=count)
+    for output in outputs:
+        output.variable.definition = op
+    made = tuple(Value(output, layout) for output in outputs)
+    return (made or None) if isinstance(returns, tuple) else made[0]

@@ -1,0 +1,134 @@
+"""Making register tiles, and moving them to and from memory."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+
+from tilewright import dtypes
+from tilewright.dtypes import as_dtype
+from tilewright.errors import InvalidTypeError, InvalidValueError
+from tilewright.ir.nodes import AwaitReads, ops
+from tilewright.language.copies import MemoryTile, contiguous_axis, read
+from tilewright.language.global_access import write_global
+from tilewright.language.scopes import position_of, sync_threads, thread_index, warp_count
+from tilewright.language.shared import SharedTile, scratch
+from tilewright.language.shared_access import read_shared, write_shared
+from tilewright.language.staging import may_stage, try_staged_store
+from tilewright.language.tensors import tile_shape
+from tilewright.language.trace import current
+from tilewright.language.values import Numeric, Value, as_value, constants, plain, spread_over
+from tilewright.layouts.memory import MemoryLayout
+from tilewright.layouts.thread import ThreadLayout
+
+Like = Value | ThreadLayout
+
+
+def _layout(shape: tuple[int, ...], like: Like | None, doing: str, along: int = -1) -> ThreadLayout:
+    if like is None:
+        return ThreadLayout.spread(shape, warp_count(), along=along)
+    if isinstance(like, MemoryLayout):
+        raise InvalidTypeError(
+            "like= takes a thread layout, which says who holds each element. "
+            "This is a memory layout, which says where each element lies."
+        )
+    if not isinstance(like, Like):
+        raise InvalidTypeError(f"like= takes a register tile or a thread layout, not {like!r}.")
+    model = like if isinstance(like, Value) else Value(constants([0]).operand, like)
+    return model.tile_layout(doing).projected(shape)
+
+
+def full(shape: int | Sequence[int], value: Numeric, dtype: object = None, *, like: Like | None = None) -> Value:
+    """A register tile with one value everywhere, laid out to go with `like`."""
+    layout = _layout(tile_shape(shape), like, "full")
+    return Value(spread_over(as_value(value, None if dtype is None else as_dtype(dtype)).frozen(), layout), layout)
+
+
+def zeros(shape: int | Sequence[int], dtype: object = dtypes.float32, *, like: Like | None = None) -> Value:
+    return full(shape, 0, dtype, like=like)
+
+
+def indices(tile: Value) -> tuple[Value, ...]:
+    """For each axis, every element's index along it, shaped to broadcast against the tile. Masks start here."""
+    layout = as_value(tile).tile_layout("indices")
+    position = position_of(thread_index(), layout.threads, layout.rank)
+    lines = [layout.with_axes([a if a == axis else None for a in range(layout.rank)]) for axis in range(layout.rank)]
+    return tuple(
+        Value((constants(line.register_positions[:, axis]) + position[axis]).operand, line)
+        for axis, line in enumerate(lines)
+    )
+
+
+def load(tile: MemoryTile, *, like: Like | None = None) -> Value:
+    """Reads a tile of global or shared memory into registers, laid out to go with `like`."""
+    if not isinstance(tile, MemoryTile):
+        raise InvalidTypeError(f"load takes a tile in memory, not {tile!r}.", "tensor.tile(shape, index) makes one.")
+    return read(tile, _layout(tile.shape, like, "load", contiguous_axis(tile)))
+
+
+def store(tile: MemoryTile, value: Numeric, *, mask: Value | None = None) -> None:
+    """Writes a register tile, or one number everywhere, to global or shared memory; only where `mask` holds."""
+    if not isinstance(tile, MemoryTile):
+        raise InvalidTypeError(f"store writes to a tile in memory, not {tile!r}.", "The destination comes first.")
+    value = plain(value)
+    if not isinstance(value, Value) or not value.layout:
+        like = mask if isinstance(mask, Value) and mask.shape == tile.shape else None
+        value = full(tile.shape, value, tile.dtype, like=_layout(tile.shape, like, "store", contiguous_axis(tile)))
+    layout = value.tile_layout("store")
+    if value.shape != tile.shape:
+        raise InvalidValueError(f"A tile of shape {value.shape} cannot be stored in one of shape {tile.shape}.")
+    if value.dtype is not tile.dtype:
+        raise InvalidTypeError(
+            f"A {value.dtype} tile cannot be stored as {tile.dtype}.", f"Use .astype(tw.{tile.dtype})."
+        )
+    guard = None if mask is None else spread_over(as_value(mask, dtypes.bool_), layout)
+    if isinstance(tile, SharedTile):
+        return write_shared(tile, layout, value.operand, guard)
+    if guard or not may_stage(tile, layout):
+        return write_global(tile, layout, value.operand, guard)
+    trace, elements = current(), value.frozen().operand
+    trace.check_visible(elements)
+
+    def choose() -> None:
+        # TMA's writes are not ordered with a thread's own, so nothing else may touch the tensor.
+        if tile.source.argument in _tensors_touched() or not try_staged_store(tile, layout, elements):
+            write_global(tile, layout, elements)
+
+    _late_stores()[tile.source.argument] += 1
+    return trace.later(choose)
+
+
+def _late_stores() -> Counter[int]:
+    return current().once(_late_stores, Counter)
+
+
+def _tensors_touched() -> set[int | None]:
+    """Those that are accessed by anything but one call of `store`."""
+    trace = current()
+
+    def find() -> set[int | None]:
+        return {op.tensor for op in ops(trace.program.body)} | {t for t, n in _late_stores().items() if n > 1}
+
+    return trace.once(_tensors_touched, find)
+
+
+def to_scratch(tile: Value, along: int = -1) -> SharedTile:
+    """Puts a register tile where every thread of the scope can read it, until the scope next does this."""
+    layout = tile.tile_layout("a change of layout")
+    staged = scratch(tile.shape, tile.dtype, along)
+    current().add(AwaitReads(staged.buffer))
+    sync_threads()
+    write_shared(staged, layout, tile.operand)
+    sync_threads()
+    return staged
+
+
+def relaid(tile: Value, layout: ThreadLayout) -> Value:
+    registers = tile.tile_layout("a change of layout").registers_for(layout)
+    return read_shared(to_scratch(tile), layout) if registers is None else tile.pick(registers, layout)
+
+
+def convert(tile: Value, *, like: Like) -> Value:
+    """The same tile, laid out to go with `like`. Elements that change threads pass through shared memory."""
+    tile = as_value(tile)
+    return relaid(tile, _layout(tile.tile_layout("convert").shape, like, "convert"))

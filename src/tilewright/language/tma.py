@@ -1,0 +1,151 @@
+"""Tile copies by TMA: which tiles it can take, and how they are cut into boxes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+from math import prod
+
+from tilewright.errors import InvalidTypeError, InvalidValueError
+from tilewright.isa.groups import Commit, WaitGroups
+from tilewright.isa.machine import Unit
+from tilewright.isa.resources import Parameter, TensorMap
+from tilewright.isa.tma import BOX_ALIGNMENT, MAX_BOX_SIDE, MAX_RANK, TensorLoad, TensorStore
+from tilewright.language.barriers import Barrier
+from tilewright.language.copies import check_copy, pending_groups
+from tilewright.language.loops import when
+from tilewright.language.scopes import one_thread, sync_threads
+from tilewright.language.shared import SharedTile
+from tilewright.language.tensors import GlobalTile, store_guard
+from tilewright.language.trace import current
+from tilewright.language.values import Index, as_index, int32
+from tilewright.layouts.memory import CHUNK, MemoryLayout
+from tilewright.targets import Feature
+
+
+def why_not_tma(tile: GlobalTile, memory: MemoryLayout) -> str | None:
+    """What stops TMA from moving this tile to or from shared memory laid out so."""
+    if not tile.in_chunks:
+        return (
+            "TMA needs a contiguous axis, with the tensor's address, its other strides, and the tile's start "
+            f"and width all multiples of {CHUNK} bytes"
+        )
+    if tile.source.type.rank > MAX_RANK:
+        return f"TMA takes at most {MAX_RANK} axes"
+    if memory.contiguous_axis != tile.contiguous_axis:
+        return "the two tiles are contiguous along different axes (see order= in tw.shared)"
+    return (
+        None
+        if _box(tile, memory)
+        else f"it cannot be cut into boxes of whole panels, {MAX_BOX_SIDE} elements a side at most"
+    )
+
+
+def _box(tile: GlobalTile, memory: MemoryLayout) -> tuple[int, ...] | None:
+    """The largest box that tiles the tile and lies in one piece in shared memory."""
+    axis, cut = tile.contiguous_axis, 0 if len(tile.shape) == 1 else 1 - tile.contiguous_axis
+    box = list(tile.shape)
+    if cut != axis:
+        box[axis] = memory.axes[axis][0][0]
+        if tile.shape[axis] % box[axis] or box[axis] > MAX_BOX_SIDE:
+            return None
+    for side in range(min(tile.shape[cut], MAX_BOX_SIDE), 0, -1):
+        box[cut] = side
+        if tile.shape[cut] % side == 0 and (side == memory.shape[cut] or _starts_aligned(box, memory)):
+            return tuple(box)
+    return None
+
+
+def _starts_aligned(box: Sequence[int], memory: MemoryLayout) -> bool:
+    return prod(box) * memory.element_size % max(memory.period, BOX_ALIGNMENT) == 0
+
+
+@dataclass(frozen=True)
+class Boxes:
+    """A copy between two tiles, as TMA does it."""
+
+    shared: SharedTile
+    tile: GlobalTile
+    box: tuple[int, ...]
+
+    @classmethod
+    def of(cls, shared: SharedTile, tile: GlobalTile) -> Boxes:
+        current().target.require(Feature.TMA, "TMA")
+        if reason := why_not_tma(tile, shared.memory):
+            raise InvalidValueError(f"TMA cannot move {tile}: {reason}.", "tw.copy and tw.stream take any tile.")
+        return cls(shared, tile, _box(tile, shared.memory) or ())
+
+    def share(self, parts: int, part: Index) -> Boxes | None:
+        """One of `parts` equal shares of the copy; None if it does not divide."""
+        axis = self.tile.contiguous_axis
+        for cut in dict.fromkeys((axis, len(self.box) - 1 - axis)):
+            side, rest = divmod(self.tile.shape[cut], parts)
+            box = tuple(min(n, side) if a == cut else n for a, n in enumerate(self.box))
+            keeps_panels = cut != axis or len(box) == 1 or box == self.box
+            if not rest and side % box[cut] == 0 and keeps_panels and _starts_aligned(box, self.shared.memory):
+                shape = tuple(side if a == cut else n for a, n in enumerate(self.tile.shape))
+                index = [part if a == cut else 0 for a in range(len(box))]
+                origin = self.tile.position([i * n for i, n in zip(index, shape, strict=True)])
+                return Boxes(self.shared.tile(shape, index), replace(self.tile, origin=tuple(origin), shape=shape), box)
+        return None
+
+    @property
+    def _map(self) -> Parameter:
+        source = self.tile.source
+        sides = dict(zip(self.tile.axes, self.box, strict=True))
+        axes = sorted(range(source.type.rank), key=lambda a: (a != source.type.unit_axis, a not in sides, -a))
+        layout = TensorMap(tuple(axes), tuple(sides.get(axis, 1) for axis in axes), self.shared.memory.swizzle)
+        maps = tensor_maps()
+        new = Parameter(f"{source.c_name}_map{len(maps)}", source.argument, "map", source.type.dtype, tensor_map=layout)
+        return maps.setdefault((source.argument, layout), new)
+
+    def _each(self, instruction: TensorLoad | TensorStore, *operands: Index) -> None:
+        for start in product(*(range(0, n, side) for n, side in zip(self.tile.shape, self.box, strict=True))):
+            position = self.tile.position(start)
+            corner = [position[axis] for axis in instruction.tensor_map.axes]
+            inputs = map(int32, (self.shared.unswizzled_address(start), *operands, *corner))
+            current().run(instruction, *inputs, buffers=(self.shared.buffer,), tensor=self.tile.source.argument)
+
+    def load(self, barrier: Barrier, blocks: Index | None = None) -> None:
+        """Run by one thread. `blocks` is a mask of the ranks that receive it."""
+        own_block_only = blocks is None and not current().target.has(Feature.MULTICAST)
+        self._each(
+            TensorLoad(self._map, blocks is not None, own_block_only), barrier.address, 0 if blocks is None else blocks
+        )
+
+    def store(self) -> None:
+        """Run by one thread."""
+        self._each(TensorStore(self._map))
+        current().run(Commit(Unit.TMA_STORE))
+
+
+def tensor_maps() -> dict[tuple[int, TensorMap], Parameter]:
+    return current().once(tensor_maps, dict)
+
+
+def tma_load(destination: SharedTile, source: GlobalTile, barrier: Barrier, *, blocks: Index | None = None) -> None:
+    """Starts a copy that credits its bytes to `barrier`, which must `expect` them. One thread issues it.
+
+    `blocks` is a bit mask of ranks in the cluster: each gets the tile, and the credit, at the same place.
+    """
+    check_copy(destination, source, "tma_load")
+    if not isinstance(barrier, Barrier):
+        raise InvalidTypeError(f"tma_load signals one tw.barrier, not {barrier!r}.")
+    boxes = Boxes.of(destination, source)
+    with one_thread():
+        boxes.load(barrier, None if blocks is None else as_index(blocks, "blocks"))
+
+
+def tma_store(destination: GlobalTile, source: SharedTile) -> None:
+    """Starts a copy to global memory. Sync first if other warps wrote the tile, and `tma_store_wait` after."""
+    check_copy(source, destination, "tma_store")
+    boxes = Boxes.of(source, destination)
+    with when(store_guard()), one_thread():
+        boxes.store()
+
+
+def tma_store_wait(pending: int = 0) -> None:
+    """Waits, with a sync, until all but the newest `pending` of the scope's `tma_store` calls are done."""
+    current().run(WaitGroups(Unit.TMA_STORE, pending_groups(pending)))
+    sync_threads()

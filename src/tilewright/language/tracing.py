@@ -1,0 +1,134 @@
+"""Runs an author's function once, on stand-ins for its arguments, to get its program."""
+
+from __future__ import annotations
+
+import re
+import sys
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from types import TracebackType
+from typing import Any
+
+from tilewright import dtypes
+from tilewright.dtypes import DType
+from tilewright.errors import Error, PerformanceWarning, ScopeError, SourceLine
+from tilewright.ir.program import Program
+from tilewright.isa.barriers import SyncBarrier, SyncCluster
+from tilewright.isa.groups import WaitGroups
+from tilewright.isa.machine import Unit
+from tilewright.isa.mbarrier import InitFence
+from tilewright.isa.resources import Parameter
+from tilewright.isa.special import ReadParameter
+from tilewright.isa.tma import PrefetchMap
+from tilewright.isa.wgmma import WARPGROUP
+from tilewright.language.barriers import all_barriers
+from tilewright.language.joins import Unreachable, flow
+from tilewright.language.loops import Retrace, when
+from tilewright.language.scopes import has_loader, special, staged_stores
+from tilewright.language.tensors import Source, Tensor, TensorType
+from tilewright.language.tma import tensor_maps
+from tilewright.language.trace import GENERATED_PREFIX, Trace, active, current, is_ours
+from tilewright.language.values import Value, int32
+from tilewright.layouts.thread import WARP
+from tilewright.targets import Feature
+
+# A tensor, a number, or an argument that was left out.
+ArgumentType = TensorType | DType | None
+
+
+def trace_kernel(
+    function: Callable[..., object], types: dict[str, ArgumentType], empty_program: Callable[[], Program]
+) -> Program:
+    """`function` takes the arguments in the order of `types`."""
+    carried: dict[Any, Any] = {}
+    while True:
+        trace = Trace(empty_program(), sys._getframe())
+        token = active.set(trace)
+        try:
+            flow().carried = carried
+            _run(function, types)
+        except Retrace:
+            continue
+        finally:
+            active.reset(token)
+        for text in trace.warnings.values():
+            warnings.warn(text, PerformanceWarning, stacklevel=1)
+        return trace.program
+
+
+def _run(function: Callable[..., object], types: dict[str, ArgumentType]) -> None:
+    trace = current()
+    with trace.in_prologue():
+        arguments = [_stand_in(number, name, kind) for number, (name, kind) in enumerate(types.items())]
+    try:
+        function(*arguments)
+    except Unreachable:
+        pass  # it ends in a loop that nothing leaves
+    except Error as error:
+        error.line = error.line or _innermost_line(error.__traceback__)
+        raise
+    except NameError as error:
+        if error.name not in flow().lost:
+            raise
+        raise ScopeError(
+            f"`{error.name}` has no value here: {flow().lost[error.name]}.",
+            "Give it a number, or a tile of one shape, before the branch or loop.",
+            _innermost_line(error.__traceback__),
+        ) from None
+    trace.fill_deferred()
+    _set_up_and_wind_down()
+
+
+def _innermost_line(traceback: TracebackType | None) -> SourceLine | None:
+    line = None
+    while traceback:
+        code = traceback.tb_frame.f_code
+        if not is_ours(code.co_filename):
+            caller = line.caller if line and code.co_name.startswith(GENERATED_PREFIX) else line
+            line = SourceLine(code, traceback.tb_lasti, traceback.tb_lineno, caller)
+        traceback = traceback.tb_next
+    return line
+
+
+def _stand_in(number: int, name: str, kind: ArgumentType) -> Tensor | Value | None:
+    c_name = name if re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII) else f"argument{number}"
+
+    def read(suffix: str, parameter: Parameter) -> Value:
+        registers = current().compute(ReadParameter(replace(parameter, name=f"{c_name}_{suffix}")), parameter.dtype, 1)
+        registers.variable.name = name if parameter.kind == "number" else f"{name}_{parameter.kind}"
+        return Value(registers)
+
+    if not isinstance(kind, TensorType):
+        return None if kind is None else read("value", Parameter("", number, "number", kind))
+    axes = tuple(range(kind.rank))
+    address = read("address", Parameter("", number, "address", dtypes.int64))
+    sizes = tuple(read(f"size{axis}", Parameter("", number, "size", dtypes.int32, axis)) for axis in axes)
+    strides = tuple(
+        1 if axis == kind.unit_axis else read(f"stride{axis}", Parameter("", number, "stride", dtypes.int64, axis))
+        for axis in axes
+    )
+    return Tensor(Source(number, name, c_name, kind, address, sizes, strides), axes, (0,) * kind.rank)
+
+
+def _set_up_and_wind_down() -> None:
+    trace = current()
+    program, in_cluster = trace.program, trace.program.cluster_size > 1
+    with trace.in_prologue():
+        if all_barriers() or tensor_maps():
+            with when(special("tid.x") == 0):
+                for parameter in tensor_maps().values():
+                    trace.run(PrefetchMap(parameter))
+                for barriers in all_barriers():
+                    barriers.initialise()
+                if all_barriers() and trace.target.has(Feature.CLUSTERS):
+                    trace.run(InitFence())
+        if in_cluster:
+            trace.run(SyncCluster(relaxed=True))  # the fence above has published the barriers
+        elif all_barriers():
+            trace.run(SyncBarrier((program.compute_warps + WARPGROUP * has_loader()) * WARP), int32(0))
+    with trace.moved(body=program.epilogue):
+        if staged_stores():
+            trace.run(WaitGroups(Unit.TMA_STORE, 0, reads_only=True))
+        if in_cluster:
+            trace.run(SyncCluster(relaxed=True))  # a block's barriers must outlast its peers' arrivals

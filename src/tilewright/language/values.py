@@ -1,0 +1,378 @@
+"""Values in registers: each thread's own scalars, and tiles spread over the threads of a scope."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from math import gcd
+from typing import Any, NoReturn, TypeAlias
+
+import numpy as np
+
+from tilewright import dtypes
+from tilewright.dtypes import DType, as_dtype
+from tilewright.errors import InvalidTypeError, InvalidValueError, UnsupportedError
+from tilewright.ir.values import Constant, Operand, Registers
+from tilewright.isa.arithmetic import Elementwise, functions_for
+from tilewright.language import conversions
+from tilewright.language.trace import current
+from tilewright.layouts.thread import ThreadLayout
+
+Number: TypeAlias = bool | int | float
+Numeric: TypeAlias = "Value | bool | int | float"
+Index: TypeAlias = "Value | int"
+
+
+def _operator(name: str, swapped: bool = False) -> Callable[[Value, Numeric], Value]:
+    def method(self: Value, other: Numeric) -> Value:
+        return apply(name, other, self) if swapped else apply(name, self, other)
+
+    return method
+
+
+class Value:
+    """A scalar that each thread has its own of, or a register tile. Arithmetic gives new values.
+
+    Operators mean what they do in Python, and tiles broadcast as NumPy's arrays do.
+    """
+
+    __array_ufunc__ = None  # NumPy's scalars then leave arithmetic to us
+
+    def __init__(self, operand: Operand, layout: ThreadLayout | None = None, multiple_of: int = 1) -> None:
+        self._operand, self.layout = operand, layout
+        self.multiple_of = multiple_of  # an integer's known divisor, which shows that an address is aligned
+
+    @property
+    def operand(self) -> Operand:
+        return self._operand
+
+    @property
+    def dtype(self) -> DType:
+        return self._operand.dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.layout.shape if self.layout else ()
+
+    def frozen(self) -> Value:
+        """This value as it is now, whatever happens to an accumulator later."""
+        return self
+
+    def pick(self, registers: Iterable[int], layout: ThreadLayout | None = None) -> Value:
+        return Value(self.frozen().operand.pick(registers), layout)
+
+    def astype(self, dtype: object) -> Value:
+        """Converts by value. Floats round to nearest even, and become integers by truncation."""
+        result = as_dtype(dtype)
+        if result is self.dtype:
+            return self.frozen()
+        multiple = self.multiple_of if result.is_integer and result.size >= self.dtype.size else 1
+        return Value(conversions.convert(self.operand, result), self.layout, multiple)
+
+    def view(self, dtype: object) -> Value:
+        """The same bits as another type of the same size."""
+        result = as_dtype(dtype)
+        if result.size != self.dtype.size or dtypes.bool_ in (result, self.dtype):
+            raise InvalidTypeError(
+                f"The bits of {self.dtype} cannot be viewed as {result}.", "astype converts by value."
+            )
+        return Value(conversions.bitcast(self.frozen().operand, result), self.layout)
+
+    def tile_layout(self, doing: str) -> ThreadLayout:
+        if self.layout is None:
+            raise InvalidTypeError(f"{doing} takes a tile, and this is a scalar.", "tw.full makes a tile of one.")
+        warps = current().at.scope.warps
+        if self.layout.warp_count != warps:
+            raise InvalidValueError(
+                f"This tile is spread over {self.layout.warp_count} warps, but {doing} is run here by {warps}.",
+                "A tile stays in the scope or role that made it; pass it on through shared memory.",
+            )
+        return self.layout
+
+    @property
+    def T(self) -> Value:
+        """The transpose. No data moves: the layout changes."""
+        return Value(self.frozen().operand, self.layout and self.layout.T)
+
+    def __getitem__(self, key: tuple[slice | None, ...]) -> Value:
+        """`vector[:, None]` and `vector[None, :]` add an axis."""
+        parts = key if isinstance(key, tuple) else (key,)
+        kept = [part for part in parts if part is not None]
+        if (
+            not self.layout
+            or len(kept) != self.layout.rank
+            or not all(isinstance(p, slice) and p == slice(None) for p in kept)
+        ):
+            raise UnsupportedError(
+                "A register tile's elements lie in different threads, so it takes only `:` and None as indices.",
+                "Store it in a shared tile to read single elements.",
+            )
+        axes = iter(range(self.layout.rank))
+        return Value(self.frozen().operand, self.layout.with_axes([None if p is None else next(axes) for p in parts]))
+
+    def sum(self, axis: int | None = None, *, keepdims: bool = False) -> Value:
+        """Narrow floats are summed in float32, and booleans and narrow integers in int32."""
+        return _reduce("add", self, axis, keepdims)
+
+    def max(self, axis: int | None = None, *, keepdims: bool = False) -> Value:
+        return _reduce("max", self, axis, keepdims)
+
+    def min(self, axis: int | None = None, *, keepdims: bool = False) -> Value:
+        return _reduce("min", self, axis, keepdims)
+
+    __add__, __radd__ = _operator("add"), _operator("add", True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", True)
+    __floordiv__, __rfloordiv__ = _operator("floordiv"), _operator("floordiv", True)
+    __mod__, __rmod__ = _operator("mod"), _operator("mod", True)
+    __and__, __rand__ = _operator("and"), _operator("and", True)
+    __or__, __ror__ = _operator("or"), _operator("or", True)
+    __xor__, __rxor__ = _operator("xor"), _operator("xor", True)
+    __lshift__, __rlshift__ = _operator("shl"), _operator("shl", True)
+    __rshift__, __rrshift__ = _operator("shr"), _operator("shr", True)
+    __lt__, __gt__ = _operator("lt"), _operator("lt", True)
+    __le__, __ge__ = _operator("le"), _operator("le", True)
+    __rpow__ = _operator("pow", True)
+    __hash__ = object.__hash__
+
+    def __eq__(self, other: Numeric) -> Value:  # type: ignore[override]
+        return apply("eq", self, other)
+
+    def __ne__(self, other: Numeric) -> Value:  # type: ignore[override]
+        return apply("ne", self, other)
+
+    def __neg__(self) -> Value:
+        return apply("neg", self)
+
+    def __pos__(self) -> Value:
+        return self.frozen()
+
+    def __abs__(self) -> Value:
+        return apply("abs", self)
+
+    def __invert__(self) -> Value:
+        return apply("not", self)
+
+    def __divmod__(self, other: Numeric) -> tuple[Value, Value]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Numeric) -> tuple[Value, Value]:
+        return other // self, other % self
+
+    def __pow__(self, exponent: Numeric) -> Value:
+        if not isinstance(exponent, int):
+            return apply("pow", self, exponent)
+        if exponent < 0:
+            return apply("pow", self, float(exponent))
+        if exponent < 2:
+            return self.frozen() if exponent else Value(Constant(self.dtype, (1,) * self.operand.count), self.layout)
+        half = self ** (exponent // 2)
+        return half * half * self if exponent % 2 else half * half
+
+    def __bool__(self) -> NoReturn:
+        raise UnsupportedError(
+            "Python needs to know now whether this is true, but only the GPU will know.",
+            "if, while, and, or and not take run-time values, in a function whose source can be read and that "
+            "has no try or yield. assert, `in`, match and a comprehension's filter do not.",
+        )
+
+    def __index__(self) -> NoReturn:
+        raise UnsupportedError(
+            "Python needs this number now, but only the GPU will know it.",
+            "Tile shapes and list indices must be Python values: make it a keyword-only argument. "
+            "For arithmetic use tw.exp, tw.sqrt and the like, not math or NumPy.",
+        )
+
+    def __iter__(self) -> NoReturn:
+        raise UnsupportedError("A value in registers cannot be iterated over or unpacked.")
+
+    def __repr__(self) -> str:
+        return f"<{self.dtype} {f'tile {self.shape}' if self.layout else 'scalar'}>"
+
+
+def _reduce(name: str, tile: Value, axis: int | None, keepdims: bool) -> Value:
+    from tilewright.language.reductions import reduce_tile  # it builds on this module
+
+    return reduce_tile(name, tile, axis, keepdims)
+
+
+def plain(thing: object) -> Value | Number:
+    """A value or a Python number; NumPy's numbers count as Python's."""
+    if isinstance(thing, np.generic):
+        thing = thing.item()
+    if not isinstance(thing, Value | bool | int | float):
+        hint = "tw.load reads it into registers." if hasattr(thing, "dtype") and hasattr(thing, "shape") else ""
+        raise InvalidTypeError(f"Expected a number or a value in registers, not {type(thing).__name__}.", hint)
+    return thing
+
+
+def as_value(thing: object, dtype: DType | None = None) -> Value:
+    number = plain(thing)
+    if isinstance(number, Value):
+        return number if dtype in (None, number.dtype) else number.astype(dtype)
+    dtype = dtype or dtypes.of_number(number)
+    if dtype.is_integer and not (abs(number) < 2**64 and dtype.holds(int(number))):
+        raise InvalidValueError(f"{number} does not fit in {dtype}.")
+    if dtype.size == 1 and dtype.is_float:
+        return as_value(number, dtypes.float32).astype(dtype)
+    number = float(number) if dtype.is_float else int(number) if dtype.is_integer else bool(number)
+    return Value(Constant(dtype, (number,)), None, abs(number) if isinstance(number, int) else 1)
+
+
+def as_index(thing: object, what: str) -> Index:
+    """An integer scalar, known now or at run time."""
+    number = plain(thing)
+    if isinstance(number, float) or (isinstance(number, Value) and (number.layout or number.dtype.is_float)):
+        raise InvalidTypeError(f"{what} must be an integer scalar, not {number!r}.")
+    return number
+
+
+def int32(thing: object) -> Operand:
+    return as_value(thing, dtypes.int32).operand
+
+
+def constants(numbers: Iterable[Any], dtype: DType = dtypes.int32) -> Value:
+    """A few integers, the same in every thread, for working out addresses."""
+    return Value(Constant(dtype, tuple(map(int, numbers))))
+
+
+def repeated(value: Numeric, count: int, dtype: DType | None = None) -> Operand:
+    operand = as_value(value, dtype).operand
+    return operand if operand.count == count else operand.pick([0] * count)
+
+
+def common_dtype(operands: Sequence[Value | Number]) -> DType:
+    dtype = None
+    for operand in sorted(operands, key=lambda operand: not isinstance(operand, Value)):
+        own = operand.dtype if isinstance(operand, Value) else dtypes.of_number(operand, dtype)
+        dtype = dtypes.promote(dtype or own, own)
+    assert dtype
+    return dtype
+
+
+def common_layout(values: Sequence[Value]) -> ThreadLayout | None:
+    layouts = [value.layout for value in values if value.layout]
+    if len(layouts) < 2:
+        return layouts[0] if layouts else None
+    shapes = [layout.shape for layout in layouts]
+    try:
+        shape = np.broadcast_shapes(*shapes)
+    except ValueError:
+        raise InvalidValueError(f"Tiles of shapes {' and '.join(map(str, shapes))} do not broadcast.") from None
+    if shape not in shapes:
+        raise InvalidValueError(
+            f"None of these tiles has the result's shape, {shape}, so nothing says how it is to be laid out.",
+            f"Start from a tile of that shape, such as tw.zeros({shape}), and load the others with like=.",
+        )
+    return layouts[shapes.index(shape)]
+
+
+def spread_over(value: Value, layout: ThreadLayout) -> Operand:
+    """The value's registers as a tile of `layout` has them."""
+    if value.layout is None or value.layout is layout:
+        return repeated(value, layout.register_count)
+    registers = value.layout.registers_for(layout)
+    if registers is None:
+        raise InvalidValueError(
+            "These tiles keep their elements in different threads.",
+            f"One is {layout}\nand the other {value.layout}.\n"
+            "Load one with like=the_other, or move it with tw.convert(tile, like=the_other).",
+        )
+    return value.operand.pick(registers)
+
+
+def aligned(values: Sequence[Value]) -> tuple[list[Operand], ThreadLayout | None]:
+    """The values broadcast against each other, register by register."""
+    layout = common_layout(values)
+    if layout:
+        return [spread_over(value, layout) for value in values], layout
+    count = max(value.operand.count for value in values)
+    return [repeated(value, count) for value in values], None
+
+
+_ON_BOOLEANS = {"and", "or", "xor", "not", "eq", "ne", "min", "max"}
+_NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "floordiv": 1, "xor": 0, "or": 0, "shl": 0, "shr": 0}
+
+
+def _simplified(name: str, left: Value | Number, right: Value | Number) -> Value | None:
+    """Integer arithmetic that needs no instruction, or a cheaper one. Address sums are full of it."""
+    if name in ("add", "mul") and type(left) is int:
+        left, right = right, left
+    if not (isinstance(left, Value) and left.dtype.is_integer and type(right) is int and left.dtype.holds(right)):
+        return None
+    if _NEUTRAL.get(name) == right:
+        return left.frozen()
+    if name in ("floordiv", "mod"):
+        if right == 0:
+            raise InvalidValueError("Integer division by zero.")
+        if right > 0 and right.bit_count() == 1:
+            return left >> right.bit_length() - 1 if name == "floordiv" else left & right - 1
+    return None
+
+
+def apply(name: str, *things: object) -> Value:
+    """An element-by-element function from the instruction table, with promotion and broadcasting."""
+    operands = [plain(thing) for thing in things]
+    if len(operands) == 2 and (simple := _simplified(name, *operands)) is not None:
+        return simple
+    dtype = common_dtype(operands)
+    if dtype is dtypes.bool_ and name not in _ON_BOOLEANS:
+        dtype = dtypes.int32
+    if name not in functions_for(dtype):
+        if dtype.is_float or name == "pow":
+            raise InvalidTypeError(f"{name} does not take {dtype}.", "Convert with astype first.")
+        dtype = dtypes.float64 if dtype.size == 8 else dtypes.float32
+    working = dtypes.float32 if dtype.is_narrow_float else dtype
+    values = [as_value(operand, working) for operand in operands]
+    inputs, layout = aligned(values)
+    instruction = Elementwise(name, working)
+    compares = instruction.function.compares
+    count = inputs[0].count
+    result = current().compute(instruction, dtypes.bool_ if compares else working, count, *inputs, repeat=count)
+    multiples = [value.multiple_of for value in values]
+    multiple = (
+        multiples[0] * multiples[1] if name == "mul" else gcd(*multiples) if name in ("add", "sub", "min", "max") else 1
+    )
+    value = Value(result, layout, gcd(multiple, 1 << 10))
+    return value if compares else value.astype(dtype)
+
+
+def where(condition: Numeric, if_true: Numeric, if_false: Numeric) -> Value:
+    """Chooses element by element. Both sides are worked out; `a if c else b` works out only one."""
+    dtype = common_dtype([plain(if_true), plain(if_false)])
+    inputs, layout = aligned([as_value(condition, dtypes.bool_), as_value(if_true, dtype), as_value(if_false, dtype)])
+    count = inputs[0].count
+    return Value(current().compute(Elementwise("select", dtype), dtype, count, *inputs, repeat=count), layout)
+
+
+def assign(registers: Registers, source: Operand) -> None:
+    current().run(Elementwise("move", registers.dtype), source, into=(registers,), repeat=registers.count)
+
+
+def snapshot(operand: Operand) -> Registers:
+    count = operand.count
+    return current().compute(Elementwise("move", operand.dtype), operand.dtype, count, operand, repeat=count)
+
+
+class Cell:
+    """Registers that can be assigned again. Reading takes a copy, so values stay as they were made."""
+
+    def __init__(self, dtype: DType, name: str = "", layout: ThreadLayout | None = None, count: int = 1) -> None:
+        self.layout = layout
+        self._registers = current().variable(dtype, layout.register_count if layout else count, name).whole
+
+    @classmethod
+    def holding(cls, first: Numeric, name: str = "") -> Cell:
+        cell = cls(as_value(first).dtype, name)
+        cell.set(first)
+        return cell
+
+    def get(self) -> Value:
+        copy = snapshot(self._registers)
+        copy.variable.name = self._registers.variable.name
+        return Value(copy, self.layout)
+
+    def set(self, thing: Numeric) -> None:
+        value = as_value(thing, self._registers.dtype)
+        source = spread_over(value, self.layout) if self.layout else repeated(value, self._registers.count)
+        assign(self._registers, source)

@@ -1,0 +1,6 @@
+"""Which thread holds an element, and where an element lies in memory."""
+
+from tilewright.layouts.memory import MemoryLayout
+from tilewright.layouts.thread import Factor, ThreadLayout
+
+__all__ = ["Factor", "MemoryLayout", "ThreadLayout"]

@@ -1,0 +1,26 @@
+"""Shared-memory bank conflicts."""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilewright.layouts.thread import WARP, Table
+
+_LINE = 128  # 32 banks of 4 bytes: what one pass can serve
+
+
+def extra_passes(addresses: Table, active: NDArray[np.bool_], access_bytes: int) -> int:
+    """Passes beyond the fewest possible, for `[instructions, 32]` byte addresses.
+
+    A warp is served in parts that ask for 128 bytes each. Within a part, lanes that want the same
+    word share a pass, and lanes that want different words of one bank do not.
+    """
+    unit = max(access_bytes, 4)
+    lanes = min(WARP, _LINE // unit)
+    words = np.sort(np.where(active, addresses // unit, -1).reshape(-1, lanes), axis=1)
+    distinct = words >= 0
+    distinct[:, 1:] &= words[:, 1:] != words[:, :-1]
+    banks = np.arange(len(words))[:, None] * lanes + words % lanes
+    passes = np.bincount(banks[distinct], minlength=words.size).reshape(-1, lanes).max(axis=1, initial=0)
+    return int(np.maximum(passes - 1, 0).sum())

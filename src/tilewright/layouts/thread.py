@@ -1,0 +1,206 @@
+"""Thread layouts: which register of which thread holds each element of a tile."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from math import gcd, prod
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilewright.errors import InvalidValueError
+
+WARP = 32
+Table = NDArray[np.int64]
+
+
+class Factor(NamedTuple):
+    """One digit of a register, lane or warp index.
+
+    Each of its `size` values moves `step` elements along `axis`. With no axis, all of them hold
+    the same elements.
+    """
+
+    size: int
+    axis: int | None = None
+    step: int = 0
+
+
+Factors = tuple[Factor, ...]
+
+
+def prime_factors(factors: Iterable[Sequence[int | None]]) -> Factors:
+    """The same digits split into primes, so that two spellings of one layout line up."""
+    primes = []
+    for size, axis, step in (Factor(*factor) for factor in factors):  # type: ignore[arg-type]
+        if size < 1:
+            raise InvalidValueError(f"A factor's size must be at least 1, not {size}.")
+        prime = 2
+        while size > 1:
+            while size % prime:
+                prime += 1
+            primes.append(Factor(prime) if axis is None else Factor(prime, axis, step))
+            size, step = size // prime, step * prime
+    return tuple(primes)
+
+
+def merged_factors(factors: Factors) -> Factors:
+    """The same digits with neighbours joined where they count on from each other."""
+    merged: list[Factor] = []
+    for factor in factors:
+        if merged and merged[-1].axis == factor.axis and merged[-1].size * merged[-1].step == factor.step:
+            merged[-1] = merged[-1]._replace(size=merged[-1].size * factor.size)
+        else:
+            merged.append(factor)
+    return tuple(merged)
+
+
+def positions(factors: Factors, rank: int) -> Table:
+    """`[index, axis]`: how far each value of the index that `factors` spell moves along each axis."""
+    table = np.zeros((1, rank), np.int64)
+    for size, axis, step in factors:
+        moves = np.zeros((size, 1, rank), np.int64)
+        if axis is not None:
+            moves[:, 0, axis] = np.arange(size) * step
+        table = (moves + table).reshape(size * len(table), rank)
+    return table
+
+
+@dataclass(frozen=True, eq=False)
+class ThreadLayout:
+    """Spreads a tile over the registers, lanes and warps of a group of threads.
+
+    Each of the three indices is a list of factors `(size, axis, step)`, the fastest first.
+    """
+
+    shape: tuple[int, ...]
+    registers: Factors
+    lanes: Factors
+    warps: Factors = ()
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "shape", tuple(self.shape))
+        for name in ("registers", "lanes", "warps"):
+            object.__setattr__(self, name, prime_factors(getattr(self, name)))
+        lanes = prod(factor.size for factor in self.lanes)
+        if lanes != WARP:
+            raise InvalidValueError(f"The lane factors multiply to {lanes}; a warp has {WARP} lanes.")
+        factors = self.registers + self.threads
+        if any(f.axis not in (None, *range(self.rank)) for f in factors):
+            raise InvalidValueError(f"A factor names an axis that shape {self.shape} does not have.")
+        for axis, extent in enumerate(self.shape):
+            along = sorted((f for f in factors if f.axis == axis), key=lambda f: f.step)
+            if merged_factors(tuple(along)) != ((Factor(extent, axis, 1),) if extent != 1 else ()):
+                raise InvalidValueError(f"The factors of axis {axis} do not cover its {extent} elements once.")
+
+    @classmethod
+    def spread(cls, shape: Sequence[int], warps: int = 1, *, along: int = -1, vector: int = 8) -> ThreadLayout:
+        """The layout that coalesces: runs of up to `vector` elements a thread, then lanes, on axis `along`."""
+        along %= len(shape)
+        axes = [along, *(axis for axis in reversed(range(len(shape))) if axis != along)]
+        covered = [1] * len(shape)
+
+        def deal(count: int, order: Sequence[int]) -> list[Factor]:
+            dealt = []
+            for axis in order:
+                size = gcd(count, shape[axis] // covered[axis])
+                dealt.append(Factor(size, axis, covered[axis]))
+                covered[axis] *= size
+                count //= size
+            return [*dealt, Factor(count)]
+
+        per_thread = prod(shape) // gcd(prod(shape), WARP * warps)
+        run = deal(gcd(vector, per_thread), [along])[:1]
+        lane_factors, warp_factors = deal(WARP, axes), deal(warps, axes[::-1])
+        rest = [Factor(shape[axis] // covered[axis], axis, covered[axis]) for axis in axes]
+        return cls(tuple(shape), (*run, *rest), tuple(lane_factors), tuple(warp_factors))
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def threads(self) -> Factors:
+        """The factors of the thread index: the lane's, then the warp's."""
+        return self.lanes + self.warps
+
+    @property
+    def register_count(self) -> int:
+        """How many elements each thread holds."""
+        return prod(factor.size for factor in self.registers)
+
+    @property
+    def warp_count(self) -> int:
+        return prod(factor.size for factor in self.warps)
+
+    @cached_property
+    def register_positions(self) -> Table:
+        return positions(self.registers, self.rank)
+
+    @cached_property
+    def thread_positions(self) -> Table:
+        return positions(self.threads, self.rank)
+
+    def owners(self) -> Table:
+        """`[thread, register, axis]`: the position of every element that each thread holds."""
+        return self.thread_positions[:, None] + self.register_positions
+
+    def remapped(self, shape: Sequence[int], move: Callable[[Factor], Factor]) -> ThreadLayout:
+        """Applies `move` to every factor. Registers that lose their axis are dropped; threads hold copies."""
+
+        def moved(factors: Factors) -> Factors:
+            return tuple(factor if factor.axis is None else move(factor) for factor in factors)
+
+        registers = tuple(factor for factor in moved(self.registers) if factor.axis is not None)
+        return ThreadLayout(tuple(shape), registers, moved(self.lanes), moved(self.warps))
+
+    def with_axes(self, axes: Sequence[int | None]) -> ThreadLayout:
+        """Keeps the listed axes, in that order. `None` adds an axis of size 1."""
+        shape = [1 if axis is None else self.shape[axis] for axis in axes]
+        return self.remapped(shape, lambda f: f._replace(axis=axes.index(f.axis) if f.axis in axes else None))
+
+    @property
+    def T(self) -> ThreadLayout:
+        return self.with_axes(range(self.rank)[::-1])
+
+    def projected(self, shape: Sequence[int]) -> ThreadLayout:
+        """The layout that a tile of `shape` needs if it is to broadcast against this one."""
+        skipped = self.rank - len(shape)
+        if skipped < 0 or any(size not in (1, self.shape[skipped + i]) for i, size in enumerate(shape)):
+            raise InvalidValueError(f"Shape {tuple(shape)} does not broadcast to {self.shape}.")
+        return self.with_axes([None if size == 1 else skipped + i for i, size in enumerate(shape)])
+
+    def registers_at(self, wanted: Table) -> list[int]:
+        """The register that holds each of `wanted`, which are positions relative to the thread's first."""
+        register_of = {tuple(position): i for i, position in enumerate(self.register_positions.tolist())}
+        return [register_of[tuple(position)] for position in wanted.tolist()]
+
+    def registers_for(self, other: ThreadLayout) -> list[int] | None:
+        """Which of our registers make up `other`, broadcasting; None if data must move between threads."""
+        if not np.array_equal(self.thread_positions, other.projected(self.shape).thread_positions):
+            return None
+        wanted = other.register_positions[:, other.rank - self.rank :]
+        return self.registers_at(wanted * (np.array(self.shape) > 1))
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, ThreadLayout)
+            and self.shape == other.shape
+            and np.array_equal(self.thread_positions, other.thread_positions)
+            and np.array_equal(self.register_positions, other.register_positions)
+        )
+
+    def __hash__(self) -> int:
+        return hash((self.shape, self.register_count, self.warp_count))
+
+    def __repr__(self) -> str:
+        def spelled(factors: Factors) -> str:
+            return str([(f.size,) if f.axis is None else tuple(f) for f in merged_factors(factors)])
+
+        return (
+            f"ThreadLayout({self.shape}, registers={spelled(self.registers)}, "
+            f"lanes={spelled(self.lanes)}, warps={spelled(self.warps)})"
+        )

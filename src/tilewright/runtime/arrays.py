@@ -1,0 +1,81 @@
+"""NumPy's and torch's arrays, as kernels see them. torch is used only if the caller has imported it."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tilewright.dtypes import DType, as_dtype
+from tilewright.errors import InvalidTypeError, InvalidValueError
+from tilewright.isa.resources import TensorArgument
+from tilewright.language.tensors import TensorType
+from tilewright.layouts.memory import CHUNK
+
+LONGEST_AXIS = 2**31 - 2**16  # positions are 32-bit, and a tile may stick out past the end
+
+
+class Described(NamedTuple):
+    tensor: TensorArgument
+    device: int | None  # the GPU's index
+
+
+def is_torch(array: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(array, torch.Tensor)
+
+
+def describe(array: Any, name: str) -> Described:
+    if isinstance(array, np.ndarray):
+        dtype, device = as_dtype(array.dtype), None
+        if not array.flags.aligned or any(stride % dtype.size for stride in array.strides):
+            raise InvalidValueError(f"The elements of `{name}` are not aligned to their size, {dtype.size} bytes.")
+        address, strides = array.ctypes.data, tuple(stride // dtype.size for stride in array.strides)
+    elif is_torch(array):
+        if array.layout is not sys.modules["torch"].strided or array.is_nested or array.is_neg():
+            raise InvalidTypeError(f"`{name}` is sparse, nested or lazily negated; kernels take plain strided tensors.")
+        if not (array.is_cuda or array.is_cpu):
+            raise InvalidValueError(
+                f"`{name}` is on {array.device}; kernels take CUDA tensors, or CPU ones to simulate."
+            )
+        dtype, device = as_dtype(array.dtype), array.get_device() if array.is_cuda else None
+        address, strides = array.data_ptr(), array.stride()
+    else:
+        raise InvalidTypeError(f"`{name}` must be a torch tensor or a NumPy array, not {type(array).__name__}.")
+    if max(array.shape, default=0) > LONGEST_AXIS:
+        raise InvalidValueError(
+            f"`{name}` has shape {tuple(array.shape)}; an axis may have {LONGEST_AXIS:,} elements at most."
+        )
+    return Described(TensorArgument(address, tuple(array.shape), strides, dtype), device)
+
+
+def type_of(tensor: TensorArgument) -> TensorType:
+    """The stride of an axis of size 1 means nothing, so it is read in whichever way gives the usual type."""
+    shape, strides, axes = tensor.shape, tensor.strides, range(len(tensor.shape))[::-1]
+    candidates = [a for a in axes if strides[a] == 1 and shape[a] > 1] + [a for a in axes if shape[a] == 1]
+    unit = next(iter(candidates), None)
+    others = [strides[a] * tensor.dtype.size for a in axes if a != unit and shape[a] > 1]
+    aligned = tensor.address % CHUNK == 0 and 0 not in shape and all(s % CHUNK == 0 and 0 <= s < 2**40 for s in others)
+    return TensorType(tensor.dtype, len(shape), unit, aligned)
+
+
+def empty(like: Any, shape: tuple[int, ...], dtype: DType) -> Any:
+    """A new array of the same kind, on the same device."""
+    if is_torch(like):
+        return like.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype.name))
+    return np.empty(shape, dtype.numpy)
+
+
+def note_write(array: Any, name: str) -> None:
+    """Refuses a read-only array, and tells autograd that a tensor is about to change."""
+    if is_torch(array):
+        sys.modules["torch"].autograd.graph.increment_version(array)
+    elif not array.flags.writeable:
+        raise InvalidValueError(f"`{name}` is written to, but it is read-only.")
+
+
+def current_stream(device: int | None) -> int:
+    """torch's, if it is in use. Its public getter takes fifty times as long as this one."""
+    torch = sys.modules.get("torch")
+    return 0 if device is None or torch is None else int(torch._C._cuda_getCurrentRawStream(device))

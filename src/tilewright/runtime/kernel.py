@@ -1,0 +1,260 @@
+"""`@tw.kernel`."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import linecache
+import threading
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field, replace
+from types import FunctionType
+from typing import Any, NamedTuple, overload
+
+import numpy as np
+
+from tilewright import dtypes
+from tilewright.cuda.driver import Device
+from tilewright.cuda.launch import Launch, LoadedKernel
+from tilewright.cuda.nvrtc import Binary, compile_program
+from tilewright.errors import InvalidTypeError, InvalidValueError, SourceLine, UnsupportedError
+from tilewright.ir.finish import finish
+from tilewright.ir.grid import Grid, persistent_grid
+from tilewright.ir.nodes import ops
+from tilewright.ir.program import Program
+from tilewright.isa.resources import Argument, TensorArgument
+from tilewright.isa.special import SpecialRegister
+from tilewright.language import control
+from tilewright.language.rewriter import rewritten
+from tilewright.language.source import check_supported, source_of
+from tilewright.language.trace import active
+from tilewright.language.tracing import ArgumentType, trace_kernel
+from tilewright.language.watch import Watch
+from tilewright.runtime import arrays
+from tilewright.runtime.options import LAUNCH_KEYWORDS, Shape, checked_grid, launch_shape
+from tilewright.runtime.places import Place, chosen, place_for
+from tilewright.simulator.code import Step, flatten
+from tilewright.simulator.run import Run
+from tilewright.simulator.scheduler import resident_clusters, simulate_launch
+from tilewright.targets import Feature, Target, TargetName, as_target
+
+REMEMBERED_SHAPES = 4096
+
+
+@dataclass
+class _Specialisation:
+    program: Program
+    watch: Watch
+    loaded: dict[Device, LoadedKernel] = field(default_factory=dict)
+
+    @functools.cached_property
+    def steps(self) -> list[Step]:
+        return flatten(self.program.body)
+
+    @functools.cached_property
+    def written(self) -> list[int]:
+        return sorted(self.program.written_tensors())
+
+
+class Prepared(NamedTuple):
+    """A call that can be repeated on tensors that differ only in their addresses, and are as aligned."""
+
+    launch: Callable[[tuple[int, ...], int], None]  # takes the tensors' addresses, and the stream
+    specialisation: _Specialisation
+
+
+def _exactly(value: object) -> Hashable:
+    """A key under which 1, 1.0 and True differ, as do 0.0 and -0.0."""
+    if isinstance(value, tuple | list):
+        return type(value), *map(_exactly, value)
+    return type(value), repr(value) if isinstance(value, float) else value
+
+
+class Kernel:
+    """A function that runs on the GPU. Positional arguments are run-time values; keyword-only ones are constants.
+
+    A call also takes `grid`, `warps`, `cluster` and `blocks_per_sm`.
+    """
+
+    def __init__(self, function: Callable[..., None], defaults: dict[str, Any]) -> None:
+        if not isinstance(function, FunctionType) or inspect.iscoroutinefunction(function):
+            raise InvalidTypeError(f"@tw.kernel takes a plain function, not {function!r}.")
+        functools.update_wrapper(self, function)
+        self._function, self._defaults, self._signature = function, defaults, inspect.signature(function)
+        self._line = SourceLine(function.__code__, 0, function.__code__.co_firstlineno)
+        for parameter in self._signature.parameters.values():
+            if parameter.name in LAUNCH_KEYWORDS or parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+                raise UnsupportedError(
+                    f"A kernel cannot have the parameter `{parameter}`.",
+                    f"It takes no * or ** parameters, and {', '.join(LAUNCH_KEYWORDS)} are the launch's.",
+                    self._line,
+                )
+        self._names = list(function.__code__.co_varnames[: function.__code__.co_argcount])
+        # Read now: the file may be edited before the first call.
+        linecache.checkcache(function.__code__.co_filename)
+        self._source = source_of(function)
+        self._specialisations: dict[Hashable, _Specialisation] = {}
+        self._prepared: dict[Hashable, Prepared] = {}
+        self._lock = threading.RLock()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        if active.get(None):
+            raise UnsupportedError("A kernel cannot launch another.", "A helper is a plain function.")
+        values, keywords = self._bound(args, kwargs)
+        arguments, devices = self._described(values)
+        key = (
+            chosen.get(),
+            *devices.values(),
+            *(
+                (a.shape, a.strides, a.dtype, a.address % 16) if isinstance(a, TensorArgument) else _exactly(a)
+                for a in arguments
+            ),
+            self._key_of(keywords),
+        )
+        prepared = self._prepared.get(key)
+        if prepared is None or prepared.specialisation.watch.changed():
+            prepared = self.prepare(arguments, place_for(devices), **keywords)
+            if len(self._prepared) >= REMEMBERED_SHAPES:
+                self._prepared.clear()
+            self._prepared[key] = prepared
+        for number in prepared.specialisation.written:
+            arrays.note_write(values[number], self._names[number])
+        addresses = tuple(a.address for a in arguments if isinstance(a, TensorArgument))
+        prepared.launch(addresses, arrays.current_stream(next(iter(devices.values()), None)))
+
+    def build(self, target: TargetName, /, *args: Any, **kwargs: Any) -> Binary:
+        """Compiles for `target` without running, and with no GPU. The arguments only show their types."""
+        values, keywords = self._bound(args, kwargs)
+        keywords.pop("grid", None)
+        program = self.program(self._described(values)[0], as_target(target), **keywords)
+        return compile_program(program, program.target.capability)
+
+    def _bound(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+        if len(args) == len(self._names):
+            return list(args), kwargs
+        launch = {name: kwargs.pop(name) for name in LAUNCH_KEYWORDS if name in kwargs}
+        bound = self._bind(*args, **kwargs)
+        return list(bound.args), bound.kwargs | launch
+
+    def _bind(self, /, *args: Any, **kwargs: Any) -> inspect.BoundArguments:
+        try:
+            bound = self._signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise InvalidTypeError(f"{self._function.__name__}{self._signature}: {error}.") from None
+        bound.apply_defaults()
+        return bound
+
+    def _described(self, values: list[Any]) -> tuple[list[Argument], dict[str, int | None]]:
+        arguments: list[Argument] = []
+        devices = {}
+        for name, value in zip(self._names, values, strict=True):
+            if value is None or isinstance(value, bool | int | float | np.generic):
+                arguments.append(value)
+            else:
+                tensor, devices[name] = arrays.describe(value, name)
+                arguments.append(tensor)
+        return arguments, devices
+
+    def _key_of(self, keywords: dict[str, Any]) -> Hashable:
+        try:
+            return frozenset((name, _exactly(value)) for name, value in keywords.items())
+        except TypeError as error:
+            raise InvalidTypeError(
+                f"The keyword arguments of {self._function.__name__} are constants, and must be hashable ({error})."
+            ) from None
+
+    def program(self, arguments: list[Argument], target: Target, /, **keywords: Any) -> Program:
+        return self._specialised(arguments, target, keywords).program
+
+    def prepare(self, arguments: list[Argument], place: Place, /, grid: object = None, **keywords: Any) -> Prepared:
+        specialisation, machine = self._specialised(arguments, place.target, keywords), place.machine
+        program = specialisation.program
+        if isinstance(machine, Run):
+            blocks = self._grid(program, arguments, grid, resident_clusters(machine, program))
+
+            def simulate(addresses: tuple[int, ...], stream: int) -> None:
+                moved = iter(addresses)
+                now = [replace(a, address=next(moved)) if isinstance(a, TensorArgument) else a for a in arguments]
+                simulate_launch(machine, program, specialisation.steps, self._names, now, blocks)
+
+            return Prepared(simulate, specialisation)
+        with self._lock:
+            if machine not in specialisation.loaded:
+                specialisation.loaded[machine] = LoadedKernel(program, machine)
+        loaded = specialisation.loaded[machine]
+        return Prepared(
+            Launch(loaded, arguments, self._grid(program, arguments, grid, loaded.resident_clusters)), specialisation
+        )
+
+    def _grid(self, program: Program, arguments: list[Argument], grid: object, resident: int) -> Grid:
+        if grid is None and program.task_counts:
+            return persistent_grid(program, arguments, resident)
+        if grid is None:
+            for op in ops(program.body):
+                if isinstance(op.instruction, SpecialRegister) and op.instruction.name.startswith("ctaid"):
+                    raise InvalidValueError(
+                        f"{program.name} asks which block it is, so its call needs grid=.", line=op.line
+                    )
+            return *program.cluster, 1
+        blocks = checked_grid(grid, program.cluster)
+        if program.task_counts and blocks[1:] != (program.cluster[1], 1):
+            raise InvalidValueError(
+                f"tw.tasks deals its work along the grid's first axis only, and grid={grid!r} has more."
+            )
+        return blocks
+
+    def _specialised(self, arguments: list[Argument], target: Target, keywords: dict[str, Any]) -> _Specialisation:
+        keywords = self._defaults | keywords
+        shape = launch_shape(*(keywords.pop(name) for name in Shape._fields))
+        constants = self._bind(*arguments, **keywords).kwargs
+        types = {name: _type_of(argument) for name, argument in zip(self._names, arguments, strict=True)}
+        key = target, shape, *types.values(), self._key_of(constants)
+        with self._lock:
+            known = self._specialisations.get(key)
+            if known is None or known.watch.changed():
+                program = self._traced(types, target, shape, constants)
+                watch = Watch([("the kernel", self._function), *constants.items()])
+                known = self._specialisations[key] = _Specialisation(program, watch)
+            return known
+
+    def _traced(
+        self, types: dict[str, ArgumentType], target: Target, shape: Shape, constants: dict[str, Any]
+    ) -> Program:
+        if shape.cluster != (1, 1):
+            target.require(Feature.CLUSTERS, "clusters")
+        check_supported(self._function.__code__, self._source)
+        function = functools.partial(rewritten(self._function, control, self._source), **constants)
+        return finish(
+            trace_kernel(function, types, lambda: Program(self._function.__name__, target, *shape, self._line))
+        )
+
+
+def _type_of(argument: Argument) -> ArgumentType:
+    if isinstance(argument, TensorArgument):
+        return arrays.type_of(argument)
+    if isinstance(argument, np.generic):
+        return dtypes.as_dtype(argument.dtype)
+    return None if argument is None else dtypes.of_number(argument)
+
+
+@overload
+def kernel(function: Callable[..., None], /) -> Kernel: ...
+@overload
+def kernel(
+    *, warps: int = ..., cluster: int | tuple[int, int] = ..., blocks_per_sm: int = ...
+) -> Callable[[Callable[..., None]], Kernel]: ...
+def kernel(
+    function: Callable[..., None] | None = None,
+    /,
+    *,
+    warps: int = 4,
+    cluster: int | tuple[int, int] = 1,
+    blocks_per_sm: int = 1,
+) -> Kernel | Callable[[Callable[..., None]], Kernel]:
+    """Makes a function a kernel. These settings are defaults, which a call may override.
+
+    `warps` compute in each block; streams may add a loader's. `cluster` is a number of blocks, or `(x, y)`.
+    `blocks_per_sm` keeps registers and default stages low enough for that many blocks to share an SM.
+    """
+    defaults = launch_shape(warps, cluster, blocks_per_sm)._asdict()
+    return (lambda function: Kernel(function, defaults)) if function is None else Kernel(function, defaults)

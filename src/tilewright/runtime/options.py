@@ -1,0 +1,52 @@
+"""The keyword arguments of a call that say how a kernel is launched, as opposed to its own."""
+
+from __future__ import annotations
+
+from operator import index
+from typing import Any, NamedTuple
+
+from tilewright.errors import InvalidTypeError, InvalidValueError
+from tilewright.ir.grid import Grid
+
+LAUNCH_KEYWORDS = ("grid", "warps", "cluster", "blocks_per_sm")
+_MOST_BLOCKS = (2**31 - 1, 65535, 65535)
+_LARGEST_CLUSTER = 8
+
+
+class Shape(NamedTuple):
+    """What a program is traced for."""
+
+    warps: int
+    cluster: tuple[int, int]
+    blocks_per_sm: int
+
+
+def _whole_numbers(given: Any, what: str, most: int) -> tuple[int, ...]:
+    try:
+        numbers = tuple(map(index, given if isinstance(given, tuple | list) else (given,)))
+    except TypeError:
+        raise InvalidTypeError(f"{what} takes whole numbers, not {given!r}.") from None
+    if not 1 <= len(numbers) <= most:
+        raise InvalidValueError(f"{what} takes one number{f', or up to {most}' if most > 1 else ''}; got {given!r}.")
+    return numbers + (1,) * (most - len(numbers))
+
+
+def launch_shape(warps: object, cluster: object, blocks_per_sm: object) -> Shape:
+    (count,), (blocks,) = _whole_numbers(warps, "warps", 1), _whole_numbers(blocks_per_sm, "blocks_per_sm", 1)
+    x, y = _whole_numbers(cluster, "cluster", 2)
+    if not 1 <= count <= 32:
+        raise InvalidValueError(f"A block has 1 to 32 warps, not {count}.")
+    if not 1 <= blocks <= 32:
+        raise InvalidValueError(f"blocks_per_sm is 1 to 32, not {blocks}.")
+    if min(x, y) < 1 or x * y > _LARGEST_CLUSTER:
+        raise InvalidValueError(f"A cluster has 1 to {_LARGEST_CLUSTER} blocks, not {cluster!r}.")
+    return Shape(count, (x, y), blocks)
+
+
+def checked_grid(grid: object, cluster: tuple[int, int]) -> Grid:
+    x, y, z = _whole_numbers(grid, "grid", 3)
+    if any(not 0 <= blocks <= most for blocks, most in zip((x, y, z), _MOST_BLOCKS, strict=True)):
+        raise InvalidValueError(f"A grid's sides are 0 to {_MOST_BLOCKS}; got {grid!r}.", "tw.tasks has no such limit.")
+    if x % cluster[0] or y % cluster[1]:
+        raise InvalidValueError(f"A grid of {grid!r} blocks does not divide into clusters of {cluster}.")
+    return x, y, z

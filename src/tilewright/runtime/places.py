@@ -1,0 +1,78 @@
+"""Where kernels run: on the GPU that holds their tensors, or in the simulator."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+from tilewright.cuda import driver
+from tilewright.errors import InvalidValueError
+from tilewright.simulator.run import Run
+from tilewright.targets import Target, TargetName, as_target, nearest_target
+
+Choice = Run | Target | None
+chosen: ContextVar[Choice] = ContextVar("place", default=None)
+
+
+@contextmanager
+def choosing(choice: Choice) -> Iterator[None]:
+    token = chosen.set(choice)
+    try:
+        yield
+    finally:
+        chosen.reset(token)
+
+
+def target(name: TargetName) -> AbstractContextManager[None]:
+    """Inside it, kernels use that target's program, compiled for the GPU at hand."""
+    return choosing(as_target(name))
+
+
+@contextmanager
+def simulate(
+    target: TargetName = "sm_90", *, exact: bool = False, sms: int = 4, spin_limit: int = 100_000
+) -> Iterator[Run]:
+    """Inside it, kernels run on the CPU, on NumPy arrays or CPU torch tensors.
+
+    `exact` rounds in the tensor cores as the hardware does, and is slower. `sms` is how many SMs the simulated
+    GPU has. After `spin_limit` loop iterations that change no memory, a kernel counts as deadlocked.
+    """
+    if sms < 1 or spin_limit < 1:
+        raise InvalidValueError(f"sms and spin_limit must be at least 1, not {sms} and {spin_limit}.")
+    run = Run(as_target(target), exact, sms, spin_limit)
+    with choosing(run):
+        yield run
+
+
+@dataclass(frozen=True)
+class Place:
+    target: Target
+    machine: driver.Device | Run
+
+    @property
+    def sms(self) -> int:
+        return self.machine.sms
+
+
+def place_for(devices: dict[str, int | None]) -> Place:
+    """`devices` has, for each named tensor, its GPU's index or None."""
+    choice = chosen.get()
+    where = {name: "the CPU" if index is None else f"GPU {index}" for name, index in devices.items()}
+    if len(set(where.values())) > 1:
+        raise InvalidValueError(
+            "Tensors must be on one device, but " + ", ".join(f"`{n}` is on {w}" for n, w in where.items()) + "."
+        )
+    index = next(iter(devices.values()), None if isinstance(choice, Run) else 0)
+    if isinstance(choice, Run):
+        if index is not None:
+            raise InvalidValueError(f"tw.simulate takes arrays on the CPU, and these are on GPU {index}.")
+        return Place(choice.target, choice)
+    if index is None:
+        raise InvalidValueError(
+            "These arrays are on the CPU.",
+            'Move them to a GPU, or run in the simulator: `with tw.simulate("sm_90"):`.',
+        )
+    device = driver.device(index)
+    return Place(choice or nearest_target(device.capability), device)

@@ -1,0 +1,1 @@
+"""Runs a program in NumPy, lane by lane, and checks it."""

@@ -1,0 +1,61 @@
+"""The state of simulated barriers."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tilewright.errors import SimulationError
+from tilewright.isa.barriers import BLOCK_BARRIERS
+from tilewright.isa.machine import Array
+from tilewright.isa.mbarrier import MBARRIER_LIMIT
+from tilewright.layouts.thread import WARP
+
+_NOWHERE = -1
+
+
+class HardwareBarriers:
+    """A block's numbered barriers."""
+
+    def __init__(self, threads: int) -> None:
+        self.waiting_at = np.full(threads, _NOWHERE)
+        self._expected: dict[int, int] = {}
+
+    def arrive(self, threads: Array, numbers: Array, expected: int) -> None:
+        for start in range(0, len(threads), WARP):
+            number = int(numbers[start])
+            if not 0 <= number < BLOCK_BARRIERS:
+                raise SimulationError(f"There is no barrier {number}; a block has {BLOCK_BARRIERS}.")
+            if self._expected.setdefault(number, expected) != expected:
+                raise SimulationError(f"Barrier {number} awaits both {expected} and {self._expected[number]} threads.")
+            self.waiting_at[threads[start : start + WARP]] = number
+            arrived = self.waiting_at == number
+            if np.count_nonzero(arrived) == expected:
+                self.waiting_at[arrived] = _NOWHERE
+                del self._expected[number]
+
+    def held(self, threads: Array) -> Array:
+        return np.asarray(self.waiting_at[threads] != _NOWHERE)
+
+
+@dataclass
+class MBarrier:
+    arrivals: int
+    phase: int = 0
+    arrived: int = 0
+    bytes_awaited: int = 0
+
+    def update(self, arrivals: int, expected_bytes: int) -> None:
+        self.bytes_awaited += expected_bytes
+        self.arrived += arrivals
+        if self.arrived > self.arrivals:
+            raise SimulationError(f"A barrier that expects {self.arrivals} arrivals got one more in the same phase.")
+        if abs(self.bytes_awaited) > MBARRIER_LIMIT:
+            raise SimulationError(f"A barrier cannot await {self.bytes_awaited:,} bytes.")
+        if self.arrived == self.arrivals and not self.bytes_awaited:
+            self.phase, self.arrived = self.phase + 1, 0
+
+    def __str__(self) -> str:
+        awaited = f" and {self.bytes_awaited:,} bytes to come" if self.bytes_awaited else ""
+        return f"phase {self.phase} has {self.arrived} of {self.arrivals} arrivals{awaited}"

@@ -1,0 +1,86 @@
+"""Simulated global and shared memory: bytes, with bounds and alignment checked on every access."""
+
+from __future__ import annotations
+
+import ctypes
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilewright.errors import OutOfBoundsError, SimulationError
+from tilewright.isa.machine import Array
+from tilewright.isa.resources import TensorArgument
+from tilewright.layouts.memory import CHUNK
+
+# A global address says which argument it points into above this bit, so a stray one cannot land in another.
+_ARGUMENT_SHIFT = 48
+_POISON = 0xFF  # NaN in every float type
+
+
+def poisoned(shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> Array:
+    """Memory that nobody has written: reading it by mistake spoils the result."""
+    return np.full((*shape[:-1], shape[-1] * dtype.itemsize), 1 if dtype == np.bool_ else _POISON, np.uint8).view(dtype)
+
+
+class Region:
+    """The addresses from `low` up to `high`, with `data[0]` at `base`, a multiple of 16."""
+
+    def __init__(self, name: str, data: NDArray[np.uint8], base: int, low: int, high: int) -> None:
+        self.name, self._base, self._low, self._high = name, base, low, high
+        self._cells = {size: data.view(f"V{size}") for size in (1, 2, 4, 8, CHUNK)}
+
+    def _cell_indices(self, addresses: Array, size: int) -> Array:
+        outside = (addresses < self._low) | (addresses > self._high - size)
+        if outside.any():
+            raise OutOfBoundsError(
+                f"An access of {size} bytes at byte {int(addresses[outside][0]) - self._low:,} is outside "
+                f"{self.name}, which has {self._high - self._low:,} bytes."
+            )
+        if (addresses & (size - 1)).any():
+            raise SimulationError(f"An access of {size} bytes to {self.name} is not aligned to its size.")
+        return np.asarray((addresses - self._base) // size)
+
+    def read(self, addresses: Array, size: int) -> NDArray[np.uint8]:
+        return self._cells[size][self._cell_indices(addresses, size)].view(np.uint8).reshape(-1, size)
+
+    def write(self, addresses: Array, data: NDArray[np.uint8]) -> bool:
+        """Says whether anything changed."""
+        size = data.shape[-1]
+        cells, indices = self._cells[size], self._cell_indices(addresses, size)
+        before = cells[indices].tobytes()
+        cells[indices] = np.ascontiguousarray(data).view(cells.dtype)[:, 0]
+        return before != data.tobytes()
+
+
+def shared_region(size: int, base: int) -> Region:
+    data = poisoned((-(-size // CHUNK) * CHUNK,), np.dtype(np.uint8))
+    return Region("the block's shared memory", data, base, base, base + size)
+
+
+class GlobalMemory:
+    """The caller's own arrays, in place, so arguments that overlap do so here too."""
+
+    def __init__(self) -> None:
+        self._regions: dict[int, Region] = {}
+
+    def map(self, name: str, tensor: TensorArgument) -> int:
+        """Makes a host array addressable, and gives the address of its first element."""
+        low, high = tensor.span
+        start = low - low % CHUNK
+        length = -(-(high - start) // CHUNK) * CHUNK
+        data = np.frombuffer(memoryview((ctypes.c_uint8 * length).from_address(start)), np.uint8)
+        number = len(self._regions) + 1
+        base = (number << _ARGUMENT_SHIFT) + (1 << _ARGUMENT_SHIFT - 1)
+        self._regions[number] = Region(f"`{name}`", data, base, base + low - start, base + high - start)
+        return base + tensor.address - start
+
+    def regions(self, addresses: Array) -> list[tuple[Region, Array | slice]]:
+        return split_by_region(self._regions, addresses >> _ARGUMENT_SHIFT, "any tensor that was passed")
+
+
+def split_by_region(regions: dict[int, Region], numbers: Array, what: str) -> list[tuple[Region, Array | slice]]:
+    """Each region that some of the addresses lie in, with which those are."""
+    found = [int(numbers[0])] if (numbers == numbers[0]).all() else np.unique(numbers).tolist()
+    if not regions.keys() >= set(found):
+        raise OutOfBoundsError(f"An address lies outside {what}.")
+    return [(regions[number], numbers == number if len(found) > 1 else slice(None)) for number in found]

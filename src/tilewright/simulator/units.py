@@ -1,0 +1,56 @@
+"""Asynchronous units. Each operation finishes as late as the program lets it, so a missing wait shows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from tilewright.isa.machine import Array
+from tilewright.simulator.code import Step
+
+
+@dataclass
+class Operation:
+    """An instruction that has been issued and has not finished: an actor of its own."""
+
+    step: Step
+    threads: Array
+    inputs: list[Array]
+    groups: Array  # which of its thread's groups each row belongs to
+
+    def rows(self, chosen: Array) -> Operation:
+        if chosen.all():
+            return self
+        return Operation(
+            self.step, self.threads[chosen], [values[chosen] for values in self.inputs], self.groups[chosen]
+        )
+
+
+class Queue:
+    """One unit's operations in one block, oldest first."""
+
+    def __init__(self, threads: int) -> None:
+        self.operations: list[Operation] = []
+        self._committed = np.zeros(threads, np.int64)
+
+    def issue(self, step: Step, threads: Array, inputs: list[Array]) -> None:
+        self.operations.append(
+            Operation(step, threads, [np.array(values) for values in inputs], self._committed[threads])
+        )
+
+    def commit(self, threads: Array) -> None:
+        self._committed[threads] += 1
+
+    def retire(self, threads: Array, pending: int) -> Iterator[Operation]:
+        """Takes out what these threads have committed, but for their newest `pending` groups."""
+        limit = np.zeros_like(self._committed)
+        limit[threads] = self._committed[threads] - pending
+        waiting, self.operations = self.operations, []
+        for operation in waiting:
+            due = operation.groups < limit[operation.threads]
+            if not due.all():
+                self.operations.append(operation.rows(~due))
+            if due.any():
+                yield operation.rows(due)

@@ -1,0 +1,110 @@
+"""The GPU generations that a program can be built for, and what each one has."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from enum import Flag, auto
+
+from tilewright.errors import InvalidValueError, UnsupportedError
+
+
+class Feature(Flag):
+    """A group of instructions that targets have or lack together."""
+
+    NONE = 0
+    MMA_VOLTA = auto()
+    MMA_TURING = auto()
+    MMA_AMPERE = auto()
+    MMA_FP8 = auto()
+    MMA_WIDE_F64 = auto()
+    LDMATRIX = auto()
+    STMATRIX = auto()
+    CP_ASYNC = auto()
+    MBARRIER = auto()
+    BF16 = auto()
+    FP8 = auto()
+    TMA = auto()
+    CLUSTERS = auto()
+    MULTICAST = auto()
+    SETMAXNREG = auto()
+    WGMMA = auto()
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    capability: int
+    family: str
+    shared_bytes: int  # the most that one block can have
+    features: Feature
+
+    @property
+    def name(self) -> str:
+        return f"sm_{self.capability}"
+
+    def has(self, feature: Feature) -> bool:
+        return feature in self.features
+
+    def require(self, feature: Feature, what: str) -> None:
+        if not self.has(feature):
+            having = [target.name for target in TARGETS.values() if target.has(feature)]
+            which = "only" if len(having) == 1 else "first"
+            raise UnsupportedError(f"{self} does not have {what}; the {which} target that does is {having[0]}.")
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+_VOLTA = Feature.MMA_VOLTA
+_TURING = _VOLTA | Feature.MMA_TURING | Feature.LDMATRIX
+_AMPERE = _TURING | Feature.MMA_AMPERE | Feature.CP_ASYNC | Feature.MBARRIER | Feature.BF16
+_ADA = _AMPERE | Feature.MMA_FP8 | Feature.FP8
+_WITH_TMA = _ADA | Feature.MMA_WIDE_F64 | Feature.STMATRIX | Feature.TMA | Feature.CLUSTERS | Feature.SETMAXNREG
+
+TARGETS = {
+    target.capability: target
+    for target in (
+        Target(60, "Pascal", 48 * 1024, Feature.NONE),
+        Target(61, "Pascal", 48 * 1024, Feature.NONE),
+        Target(70, "Volta", 96 * 1024, _VOLTA),
+        Target(75, "Turing", 64 * 1024, _TURING),
+        Target(80, "Ampere", 163 * 1024, _AMPERE),
+        Target(86, "Ampere", 99 * 1024, _AMPERE),
+        Target(89, "Ada", 99 * 1024, _ADA),
+        Target(90, "Hopper", 227 * 1024, _WITH_TMA | Feature.MULTICAST | Feature.WGMMA),
+        Target(100, "Blackwell", 227 * 1024, _WITH_TMA | Feature.MULTICAST),
+        Target(103, "Blackwell", 227 * 1024, _WITH_TMA | Feature.MULTICAST),
+        Target(120, "Blackwell", 99 * 1024, _WITH_TMA),
+    )
+}
+
+TargetName = Target | str | int | float
+
+
+def as_target(name: TargetName) -> Target:
+    """Takes "sm_90", "sm_90a", "SM90", 90 or 9.0."""
+    if isinstance(name, Target):
+        return name
+    match = re.fullmatch(r"(?:sm_?)?(\d+)\.?(\d)a?", str(name).strip().lower())
+    capability = int(match[1] + match[2]) if match else 0
+    if capability not in TARGETS:
+        known = ", ".join(target.name for target in TARGETS.values())
+        raise InvalidValueError(f"{name!r} is not a target.", f"The targets are {known}.")
+    return TARGETS[capability]
+
+
+def nearest_target(capability: int) -> Target:
+    """The newest target whose programs a GPU of this compute capability can run."""
+    if capability < min(TARGETS):
+        raise UnsupportedError(f"This GPU is sm_{capability}; Tilewright needs sm_60 (Pascal) or newer.")
+    if capability in TARGETS:
+        return TARGETS[capability]
+    if capability > 90:
+        # Hopper and data-centre Blackwell have instructions that are theirs alone; sm_120 uses none of them.
+        return TARGETS[120]
+    return TARGETS[max(known for known in TARGETS if known < capability)]
+
+
+def architecture(capability: int) -> str:
+    """The compiler's name for a chip, with that chip's own instructions enabled."""
+    return f"sm_{capability}{'a' if capability >= 90 else ''}"

@@ -1,0 +1,28 @@
+import os
+import tempfile
+
+import pytest
+from hypothesis import settings
+from machines import has_gpu
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--everything", action="store_true", help="build and run every configuration, not a sample")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache():
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["TILEWRIGHT_CACHE_DIR"] = folder
+        yield
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not has_gpu():
+            item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+        if item.get_closest_marker("exhaustive") and not config.getoption("--everything"):
+            item.add_marker(pytest.mark.skip(reason="run by make test-all"))

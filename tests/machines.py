@@ -1,0 +1,88 @@
+"""Runs one test on NumPy arrays in the simulator, and on copies of them on the GPU."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+import pytest
+
+import tilewright as tw
+from tilewright.cuda import driver
+from tilewright.dtypes import as_dtype
+from tilewright.targets import as_target, nearest_target
+
+
+@cache
+def has_gpu():
+    try:
+        return driver.device_count() > 0
+    except tw.Error:
+        return False
+
+
+def _owner(array):
+    while isinstance(getattr(array, "base", None), np.ndarray) or hasattr(getattr(array, "base", None), "base"):
+        array = array.base
+    return array
+
+
+def _bytes_of(array):
+    return array.ravel(order="K").view(np.uint8)
+
+
+@dataclass(frozen=True)
+class Machine:
+    target: str
+    is_gpu: bool
+
+    def __call__(self, function, *args, **kwargs):
+        """Calls a kernel or an op. Arrays keep their strides and offsets, and writes to them come back."""
+        if not self.is_gpu:
+            with tw.simulate(self.target):
+                return function(*args, **kwargs)
+        import torch
+
+        device = driver.device(0)
+        if not nearest_target(device.capability).has(as_target(self.target).features):
+            pytest.skip(f"{device.name} lacks instructions of {self.target}")
+        storages = {}
+
+        def upload(array):
+            if not isinstance(array, np.ndarray):
+                return array
+            owner, dtype = _owner(array), getattr(torch, as_dtype(array.dtype).name)
+            if not array.size:
+                return torch.empty(array.shape, dtype=dtype, device="cuda")
+            if id(owner) not in storages:
+                storages[id(owner)] = owner, torch.from_numpy(_bytes_of(owner).copy()).cuda()
+            strides = [stride // array.itemsize for stride in array.strides]
+            offset = (array.ctypes.data - owner.ctypes.data) // array.itemsize
+            return storages[id(owner)][1].view(dtype).as_strided(array.shape, strides, offset)
+
+        with tw.target(self.target):
+            result = function(*map(upload, args), **{name: upload(value) for name, value in kwargs.items()})
+        for owner, storage in storages.values():
+            _bytes_of(owner)[:] = storage.cpu().numpy()
+        if result is None:
+            return None
+        dtype = as_dtype(result.dtype).numpy
+        return result.contiguous().view(-1).view(torch.uint8).cpu().numpy().view(dtype).reshape(result.shape)
+
+
+def on(*targets):
+    """Gives a test `machine`, once for each target in the simulator and once for each on the GPU."""
+    machines = [pytest.param(Machine(target, False), id=f"simulated-{target}") for target in targets]
+    machines += [pytest.param(Machine(target, True), id=f"gpu-{target}", marks=pytest.mark.gpu) for target in targets]
+    return pytest.mark.parametrize("machine", machines)
+
+
+def random(shape, dtype=np.float32, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape).astype(dtype)
+
+
+def poisoned(shape, dtype=np.float32):
+    return np.full(shape, np.nan, dtype)
+
+
+def relative_error(result, exact):
+    return np.linalg.norm(np.asarray(result, np.float64) - exact) / np.linalg.norm(exact)

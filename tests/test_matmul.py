@@ -1,0 +1,253 @@
+import warnings
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from machines import Machine, on, poisoned, random, relative_error
+
+import tilewright as tw
+from tilewright import ops
+from tilewright.kernels.gemm import gemm
+from tilewright.ops.gemm_configs import configs_for
+from tilewright.targets import TARGETS, as_target
+
+BF16 = ml_dtypes.bfloat16
+EVERY_TARGET = [target.name for target in TARGETS.values()]
+LOWERINGS = ["sm_90", "sm_80", "sm_75"]
+TRANSPOSES = ["nn", "nt", "tn", "tt"]
+
+
+def operands(m, n, k, transposes="nn", dtype=np.float16):
+    a = random((m, k), dtype, 1) if transposes[0] == "n" else random((k, m), dtype, 1).T
+    b = random((k, n), dtype, 2) if transposes[1] == "n" else random((n, k), dtype, 2).T
+    return a, b
+
+
+def assert_product(result, a, b):
+    exact = a.astype(np.float64) @ b.astype(np.float64)
+    assert result.shape == exact.shape
+    # Every element is the exact product, rounded once, but for float32's error in the sum.
+    last_place = float(ml_dtypes.finfo(result.dtype).eps)
+    np.testing.assert_allclose(result.astype(np.float64), exact, rtol=last_place, atol=2e-6 * a.shape[-1] + 1e-6)
+
+
+@on(*EVERY_TARGET)
+@pytest.mark.parametrize("transposes", TRANSPOSES)
+def test_ragged_sizes(machine, transposes):
+    a, b = operands(136, 72, 104, transposes)
+    assert_product(machine(ops.matmul, a, b), a, b)
+
+
+@on(*(target for target in EVERY_TARGET if target not in ("sm_61", "sm_89", "sm_103")))
+@pytest.mark.parametrize(("transposes", "extra"), [("nt", 0), ("tn", 0), ("nn", 3)])
+def test_every_configuration(machine, transposes, extra):
+    for config in configs_for(as_target(machine.target)):
+        a, b = operands(2 * config.m + 8 + extra, config.n + 16 + extra, 2 * config.k + 8 + extra, transposes)
+        c = poisoned((len(a), b.shape[1]), np.float16)
+        machine(gemm, a, b, c, **config.keywords())
+        assert_product(c, a, b)
+
+
+INSTRUCTIONS = {
+    "sm_60": ["fma.f32"],
+    "sm_61": ["fma.f32"],
+    "sm_70": ["mma.sync.aligned.m8n8k4."],
+    "sm_75": ["mma.sync.aligned.m16n8k8.", "ldmatrix"],
+    "sm_80": ["mma.sync.aligned.m16n8k16.", "ldmatrix", "cp.async.cg"],
+    "sm_86": ["mma.sync.aligned.m16n8k16.", "ldmatrix", "cp.async.cg"],
+    "sm_89": ["mma.sync.aligned.m16n8k16.", "ldmatrix", "cp.async.cg"],
+    "sm_90": ["wgmma.mma_async", "multicast::cluster", "stmatrix", "global.shared::cta.bulk_group", "setmaxnreg"],
+    "sm_120": ["mma.sync.aligned.m16n8k16.", "ldmatrix", "cp.async.bulk.tensor.2d.shared::cta.global"],
+}
+PRODUCTS_IN_ONE = {"sm_60": 32, "sm_61": 32, "sm_70": 4 * 8 * 8 * 4, "sm_75": 16 * 8 * 8, "sm_90": 16 * 256 * 16}
+
+
+@pytest.mark.parametrize("target", INSTRUCTIONS)
+@pytest.mark.parametrize("transposes", TRANSPOSES)
+def test_instructions_all_do_useful_work_without_bank_conflicts(target, transposes):
+    a, b = operands(256, 256, 64, transposes)
+    with tw.simulate(target, sms=2) as run:
+        assert_product(ops.matmul(a, b), a, b)
+    counts = [sum(n for opcode, n in run.instructions.items() if part in opcode) for part in INSTRUCTIONS[target]]
+    assert all(counts)
+    assert counts[0] * PRODUCTS_IN_ONE.get(target, 16 * 8 * 16) == 256 * 256 * 64
+    assert run.bank_conflicts == 0
+
+
+@on("sm_90", "sm_80")
+def test_bfloat16_over_several_waves(machine):
+    a, b = operands(640, 520, 328, "nt", BF16)
+    assert_product(machine(ops.matmul, a, b), a, b)
+
+
+@on("sm_60", "sm_70", "sm_75")
+def test_bfloat16_before_ampere_is_right_and_warns_once(machine):
+    a, b = operands(40, 24, 48, "nt", BF16)
+    a[0, 0] = 2.0**100  # far outside float16
+    fresh = tw.kernel(gemm.__wrapped__)
+    c = poisoned((40, 24), BF16)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            machine(fresh, a, b, c, **configs_for(as_target(machine.target))[-1].keywords())
+    assert_product(c, a, b)
+    assert len(caught) == 1
+    assert "no bfloat16" in str(caught[0].message)
+    assert "float16, which" in str(caught[0].message)
+
+
+@on(*LOWERINGS)
+@pytest.mark.parametrize("shape", [(1, 1, 1), (1, 64, 64), (64, 1, 64), (7, 64, 511), (67, 35, 41)])
+def test_rows_that_are_not_a_multiple_of_16_bytes(machine, shape):
+    for transposes in ("nn", "tt"):
+        a, b = operands(*shape, transposes)
+        assert_product(machine(ops.matmul, a, b), a, b)
+
+
+@on(*LOWERINGS)
+def test_misaligned_and_strided_views_after_an_aligned_call(machine):
+    storage, b = random(64 * 200, np.float16), random((64, 64), np.float16, 1)
+    views = [storage[start : start + 4096].reshape(64, 64) for start in range(4)]
+    views += [storage[: 64 * 65].reshape(64, 65)[:, :64], storage[: 64 * 128].reshape(64, 128)[:, ::2]]
+    views += [np.broadcast_to(storage[:64], (64, 64))]
+    for a in views:
+        assert_product(machine(ops.matmul, a, b), a, b)
+        assert_product(machine(ops.matmul, b, a), b, a)
+
+
+@on(*LOWERINGS)
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_aligned_views_of_odd_size_touch_nothing_around_them(machine, order):
+    def inside_nans(rows, columns):
+        whole = np.full((96, 96), np.nan, np.float16, order=order)
+        return whole, whole[8 : 8 + rows, 8 : 8 + columns]
+
+    (_, a), (_, b), (around, c) = inside_nans(67, 43), inside_nans(43, 35), inside_nans(67, 35)
+    a[:], b[:] = operands(67, 35, 43)
+    machine(ops.matmul, a, b, out=c)
+    assert_product(c, a, b)
+    assert np.isnan(around).sum() == around.size - c.size
+
+
+def test_negative_strides():
+    a, b = operands(40, 48, 56)
+    assert_product(Machine("sm_90", False)(ops.matmul, a[::-1], b[:, ::-1]), a[::-1], b[:, ::-1])
+
+
+@on("sm_90", "sm_80")
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [
+        ((3, 40, 24), (3, 24, 16)),
+        ((3, 40, 24), (24, 16)),
+        ((40, 24), (3, 24, 16)),
+        ((2, 1, 8, 24), (1, 3, 24, 16)),
+        ((2, 1, 2, 1, 8, 8), (2, 1, 2, 8, 8)),
+        ((24,), (2, 24, 16)),
+        ((2, 16, 24), (24,)),
+        ((24,), (24,)),
+    ],
+)
+def test_batches_and_vectors(machine, left, right):
+    a, b = random(left, np.float16, 1), random(right, np.float16, 2)
+    assert_product(machine(ops.matmul, a, b), a, b)
+
+
+@on(*LOWERINGS)
+def test_zero_sizes(machine):
+    for m, n, k in [(0, 8, 8), (8, 0, 8), (8, 8, 0)]:
+        out = poisoned((m, n), np.float16)
+        machine(ops.matmul, *operands(m, n, k), out=out)
+        np.testing.assert_array_equal(out, np.zeros((m, n)))
+    assert machine(ops.matmul, random((0, 4, 8), np.float16), random((8, 4), np.float16)).shape == (0, 4, 4)
+
+
+@on(*LOWERINGS)
+def test_float32_result(machine):
+    a, b = operands(72, 88, 200)
+    result = machine(ops.matmul, a, b, out_dtype=np.float32)
+    assert result.dtype == np.float32
+    assert relative_error(result, a.astype(np.float64) @ b.astype(np.float64)) < 1e-6
+
+
+@on("sm_90")
+def test_output_may_be_an_operand(machine):
+    a, b = operands(200, 200, 200)
+    before = a.copy()
+    machine(ops.matmul, a, b, out=a)
+    assert_product(a, before, b)
+
+
+@given(st.sampled_from(LOWERINGS), st.sampled_from(TRANSPOSES), *[st.integers(1, 19)] * 3, st.sampled_from([1, 8, 8]))
+def test_random_shapes(target, transposes, m, n, k, unit):
+    a, b = operands(m * unit, n * unit, k * unit, transposes)
+    assert_product(Machine(target, False)(ops.matmul, a, b), a, b)
+
+
+def test_cpu_torch_tensors_give_torch_tensors():
+    a, b = torch.randn(40, 24).bfloat16(), torch.randn(16, 24).bfloat16().T
+    with tw.simulate("sm_80"):
+        result = ops.matmul(a, b)
+    torch.testing.assert_close(result, (a.double() @ b.double()).bfloat16())
+
+
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [((9, 8), (8, 5)), ((2, 3, 9, 8), (3, 8, 5)), ((1, 9, 8), (2, 8, 5)), ((8,), (2, 8, 5)), ((8,), (8,))],
+)
+def test_backward_runs_where_forward_ran(left, right):
+    torch.manual_seed(0)
+    a, b = (torch.randn(shape).half().requires_grad_() for shape in (left, right))
+    with tw.simulate("sm_80") as run:
+        result = ops.matmul(a, b)
+    forward = run.instructions.total()
+    weights = torch.randn(result.shape).half()
+    ours = torch.autograd.grad(result, (a, b), weights)
+    exact = torch.autograd.grad(a.double() @ b.double(), (a, b), weights.double())
+    torch.testing.assert_close(ours, exact)
+    assert run.instructions.total() > forward
+
+
+HALF = np.ones((4, 4), np.float16)
+
+
+@pytest.mark.parametrize(
+    ("call", "kind", "message"),
+    [
+        (lambda: ops.matmul(HALF, HALF[:3]), ValueError, "4 columns and `b` has 3 rows"),
+        (lambda: ops.matmul(np.stack([HALF] * 2), np.stack([HALF] * 3)), ValueError, "do not broadcast"),
+        (lambda: ops.matmul(HALF[0, 0, ...], HALF), ValueError, "at least one axis"),
+        (lambda: ops.matmul(HALF, HALF.astype(BF16)), TypeError, "float16 and bfloat16"),
+        (lambda: ops.matmul(HALF.astype(complex), HALF), TypeError, "complex128"),
+        (lambda: ops.matmul([[1.0]], HALF), TypeError, "`a` must be a torch tensor or a NumPy array, not list"),
+        (lambda: ops.matmul(torch.ones(4, 4).half(), HALF), TypeError, "not some of each"),
+        (lambda: ops.matmul(torch.ones(4, 4, device="meta").half(), HALF), ValueError, "`a` is on meta"),
+        (lambda: ops.matmul(torch.eye(4).half().to_sparse(), torch.eye(4).half()), TypeError, "sparse"),
+        (lambda: ops.matmul(HALF, HALF, out_dtype="int32"), TypeError, "not int32"),
+        (lambda: ops.matmul(HALF, HALF, out=HALF[:3].copy()), ValueError, r"`out` has shape \(3, 4\)"),
+        (lambda: ops.matmul(HALF, HALF, out=HALF.copy(), out_dtype="f32"), TypeError, "`out` is float16"),
+        (lambda: ops.matmul(HALF, HALF, out=np.broadcast_to(HALF[0], (4, 4))), ValueError, "broadcast view"),
+        (lambda: ops.matmul(np.broadcast_to(HALF[0], (2**31, 4)), HALF), ValueError, "elements at most"),
+    ],
+)
+def test_bad_arguments(call, kind, message):
+    with tw.simulate("sm_90"), pytest.raises(kind, match=message) as caught:
+        call()
+    assert isinstance(caught.value, tw.Error)
+
+
+def test_cpu_arrays_outside_the_simulator():
+    with pytest.raises(tw.Error, match=r"tw\.simulate"):
+        ops.matmul(HALF, HALF)
+
+
+def test_new_sizes_trace_nothing_new(monkeypatch):
+    monkeypatch.setattr(gemm, "_specialisations", {})
+    with tw.simulate("sm_90"):
+        for m in range(1, 60, 3):
+            a, b = operands(m, 16, 8)
+            assert_product(ops.matmul(a, b), a, b)
+    assert len(gemm._specialisations) == 1
