@@ -79,7 +79,7 @@ def _encode_map(parameter: Parameter, tensor: TensorArgument) -> Any:
     strides = [tensor.strides[axis] * size if tensor.shape[axis] > 1 else CHUNK for axis in layout.axes[1:]]
     return driver.call(
         "cuTensorMapEncodeTiled",
-        cu.CUtensorMapDataType[f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * size}"],
+        getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * size}"),
         len(layout.axes),
         tensor.address,
         [cu.cuuint64_t(tensor.shape[axis]) for axis in layout.axes],
@@ -87,7 +87,7 @@ def _encode_map(parameter: Parameter, tensor: TensorArgument) -> Any:
         [cu.cuuint32_t(side) for side in layout.box],
         [cu.cuuint32_t(1)] * len(layout.axes),
         cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        cu.CUtensorMapSwizzle[f"CU_TENSOR_MAP_SWIZZLE_{f'{layout.swizzle}B' if layout.swizzle else 'NONE'}"],
+        getattr(cu.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{f'{layout.swizzle}B' if layout.swizzle else 'NONE'}"),
         cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
         cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
@@ -145,7 +145,7 @@ class Launch:
         room = (ctypes.c_char * (2 * _MAP_BYTES))()
         aligned = -(-ctypes.addressof(room) // _MAP_BYTES) * _MAP_BYTES
         ctypes.memmove(aligned, self._template[index][0], _MAP_BYTES)
-        driver.call("cuTensorMapReplaceAddress", aligned, address)
+        driver.call("cuTensorMapReplaceAddress", driver.library().CUtensorMap(aligned), address)
         return aligned, room
 
     def __call__(self, addresses: tuple[int, ...], stream: int) -> None:

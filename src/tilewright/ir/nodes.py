@@ -111,6 +111,11 @@ class LoaderSection(Compound):
 
 
 @dataclass(eq=False)
+class Refill(Compound):
+    """Starts copies that nothing waits for soon, so it may be put off until some MMAs are under way."""
+
+
+@dataclass(eq=False)
 class Handover(Node):
     """All compute warps, and the loader if it needs to, read what one thread has left in `buffer`."""
 

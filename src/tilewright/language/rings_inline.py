@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from tilewright import dtypes
+from tilewright.ir.nodes import Refill
 from tilewright.isa.groups import Commit, WaitGroups
 from tilewright.isa.machine import Unit
 from tilewright.language.copies import chunk_layout, copy, start_copy
@@ -59,9 +60,10 @@ class AsyncCopyRing(Ring):
         trace.later(await_earlier_copy)
         sync_threads()
         # Past the last step it copies nothing, without a branch, so that ptxas can mix it with the MMAs.
-        coming = step + self._ahead_cell.get()
-        self._fill(minimum(coming, self.steps - 1), self._filling.get(), coming < self.steps)
-        trace.run(Commit(Unit.CP_ASYNC))
+        coming, slot = step + self._ahead_cell.get(), self._filling.get()
+        with trace.changed(body=trace.add(Refill()).body):
+            self._fill(minimum(coming, self.steps - 1), slot, coming < self.steps)
+            trace.run(Commit(Unit.CP_ASYNC))
         self.advance(self._filling)
         trace.later(await_this_copy)
         stage = self.stage(self._reading.get())
