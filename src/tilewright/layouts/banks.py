@@ -7,7 +7,8 @@ from numpy.typing import NDArray
 
 from tilewright.layouts.thread import WARP, Table
 
-_LINE = 128  # 32 banks of 4 bytes: what one pass can serve
+BANKS, BANK_BYTES = 32, 4
+_LINE = BANKS * BANK_BYTES  # what one pass can serve
 
 
 def extra_passes(addresses: Table, active: NDArray[np.bool_], access_bytes: int) -> int:
@@ -16,7 +17,7 @@ def extra_passes(addresses: Table, active: NDArray[np.bool_], access_bytes: int)
     A warp is served in parts that ask for 128 bytes each. Within a part, lanes that want the same
     word share a pass, and lanes that want different words of one bank do not.
     """
-    unit = max(access_bytes, 4)
+    unit = max(access_bytes, BANK_BYTES)
     lanes = min(WARP, _LINE // unit)
     words = np.sort(np.where(active, addresses // unit, -1).reshape(-1, lanes), axis=1)
     distinct = words >= 0

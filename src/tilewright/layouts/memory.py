@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.errors import InvalidValueError
+from tilewright.layouts.kinds import Layout
 from tilewright.layouts.thread import Table
 
 CHUNK = 16  # the bytes that a swizzle moves as one
@@ -29,7 +30,7 @@ def swizzled(address: Any, width: int) -> Any:
 
 
 @dataclass(frozen=True)
-class MemoryLayout:
+class MemoryLayout(Layout):
     """Shape and stride, then an XOR swizzle.
 
     Each axis is a list of `(size, stride)` pairs, the fastest first, with strides in elements.
@@ -39,6 +40,8 @@ class MemoryLayout:
     axes: tuple[Strides, ...]
     element_size: int
     swizzle: int = 0
+
+    _kind = "memory layout"
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "axes", tuple(tuple((n, s) for n, s in axis) for axis in self.axes))

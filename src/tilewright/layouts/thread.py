@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.errors import InvalidValueError
+from tilewright.layouts.kinds import Layout
 
 WARP = 32
 Table = NDArray[np.int64]
@@ -70,7 +71,7 @@ def positions(factors: Factors, rank: int) -> Table:
 
 
 @dataclass(frozen=True, eq=False)
-class ThreadLayout:
+class ThreadLayout(Layout):
     """Spreads a tile over the registers, lanes and warps of a group of threads.
 
     Each of the three indices is a list of factors `(size, axis, step)`, the fastest first.
@@ -80,6 +81,8 @@ class ThreadLayout:
     registers: Factors
     lanes: Factors
     warps: Factors = ()
+
+    _kind = "thread layout"
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "shape", tuple(self.shape))
