@@ -12,7 +12,7 @@ from tilewright.errors import InvalidValueError
 from tilewright.layouts.banks import BANK_BYTES, BANKS
 from tilewright.layouts.kinds import Layout, require
 from tilewright.layouts.memory import MemoryLayout
-from tilewright.layouts.thread import WARP, Factors, Table, ThreadLayout, positions
+from tilewright.layouts.thread import WARP, Factors, Table, ThreadLayout, element_numbers, positions
 
 MOST_TEXT_ELEMENTS = 2**20
 _VECTOR_COLUMNS = 32
@@ -32,8 +32,8 @@ class Grid:
     colour_key: str
 
 
-def tile_shape(layout: Layout) -> tuple[int, ...]:
-    return (layout if isinstance(layout, ThreadLayout) else require(MemoryLayout, layout, "This")).shape
+def _spelled(shape: tuple[int, ...]) -> str:
+    return f"the {'x'.join(map(str, shape))} tile" if len(shape) > 1 else f"the vector of {prod(shape)}"
 
 
 def grid_shape(shape: tuple[int, ...]) -> tuple[int, int]:
@@ -59,16 +59,15 @@ def _copies_note(noun: str, letter: str, distances: list[int]) -> str:
     names = [f"{letter}+{distance}" for distance in distances]
     if len(names) > 4 and distances == [distances[0] * n for n in range(1, len(names) + 1)]:
         names[2:-1] = ["..."]
-    return f" What {noun} {letter} holds, so do{'es' * (len(names) == 1)} {', '.join(names)}."
+    return f" The positions of {noun} {letter} are repeated in {', '.join(names)}."
 
 
 def _thread_grid(layout: ThreadLayout) -> Grid:
-    numbers = layout.owners() @ np.array([prod(layout.shape[axis + 1 :]) for axis in range(layout.rank)], np.int64)
-    threads, registers = np.divmod(np.unique(numbers, return_index=True)[1], layout.register_count)
+    threads, registers = np.divmod(np.unique(element_numbers(layout), return_index=True)[1], layout.register_count)
     cells: list[tuple[str, ...]] = [(f"T{t}", f"r{r}") for t, r in zip(threads, registers, strict=True)]
     one_warp = layout.warp_count == 1
     caption = (
-        f"{'Lane' if one_warp else 'Thread'} (T) and register (r) of each element of {layout.shape}."
+        f"{'Lane' if one_warp else 'Thread'} (T) and register (r) of each element of {_spelled(layout.shape)}."
         + ("" if one_warp else f" Thread t is lane t % {WARP} of warp t // {WARP}.")
         + _copies_note("lane" if one_warp else "thread", "t", _copy_distances(layout.threads, layout.rank))
         + _copies_note("register", "r", _copy_distances(layout.registers, layout.rank))
@@ -80,7 +79,7 @@ def _thread_grid(layout: ThreadLayout) -> Grid:
 def _memory_grid(layout: MemoryLayout) -> Grid:
     offsets = layout.offsets().ravel()
     swizzle = f", {layout.swizzle}-byte swizzle" if layout.swizzle else ""
-    caption = f"Byte offset of each element of {layout.shape}: {layout.element_size}-byte elements{swizzle}."
+    caption = f"Byte offset of each element of {_spelled(layout.shape)}: {layout.element_size}-byte elements{swizzle}."
     cells: list[tuple[str, ...]] = [(str(offset),) for offset in offsets]
     hues, shades = np.divmod(offsets // BANK_BYTES % BANKS, 4)
     key = "A colour for every four banks."
@@ -90,11 +89,11 @@ def _memory_grid(layout: MemoryLayout) -> Grid:
 def as_grid(layout: Layout) -> Grid:
     if isinstance(layout, ThreadLayout):
         return _thread_grid(layout)
-    return _memory_grid(require(MemoryLayout, layout, "This"))
+    return _memory_grid(require(MemoryLayout, layout, "What a grid shows"))
 
 
 def as_text(layout: Layout) -> str:
-    shape = tile_shape(layout)
+    shape = layout.shape
     if prod(shape) > MOST_TEXT_ELEMENTS:
         raise InvalidValueError(f"text shows at most {MOST_TEXT_ELEMENTS:,} elements; {shape} has {prod(shape):,}.")
     grid = as_grid(layout)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from typing import ClassVar, TypeVar
+from typing import TYPE_CHECKING, ClassVar, TypeVar
 
 from tilewright.errors import InvalidTypeError
 
@@ -17,6 +17,11 @@ class Layout:
     """The base of `ThreadLayout` and `MemoryLayout`."""
 
     _kind: ClassVar[str] = "thread layout or a memory layout"
+
+    if TYPE_CHECKING:
+
+        @property
+        def shape(self) -> tuple[int, ...]: ...
 
     # The modules that show layouts import both kinds, so these two import them late.
 

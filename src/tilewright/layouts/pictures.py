@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tilewright.errors import Error, InvalidTypeError, InvalidValueError
-from tilewright.layouts.grids import Grid, as_grid, grid_shape, tile_shape
+from tilewright.layouts.grids import Grid, as_grid, grid_shape
 from tilewright.layouts.kinds import Layout, require
 
 if TYPE_CHECKING:
@@ -154,7 +154,7 @@ def _check_panels(panels: Sequence[tuple[str, Layout]]) -> None:
         raise InvalidTypeError(f"panels is a list of (title, layout) pairs, not {panels!r}.")
     if not panels:
         raise InvalidValueError("A picture needs at least one panel.")
-    shapes = [tile_shape(require(Layout, layout, f"What panel {title!r} shows")) for title, layout in panels]
+    shapes = [require(Layout, layout, f"What panel {title!r} shows").shape for title, layout in panels]
     for shape in shapes:
         rows, columns = grid_shape(shape)
         if max(rows, columns) > MOST_SIDE:

@@ -6,13 +6,15 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import gcd, prod
+from operator import index
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tilewright.errors import InvalidValueError
-from tilewright.layouts.kinds import Layout
+from tilewright.errors import InvalidTypeError, InvalidValueError
+from tilewright.layouts.arguments import axis_number, whole_number, whole_numbers
+from tilewright.layouts.kinds import Layout, require
 
 WARP = 32
 Table = NDArray[np.int64]
@@ -37,6 +39,7 @@ def prime_factors(factors: Iterable[Sequence[int | None]]) -> Factors:
     """The same digits split into primes, so that two spellings of one layout line up."""
     primes = []
     for size, axis, step in (Factor(*factor) for factor in factors):  # type: ignore[arg-type]
+        size, step = index(size), index(step)
         if size < 1:
             raise InvalidValueError(f"A factor's size must be at least 1, not {size}.")
         prime = 2
@@ -85,9 +88,14 @@ class ThreadLayout(Layout):
     _kind = "thread layout"
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "shape", tuple(self.shape))
+        object.__setattr__(self, "shape", whole_numbers(self.shape, "A shape"))
         for name in ("registers", "lanes", "warps"):
-            object.__setattr__(self, name, prime_factors(getattr(self, name)))
+            try:
+                object.__setattr__(self, name, prime_factors(getattr(self, name)))
+            except TypeError:
+                raise InvalidTypeError(
+                    f"{name} must be a list of (size, axis, step) ints, not {getattr(self, name)!r}."
+                ) from None
         lanes = prod(factor.size for factor in self.lanes)
         if lanes != WARP:
             raise InvalidValueError(f"The lane factors multiply to {lanes}; a warp has {WARP} lanes.")
@@ -102,7 +110,12 @@ class ThreadLayout(Layout):
     @classmethod
     def spread(cls, shape: Sequence[int], warps: int = 1, *, along: int = -1, vector: int = 8) -> ThreadLayout:
         """The layout that coalesces: runs of up to `vector` elements a thread, then lanes, on axis `along`."""
-        along %= len(shape)
+        shape, warps, vector = (
+            whole_numbers(shape, "A shape"),
+            whole_number(warps, "warps"),
+            whole_number(vector, "vector"),
+        )
+        along = axis_number(along, len(shape))
         axes = [along, *(axis for axis in reversed(range(len(shape))) if axis != along)]
         covered = [1] * len(shape)
 
@@ -123,6 +136,7 @@ class ThreadLayout(Layout):
 
     @property
     def rank(self) -> int:
+        """How many axes the tile has."""
         return len(self.shape)
 
     @property
@@ -136,20 +150,35 @@ class ThreadLayout(Layout):
         return prod(factor.size for factor in self.registers)
 
     @property
+    def thread_count(self) -> int:
+        """How many threads share the tile."""
+        return WARP * self.warp_count
+
+    @property
     def warp_count(self) -> int:
+        """How many warps share the tile."""
         return prod(factor.size for factor in self.warps)
 
     @cached_property
     def register_positions(self) -> Table:
+        """`[register, axis]`: how far each register's element is from its thread's first."""
         return positions(self.registers, self.rank)
 
     @cached_property
     def thread_positions(self) -> Table:
+        """`[thread, axis]`: the position of each thread's first element."""
         return positions(self.threads, self.rank)
 
     def owners(self) -> Table:
         """`[thread, register, axis]`: the position of every element that each thread holds."""
         return self.thread_positions[:, None] + self.register_positions
+
+    def holders(self, position: Sequence[int]) -> list[tuple[int, int]]:
+        """Every `(thread, register)` that holds the element at `position`."""
+        place = whole_numbers(position, "A position", 0, self.rank)
+        if any(i >= side for i, side in zip(place, self.shape, strict=True)):
+            raise InvalidValueError(f"A tile of shape {self.shape} has no element at {place}.")
+        return [(thread, register) for thread, register in np.argwhere((self.owners() == place).all(axis=2)).tolist()]
 
     def remapped(self, shape: Sequence[int], move: Callable[[Factor], Factor]) -> ThreadLayout:
         """Applies `move` to every factor. Registers that lose their axis are dropped; threads hold copies."""
@@ -162,15 +191,18 @@ class ThreadLayout(Layout):
 
     def with_axes(self, axes: Sequence[int | None]) -> ThreadLayout:
         """Keeps the listed axes, in that order. `None` adds an axis of size 1."""
+        axes = [None if axis is None else axis_number(axis, self.rank) for axis in axes]
         shape = [1 if axis is None else self.shape[axis] for axis in axes]
         return self.remapped(shape, lambda f: f._replace(axis=axes.index(f.axis) if f.axis in axes else None))
 
     @property
     def T(self) -> ThreadLayout:
+        """The transposed tile, in the same registers."""
         return self.with_axes(range(self.rank)[::-1])
 
     def projected(self, shape: Sequence[int]) -> ThreadLayout:
         """The layout that a tile of `shape` needs if it is to broadcast against this one."""
+        shape = whole_numbers(shape, "A shape")
         skipped = self.rank - len(shape)
         if skipped < 0 or any(size not in (1, self.shape[skipped + i]) for i, size in enumerate(shape)):
             raise InvalidValueError(f"Shape {tuple(shape)} does not broadcast to {self.shape}.")
@@ -183,6 +215,7 @@ class ThreadLayout(Layout):
 
     def registers_for(self, other: ThreadLayout) -> list[int] | None:
         """Which of our registers make up `other`, broadcasting; None if data must move between threads."""
+        require(ThreadLayout, other, "What registers_for takes")
         if not np.array_equal(self.thread_positions, other.projected(self.shape).thread_positions):
             return None
         wanted = other.register_positions[:, other.rank - self.rank :]
@@ -207,3 +240,8 @@ class ThreadLayout(Layout):
             f"ThreadLayout({self.shape}, registers={spelled(self.registers)}, "
             f"lanes={spelled(self.lanes)}, warps={spelled(self.warps)})"
         )
+
+
+def element_numbers(layout: ThreadLayout) -> Table:
+    """`[thread, register]`: the row-major number of each element held."""
+    return layout.owners() @ np.array([prod(layout.shape[axis + 1 :]) for axis in range(layout.rank)], np.int64)
