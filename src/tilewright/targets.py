@@ -18,6 +18,7 @@ class Feature(Flag):
     MMA_AMPERE = auto()
     MMA_FP8 = auto()
     MMA_WIDE_F64 = auto()
+    MMA_F8F6F4 = auto()
     LDMATRIX = auto()
     STMATRIX = auto()
     CP_ASYNC = auto()
@@ -74,7 +75,7 @@ TARGETS = {
         Target(90, "Hopper", 227 * 1024, _WITH_TMA | Feature.MULTICAST | Feature.WGMMA),
         Target(100, "Blackwell", 227 * 1024, _WITH_TMA | Feature.MULTICAST),
         Target(103, "Blackwell", 227 * 1024, _WITH_TMA | Feature.MULTICAST),
-        Target(120, "Blackwell", 99 * 1024, _WITH_TMA),
+        Target(120, "Blackwell", 99 * 1024, _WITH_TMA | Feature.MMA_F8F6F4),
     )
 }
 

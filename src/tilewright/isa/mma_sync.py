@@ -53,6 +53,8 @@ class MmaSync(Instruction):
     a_order: Order = "row"
     b_order: Order = "col"
     saturate: bool = False
+    f8f6f4: bool = False  # sm_120's spelling, which narrower floats share
+    always_exact: bool = False  # simulated bit for bit, whatever the run's setting
 
     @property
     def is_volta(self) -> bool:
@@ -65,7 +67,7 @@ class MmaSync(Instruction):
         if (self.m, self.k, self.a) == (16, 8, dtypes.float16) or (self.m == 8 and self.a.is_integer):
             return Feature.MMA_TURING
         if self.a.is_float and self.a.size == 1:
-            return Feature.MMA_FP8
+            return Feature.MMA_F8F6F4 if self.f8f6f4 else Feature.MMA_FP8
         return Feature.MMA_WIDE_F64 if self.a is dtypes.float64 and self.m == 16 else Feature.MMA_AMPERE
 
     @property
@@ -75,8 +77,8 @@ class MmaSync(Instruction):
     @property
     def opcode(self) -> str:
         types = ".".join([self.d.short, operand_name(self.a), operand_name(self.b), self.c.short])
-        saturate = ".satfinite" if self.saturate else ""
-        return f"mma.sync.aligned.m{self.m}n{self.n}k{self.k}.{self.a_order}.{self.b_order}{saturate}.{types}"
+        modifier = ".satfinite" if self.saturate else ".kind::f8f6f4" if self.f8f6f4 else ""
+        return f"mma.sync.aligned.m{self.m}n{self.n}k{self.k}.{self.a_order}.{self.b_order}{modifier}.{types}"
 
     def products(self) -> Table:
         """Which product each lane works on. Only Volta's instruction does more than one."""
@@ -104,7 +106,9 @@ class MmaSync(Instruction):
             return gathered.reshape(*gathered.shape[:2], -1, *layout.shape)
 
         a, b, c = matrices(inputs[0], "a"), matrices(inputs[1], "b"), matrices(inputs[2], "c")
-        d = multiply_accumulate(machine, a, b, c, self.d, warpgroup=False, saturate=self.saturate)
+        d = multiply_accumulate(
+            machine, a, b, c, self.d, warpgroup=False, saturate=self.saturate, exact=self.always_exact
+        )
         held = d.reshape(*d.shape[:2], -1).take(np.argsort(_element_order(self, "d")), axis=2)
         by_thread = held.reshape(*held.shape[:2], WARP, -1).swapaxes(1, 2).reshape(warps * WARP, -1)
         return reinterpret(by_thread, accumulator_register(self.d).numpy)
@@ -156,3 +160,5 @@ def _forms() -> Iterator[MmaSync]:
         yield MmaSync(m, 8, k, a, b, s32, s32, saturate=saturate)
     for k, a, b, total in product((16, 32), fp8, fp8, (f32, f16)):
         yield MmaSync(16, 8, k, a, b, total, total)
+    for a, b, total in product(fp8, fp8, (f32, f16)):
+        yield MmaSync(16, 8, 32, a, b, total, total, f8f6f4=True)

@@ -2,7 +2,8 @@
 
 PTX leaves the rounding open. The exact model is the one that Khattak and Mikaitis measured ("Accurate
 Models of NVIDIA Tensor Cores"): products are exact, and are added to the accumulator a block at a time,
-with every term cut towards zero at a fixed distance below the block's largest exponent.
+with every term cut towards zero at a fixed distance below the block's largest exponent. Where ptxas
+replaces an instruction by others, the model follows those.
 """
 
 from __future__ import annotations
@@ -17,6 +18,9 @@ from tilewright.dtypes import DType
 from tilewright.isa.arithmetic import fused_multiply_add
 from tilewright.isa.base import reinterpret
 from tilewright.isa.machine import Array, Machine
+
+_QUIET_FLOAT64 = np.uint64(1 << 51)
+_INVALID_FLOAT64 = np.uint64(0xFFF8 << 48)  # what inf - inf and 0 * inf give
 
 
 def operand_name(dtype: DType) -> str:
@@ -35,14 +39,18 @@ def accumulator_register(dtype: DType) -> DType:
 class _Adder(NamedTuple):
     products: int  # in one block
     fraction_bits: int  # kept below the largest exponent
+    least_exponent: int  # that the largest is taken to be; only bfloat16 and tf32 products lie lower
     result_bits: int = 23  # the fraction of a float32 result
 
 
 def _adder(capability: int, operand_size: int) -> _Adder:
-    if operand_size == 1:
-        return _Adder(16, 13, 13) if capability < 90 else _Adder(32, 13, 13) if capability == 90 else _Adder(32, 25)
-    block_bytes, fraction_bits = (8, 23) if capability < 75 else (16, 24) if capability < 90 else (32, 25)
-    return _Adder(block_bytes // operand_size, fraction_bits)
+    if capability < 75:
+        return _Adder(4, 23, -132)
+    if capability < 90:
+        return _Adder(16, 13, -132, 13) if operand_size == 1 else _Adder(16 // operand_size, 24, -132)
+    if capability == 90 and operand_size == 1:
+        return _Adder(32, 13, -133, 13)
+    return _Adder(32 // operand_size, 25, -133)
 
 
 def _exponents(values: Array) -> Array:
@@ -59,12 +67,12 @@ def _cut(values: Array, exponents: Array) -> Array:
 def _add_block(a: Array, b: Array, c: Array, adder: _Adder, result: DType) -> Array:
     a, b = a[..., :, :, None], b[..., None, :, :]
     largest = np.maximum((_exponents(a) + _exponents(b)).max(axis=-2), _exponents(c))
-    last_place = np.maximum(largest, -133) - adder.fraction_bits
+    last_place = np.maximum(largest, adder.least_exponent) - adder.fraction_bits
     products = _cut(a.astype(np.float64) * b.astype(np.float64), last_place[..., None, :])
     total = products.sum(axis=-2) + _cut(c.astype(np.float64), last_place)
     if result is dtypes.float32:
         total = _cut(total, np.maximum(np.frexp(total)[1] - 1, -126) - adder.result_bits)
-    return np.asarray(total.astype(result.numpy) + result.numpy.type(0))
+    return np.asarray(total.astype(result.numpy) + result.numpy.type(0))  # a tensor core never gives -0
 
 
 def _exact_floats(a: Array, b: Array, c: Array, result: DType, capability: int) -> Array:
@@ -85,27 +93,54 @@ def _emulated_fp8(a: Array, b: Array, c: Array, result: DType, capability: int) 
     return np.asarray(total + c)
 
 
+def _emulated_volta(a: Array, b: Array, c: Array, result: DType) -> Array:
+    """From sm_80 on, m8n8k4 is a subroutine in float32, which holds every product exactly."""
+    p0, p1, p2, p3 = (a[..., :, k, None].astype(np.float32) * b[..., k, None, :] for k in range(4))
+    if result is dtypes.float16:
+        return np.asarray(c + (p0 + p1) + (p2 + p3)).astype(np.float16)
+    return np.asarray(np.float32(0) + p0 + p1 + p2 + p3 + c)
+
+
 def _fused_chain(a: Array, b: Array, c: Array) -> Array:
+    """float64 keeps a NaN's sign and payload, so it matters which of several goes on."""
     for k in range(a.shape[-1]):
-        c = fused_multiply_add(*np.broadcast_arrays(a[..., :, k, None], b[..., k, None, :], c))
+        x, y, c = np.broadcast_arrays(a[..., :, k, None], b[..., k, None, :], c)
+        total = fused_multiply_add(x, y, c)
+        bits = np.where(np.isnan(total), _INVALID_FLOAT64, total.view(np.uint64))
+        for operand in (x, c, y):  # the last wins
+            bits = np.where(np.isnan(operand), operand.view(np.uint64) | _QUIET_FLOAT64, bits)
+        c = bits.view(np.float64)
     return c
 
 
 def multiply_accumulate(
-    machine: Machine, a: Array, b: Array, c: Array, result: DType, *, warpgroup: bool, saturate: bool
+    machine: Machine,
+    a: Array,
+    b: Array,
+    c: Array,
+    result: DType,
+    *,
+    warpgroup: bool,
+    saturate: bool,
+    exact: bool = False,
 ) -> Array:
-    """`a @ b + c` over stacks of matrices, each in its own element type."""
+    """`a @ b + c` over stacks of matrices, each in its own element type. `exact` overrides a run that is not."""
+    exact = exact or machine.exact
     if result is dtypes.int32:
         total = (a.astype(np.float64) @ b.astype(np.float64)).astype(np.int64) + c
         return np.asarray(np.clip(total, -(2**31), 2**31 - 1) if saturate else total).astype(np.int32)
     if result is dtypes.float64:
-        return _fused_chain(a, b, c) if machine.exact else np.asarray(a @ b + c)
+        return _fused_chain(a, b, c) if exact else np.asarray(a @ b + c)
     if a.dtype == np.float32:
         a, b = ((reinterpret(x, np.uint32) & 0xFFFFE000).view(np.float32) for x in (a, b))
-    if not machine.exact:
+    if not exact:
         return np.asarray(a.astype(np.float32) @ b.astype(np.float32) + c).astype(result.numpy)
     capability = machine.target.capability
-    emulated = a.itemsize == 1 and not warpgroup and 90 <= capability < 120
-    total = (_emulated_fp8 if emulated else _exact_floats)(a, b, c, result, capability)
+    if a.dtype == np.float16 and a.shape[-1] == 4 and capability >= 80:
+        total = _emulated_volta(a, b, c, result)
+    elif a.itemsize == 1 and not warpgroup and 90 <= capability < 120:
+        total = _emulated_fp8(a, b, c, result, capability)
+    else:
+        total = _exact_floats(a, b, c, result, capability)
     bits = dtypes.UNSIGNED[result.size].numpy
     return np.where(np.isnan(total), np.iinfo(bits).max >> 1, reinterpret(total, bits)).view(result.numpy)

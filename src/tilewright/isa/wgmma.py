@@ -65,6 +65,7 @@ class Wgmma(Instruction):
     a_in_registers: bool = False
     a_mn_major: bool = False
     b_mn_major: bool = False
+    always_exact: bool = False  # simulated bit for bit, whatever the run's setting
 
     m = 64
     needs = Feature.WGMMA
@@ -81,6 +82,11 @@ class Wgmma(Instruction):
     @property
     def k(self) -> int:
         return DEPTH_BYTES // self.a.size
+
+    @property
+    def c(self) -> DType:
+        """The accumulator is updated in place."""
+        return self.d
 
     @property
     def opcode(self) -> str:
@@ -133,7 +139,9 @@ class Wgmma(Instruction):
         each_b = [shared(b_descriptors, warp, range(self.n), self.b, self.b_mn_major).T for warp in range(warps)]
         b = each_b[0] if all(other.base is each_b[0].base for other in each_b) else np.stack(each_b)
         c = of_warps(np.where(adds, registers, registers.dtype.type(0)), self.n, self.d, dtypes.float16)
-        d = multiply_accumulate(machine, a, b, c, self.d, warpgroup=True, saturate=self.saturate)
+        d = multiply_accumulate(
+            machine, a, b, c, self.d, warpgroup=True, saturate=self.saturate, exact=self.always_exact
+        )
         held = np.empty((warps, 16 * self.n), d.dtype)
         held[:, _element_order(self.n, dtypes.float16)] = d.reshape(warps, -1)
         return reinterpret(held.reshape(len(registers), -1), registers.dtype)
