@@ -9,7 +9,7 @@ import pytest
 import tilewright as tw
 from tilewright.cuda import driver
 from tilewright.dtypes import as_dtype
-from tilewright.targets import as_target, nearest_target
+from tilewright.targets import Feature, as_target, nearest_target
 
 
 @cache
@@ -35,7 +35,7 @@ class Machine:
     target: str
     is_gpu: bool
 
-    def __call__(self, function, *args, **kwargs):
+    def __call__(self, function, /, *args, **kwargs):
         """Calls a kernel or an op. Arrays keep their strides and offsets, and writes to them come back."""
         if not self.is_gpu:
             with tw.simulate(self.target):
@@ -43,7 +43,7 @@ class Machine:
         import torch
 
         device = driver.device(0)
-        if not nearest_target(device.capability).has(as_target(self.target).features):
+        if not nearest_target(device.capability).has(as_target(self.target).features & ~Feature.MMA_F8F6F4):
             pytest.skip(f"{device.name} lacks instructions of {self.target}")
         storages = {}
 

@@ -44,7 +44,7 @@ def test_ragged_sizes(machine, transposes):
 @on(*(target for target in EVERY_TARGET if target not in ("sm_61", "sm_89", "sm_103")))
 @pytest.mark.parametrize(("transposes", "extra"), [("nt", 0), ("tn", 0), ("nn", 3)])
 def test_every_configuration(machine, transposes, extra):
-    for config in configs_for(as_target(machine.target)):
+    for config in configs_for(as_target(machine.target), tw.float16):
         a, b = operands(2 * config.m + 8 + extra, config.n + 16 + extra, 2 * config.k + 8 + extra, transposes)
         c = poisoned((len(a), b.shape[1]), np.float16)
         machine(gemm, a, b, c, **config.keywords())
@@ -92,7 +92,7 @@ def test_bfloat16_before_ampere_is_right_and_warns_once(machine):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for _ in range(2):
-            machine(fresh, a, b, c, **configs_for(as_target(machine.target))[-1].keywords())
+            machine(fresh, a, b, c, **configs_for(as_target(machine.target), tw.bfloat16)[-1].keywords())
     assert_product(c, a, b)
     assert len(caught) == 1
     assert "no bfloat16" in str(caught[0].message)

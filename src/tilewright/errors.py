@@ -88,6 +88,14 @@ class CudaError(Error, RuntimeError):
     """The driver or NVRTC is missing, or reported a failure."""
 
 
+class MissingPackageError(Error, ImportError):
+    """An optional dependency is not installed."""
+
+
+class FileError(Error, OSError):
+    """A file cannot be written."""
+
+
 class SimulationError(Error, RuntimeError):
     """The simulated program did something that a GPU does not allow."""
 

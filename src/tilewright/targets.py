@@ -101,7 +101,8 @@ def nearest_target(capability: int) -> Target:
     if capability in TARGETS:
         return TARGETS[capability]
     if capability > 90:
-        # Hopper and data-centre Blackwell have instructions that are theirs alone; sm_120 uses none of them.
+        # Hopper and data-centre Blackwell have instructions that are theirs alone; the library's sm_120
+        # programs use none of them.
         return TARGETS[120]
     return TARGETS[max(known for known in TARGETS if known < capability)]
 

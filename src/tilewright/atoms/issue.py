@@ -20,7 +20,7 @@ from tilewright.isa.tensor_core import accumulator_register, operand_register
 from tilewright.isa.wgmma import WARPGROUP, Wgmma, WgmmaFence
 from tilewright.language.conversions import bitcast
 from tilewright.language.copies import MemoryTile, read
-from tilewright.language.mma_warpgroup import _is_readable, descriptors
+from tilewright.language.mma_warpgroup import descriptors, is_readable
 from tilewright.language.shared import SharedTile
 from tilewright.language.tiles import full, load, relaid, to_scratch
 from tilewright.language.trace import current
@@ -112,7 +112,7 @@ def _by_warp(mma: MmaSync, a: Tile, b: Tile, c: Tile) -> Operand:
 
 def _readable(tile: Tile) -> SharedTile | None:
     """A, or B transposed, if a descriptor can point at it where it lies."""
-    return tile if isinstance(tile, SharedTile) and _is_readable(tile, tile.shape[0]) else None
+    return tile if isinstance(tile, SharedTile) and is_readable(tile, tile.shape[0]) else None
 
 
 def _by_warpgroup(wgmma: Wgmma, a: Tile, b: Tile, c: Tile) -> Operand:

@@ -22,7 +22,7 @@ def _matmul(target: Target, dtype: DType) -> Binary:
     if dtype not in OPERAND_TYPES:
         raise InvalidTypeError(f"matmul takes {' or '.join(map(str, OPERAND_TYPES))}, not {dtype}.")
     example = np.empty((64, 64), dtype.numpy)
-    return gemm.build(target, example, example.T, example, **configs_for(target)[0].keywords())
+    return gemm.build(target, example, example.T, example, **configs_for(target, dtype)[0].keywords())
 
 
 _OPS = {"matmul": _matmul}

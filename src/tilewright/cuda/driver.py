@@ -81,7 +81,9 @@ def device(index: int) -> Device:
     handle = call("cuDeviceGet", index)
 
     def attribute(name: str) -> int:
-        return int(call("cuDeviceGetAttribute", getattr(library().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), handle))
+        return int(
+            call("cuDeviceGetAttribute", getattr(library().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), handle)
+        )
 
     return Device(
         index,

@@ -60,6 +60,8 @@ def _module(cubin: bytes, device: Device) -> Any:
 
 def _check_device_can_run(program: Program, device: Device) -> None:
     features = nearest_target(device.capability).features
+    if device.capability // 10 != 12:
+        features &= ~Feature.MMA_F8F6F4  # other chips borrow sm_120's programs, but not its own instructions
     where = f"this GPU ({device.name}, sm_{device.capability})"
     for op in ops(program.body):
         if op.instruction.traits.needs not in features:

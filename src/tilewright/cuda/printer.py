@@ -15,7 +15,6 @@ from tilewright.errors import SourceLine
 from tilewright.ir.nodes import Block, Body, Exit, If, Loop, Node, Op, ops
 from tilewright.ir.program import Program
 from tilewright.ir.values import Constant, Operand, Variable
-from tilewright.isa.inline import c_string
 from tilewright.isa.resources import Parameter
 
 _TENSOR_MAP = "struct __align__(64) TensorMap { unsigned long long opaque[16]; };"
@@ -116,7 +115,9 @@ class _Printer:
     def _row(self, indent: str, text: str, line: SourceLine | None) -> None:
         if line:
             # Only the file's own name: the cache key must not depend on where it is installed.
-            file = "" if line.file_name == self._file else f' "{c_string(line.file_name)}"'
+            # NVRTC copies it into the PTX unescaped, so it keeps only harmless characters.
+            name = re.sub(r"[^\w .<>-]", "_", line.file_name, flags=re.ASCII)
+            file = "" if line.file_name == self._file else f' "{name}"'
             self.rows.append(f"#line {line.number}{file}")
             self._file = line.file_name
         self.rows.append(indent + text)

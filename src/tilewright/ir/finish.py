@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from tilewright.ir.allocate import allocate
 from tilewright.ir.nodes import Block, Body, Exit, If, Role, rewrite, walk
+from tilewright.ir.overlap import overlap
 from tilewright.ir.program import Program
 from tilewright.ir.roles import split_by_role
 from tilewright.ir.waits import place_waits
@@ -13,8 +14,9 @@ def finish(program: Program) -> Program:
     _flatten(program)
     split_by_role(program)
     place_waits(program)
-    allocate(program)
     _flatten(program)
+    overlap(program)
+    allocate(program)
     return program
 
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import dataclass
-from itertools import takewhile
 from typing import NamedTuple
 
 from tilewright.ir.nodes import (
@@ -22,7 +21,6 @@ from tilewright.ir.nodes import (
     Node,
     Op,
     Publish,
-    Refill,
     Release,
     ops,
     rewrite,
@@ -33,9 +31,8 @@ from tilewright.ir.values import Variable
 from tilewright.isa.barriers import ProxyFence
 from tilewright.isa.groups import WaitGroups
 from tilewright.isa.machine import Space, Unit
-from tilewright.isa.mma_sync import MmaSync
 from tilewright.isa.resources import Buffer
-from tilewright.isa.special import CheckIndex, PinRegisters
+from tilewright.isa.special import PinRegisters
 
 
 @dataclass(frozen=True)
@@ -130,31 +127,7 @@ def _conflicts(node: Node, state: dict[_Resource, _Age]) -> list[_Resource]:
     return [*node.variables(), *overwritten]
 
 
-def _may_pass(node: Node) -> bool:
-    """Whether a refill can be put off until after `node`."""
-    if not isinstance(node, Op):
-        return False
-    traits = node.instruction.traits
-    return traits.pure or (traits.reads is Space.SHARED and not traits.writes) or isinstance(node.instruction, CheckIndex)
-
-
-SINK = 1
-def _sink_refills(body: Body) -> None:
-    """Puts each refill before the second round of mma.sync that follows it.
-
-    The tensor cores then have work while its addresses are worked out, and operands for the round after.
-    """
-    for refill in [node for node in body if isinstance(node, Refill)]:
-        start = body.index(refill)
-        following = list(takewhile(_may_pass, body[start + 1 :]))
-        rounds = [i for i, node in enumerate(following) if isinstance(node, Op) and isinstance(node.instruction, MmaSync)]
-        passed = following[: rounds[:SINK + 1][-1]] if rounds and SINK >= 0 else []
-        body[start : start + 1 + len(passed)] = passed + refill.body
-
-
 def place_waits(program: Program) -> None:
-    for body in [program.body, *(inner for node in walk(program.body) for inner in node.bodies)]:
-        _sink_refills(body)
     analysis = _Analysis()
     if any(isinstance(node, MmaGroup) for node in walk(program.body)):
         analysis.visit(program.body, {})

@@ -66,6 +66,7 @@ _INTEGER = (
     _ANY_TYPE
     | _BITWISE
     | {
+        "neg": Function("negated({0})", np.negative),
         "not": Function("~{0}", np.invert),
         "abs": Function("{0} < 0 ? -{0} : {0}", np.abs),
         "fma": Function("{0} * {1} + {2}", lambda a, b, c: a * b + c),
@@ -91,8 +92,15 @@ _FLOAT = _ANY_TYPE | {
     },
 }
 
-# Python rounds a quotient down, where C rounds it towards zero.
 _HELPERS = {
+    # ptxas 13.0 can leave a register unset when it moves `-(-a >> s)`, a rounded-up quotient, into a loop.
+    # Spelled as a complement that NVRTC cannot see through, a negation is not moved that way.
+    "negated": """template <class T> __device__ inline T negated(T a) { return -a; }
+__device__ inline int negated(int a) {
+  asm("not.b32 %0, %0;" : "+r"(a));
+  return a + 1;
+}""",
+    # Python rounds a quotient down, where C rounds it towards zero.
     "floor_divide": """template <class T> __device__ inline T floor_divide(T a, T b) {
   return a / b - (a % b != 0 && (a < 0) != (b < 0));
 }""",

@@ -14,7 +14,12 @@ from tilewright.targets import Feature
 
 @dataclass(frozen=True)
 class CopyAsync(Instruction):
-    """Inputs: shared address, global address, and how many bytes to read. The rest are written as zeros."""
+    """Inputs: shared address, global address, and how many bytes to read. The rest are written as zeros.
+
+    With `all_or_nothing`, the last input is a boolean, which takes the GPU fewer instructions.
+    """
+
+    all_or_nothing: bool
 
     traits = Traits(reads=Space.GLOBAL, writes=Space.SHARED, unit=Unit.CP_ASYNC, needs=Feature.CP_ASYNC)
     opcode = "cp.async.cg.shared.global"
@@ -22,12 +27,14 @@ class CopyAsync(Instruction):
     def cuda(self, outputs: Operands, inputs: Operands) -> str:
         asm = Asm()
         operands = f"[{asm.read('r', inputs[0])}], [{asm.read('l', inputs[1])}], {CHUNK}"
-        if inputs[2][0] != str(CHUNK):
-            operands += f", {asm.read('r', inputs[2])}"
-        return asm.statement(f"{self.opcode} {operands};")
+        if not self.all_or_nothing:
+            return asm.statement(f"{self.opcode} {operands}, {asm.read('r', inputs[2])};")
+        reads = asm.read("r", [f"(int){inputs[2][0]}"])
+        return asm.statement(f"{{.reg .pred p; setp.eq.b32 p, {reads}, 0; {self.opcode} {operands}, p;}}")
 
     def execute(self, machine: Machine, *inputs: Array) -> None:
         destinations, sources, sizes = inputs
+        sizes = sizes * CHUNK if self.all_or_nothing else sizes
         data = machine.load(Space.GLOBAL, sources, CHUNK, sizes == CHUNK)
         partial = (sizes > 0) & (sizes < CHUNK)
         if partial.any():

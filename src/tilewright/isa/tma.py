@@ -35,7 +35,9 @@ class _MapInstruction(Instruction):
     def _box_operand(self, asm: Asm, corner: Operands) -> str:
         return f"[{self._map_operand(asm)}, {{{asm.read('r', [axis[0] for axis in corner])}}}]"
 
-    def _elements(self, machine: Machine, shared: int, corner: list[int]) -> tuple[Array, Array, Array]:
+    def _elements(
+        self, machine: Machine, shared: int, corner: list[int], whole_chunks: bool = False
+    ) -> tuple[Array, Array, Array]:
         """For each element of the box: its global address, whether it is in bounds, its shared address."""
         tensor: TensorArgument = machine.parameter(self.parameter)
         size, box = tensor.dtype.size, self.tensor_map.box
@@ -45,10 +47,13 @@ class _MapInstruction(Instruction):
                 f"multiple of {CHUNK} bytes; they are {shared} and {corner[0] * size}."
             )
         addresses, inside = np.array([tensor.address]), np.array([True])
+        shape = list(tensor.shape)
+        if whole_chunks:
+            shape[self.tensor_map.axes[0]] += -shape[self.tensor_map.axes[0]] % (CHUNK // size)
         for axis, start, side in zip(self.tensor_map.axes, corner, box, strict=True):
             index = start + np.arange(side)[:, None]
             addresses = (index * (tensor.strides[axis] * size) + addresses).ravel()
-            inside = ((index >= 0) & (index < tensor.shape[axis]) & inside).ravel()
+            inside = ((index >= 0) & (index < shape[axis]) & inside).ravel()
         return addresses, inside, swizzled(shared + np.arange(0, prod(box) * size, CHUNK), self.tensor_map.swizzle)
 
 
@@ -116,6 +121,7 @@ class TensorStore(_MapInstruction):
         for shared, *corner in np.stack(inputs, axis=-1).reshape(-1, len(inputs)).tolist():
             if min(corner) < 0:
                 raise SimulationError(f"A TMA store cannot start at a negative position: {corner[::-1]}.")
-            addresses, inside, chunks = self._elements(machine, shared, corner)
+            # Seen on an H100: a store is clipped only at the end of the 16-byte chunk that a row ends in.
+            addresses, inside, chunks = self._elements(machine, shared, corner, whole_chunks=True)
             data = machine.load(Space.SHARED, chunks, CHUNK).reshape(len(addresses), -1)
             machine.store(Space.GLOBAL, addresses, data, inside)

@@ -115,12 +115,18 @@ def start_copy(destination: SharedTile, source: GlobalTile, wanted: Value | bool
             return copy(destination, source)
     vectors = widest_vectors(chunk_layout(source), source.contiguous_axis, source.dtype)
     addresses, inside, room = global_places(source, vectors)
-    sizes = where(inside & wanted, minimum(room, vectors.length) * source.dtype.size, 0)
+    sizes, whole_chunks = inside & wanted, source.source.type.ends_aligned
+    if not whole_chunks:
+        sizes = where(sizes, minimum(room, vectors.length) * source.dtype.size, 0)
     targets = shared_addresses(destination, vectors.layout.threads, vectors.starts)
     inputs = targets.operand, addresses.operand, sizes.operand
     with when(is_first_copy(vectors.layout.threads)):
         current().run(
-            CopyAsync(), *inputs, repeat=inputs[0].count, buffers=(destination.buffer,), tensor=source.source.argument
+            CopyAsync(whole_chunks),
+            *inputs,
+            repeat=inputs[0].count,
+            buffers=(destination.buffer,),
+            tensor=source.source.argument,
         )
     return None
 

@@ -46,6 +46,7 @@ def cdiv(a: int, b: int) -> int: ...
 def cdiv(a: Index, b: Index) -> Index: ...
 def cdiv(a: Index, b: Index) -> Index:
     """`a / b`, rounded up. Works outside kernels too."""
-    if isinstance(a, Value) and a.dtype.kind == "unsigned":
-        return a // b + (a % b != 0)
-    return -(-a // b)
+    if isinstance(b, int) and b > 0:
+        return (a + (b - 1)) // b
+    quotient, rest = divmod(a, b)
+    return quotient + (rest != 0)

@@ -52,7 +52,7 @@ def global_places(tile: GlobalTile, vectors: Vectors) -> Places:
 
 def _by_vectors_where_whole(tile: GlobalTile, vectors: Vectors, access: Callable[[Vectors], None]) -> None:
     """A vector must not straddle the tensor's edge, so a tile on a ragged edge goes element by element."""
-    if vectors.length == 1:
+    if vectors.length == 1 or tile.source.type.ends_aligned:
         return access(vectors)
     axis = tile.axes[tile.contiguous_axis]
     size = tile.source.sizes[axis]

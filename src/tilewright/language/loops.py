@@ -50,13 +50,14 @@ class RunTimeIterable(Generic[T]):
 
 
 class Range(RunTimeIterable[Value]):
-    def __init__(self, *bounds: Index) -> None:
+    def __init__(self, *bounds: Index, ascends: bool = False) -> None:
         if not 1 <= len(bounds) <= 3:
             raise InvalidValueError(f"A range takes one to three arguments, not {len(bounds)}.")
         given = [as_index(bound, "A range's bound") for bound in bounds]
         self._start, self._stop, self._step = [0, *given, 1] if len(given) == 1 else [*given, 1][:3]
         if isinstance(self._step, int) and self._step == 0:
             raise InvalidValueError("A range's step cannot be zero.")
+        self._ascends = ascends or (isinstance(self._step, int) and self._step > 0)
 
     def begin(self) -> None:
         dtype = common_dtype([as_value(0), self._start, self._stop, self._step])
@@ -65,8 +66,10 @@ class Range(RunTimeIterable[Value]):
     def has_more(self) -> Value:
         self._index = self._counter.get()
         self._index.multiple_of = gcd(as_value(self._start).multiple_of, as_value(self._step).multiple_of)
+        if self._ascends:
+            return self._index < self._stop
         if isinstance(self._step, int):
-            return self._index < self._stop if self._step > 0 else self._index > self._stop
+            return self._index > self._stop
         return where(self._step > 0, self._index < self._stop, (self._step < 0) & (self._index > self._stop))
 
     @contextmanager

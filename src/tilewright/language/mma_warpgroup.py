@@ -32,7 +32,7 @@ def _columns(layout: ThreadLayout) -> int:
     return int(layout.register_positions[:, 1].max()) // 8 * 8 + 8
 
 
-def _is_readable(operand: SharedTile, rows: int) -> bool:
+def is_readable(operand: SharedTile, rows: int) -> bool:
     """Whether a descriptor can point at `rows` of A, or of B transposed."""
     width = operand.memory.swizzle
     if operand.memory.contiguous_axis == 1:
@@ -49,7 +49,7 @@ def suits_wgmma(total: Accumulator, a: Matrix, b: Matrix) -> bool:
         and a.dtype is not dtypes.float32
         and a.shape[1] * a.dtype.size % DEPTH_BYTES == 0
         and Wgmma(_columns(layout), a.dtype, b.dtype, total.dtype) in all_wgmma()
-        and (not isinstance(b, SharedTile) or _is_readable(b.T, _columns(layout)))
+        and (not isinstance(b, SharedTile) or is_readable(b.T, _columns(layout)))
     )
 
 
@@ -78,7 +78,7 @@ def multiply_by_warpgroups(total: Accumulator, a: Matrix, b: Matrix, overwrite: 
     row, column = position_of(warp_index() // WARPGROUP, layout.warps[2:], 2)
 
     words: Registers | None = None
-    if isinstance(a, SharedTile) and _is_readable(a, Wgmma.m):
+    if isinstance(a, SharedTile) and is_readable(a, Wgmma.m):
         a_at, buffers, a_mn_major = descriptors(a, row), [a.buffer], a.memory.contiguous_axis == 0
         a_operands = [a_at((top, start)) for _, top, start in steps]
     else:

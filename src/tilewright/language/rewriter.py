@@ -83,12 +83,12 @@ def _closure_over(names: Sequence[str]) -> ast.Lambda:
     return ast.Lambda(_arguments([]), ast.Tuple([_load(name) for name in names], ast.Load()))
 
 
-def _call(name: str, at: ast.AST, *arguments: ast.expr, **keywords: ast.expr) -> ast.Call:
+def _call(name: str, at: ast.AST, /, *arguments: ast.expr, **keywords: ast.expr) -> ast.Call:
     called = ast.copy_location(ast.Attribute(_load(_CONTROL), name, ast.Load()), at)
     return ast.copy_location(ast.Call(called, list(arguments), [ast.keyword(*pair) for pair in keywords.items()]), at)
 
 
-def _statement(name: str, at: ast.AST, *arguments: ast.expr, **keywords: ast.expr) -> ast.stmt:
+def _statement(name: str, at: ast.AST, /, *arguments: ast.expr, **keywords: ast.expr) -> ast.stmt:
     return ast.copy_location(ast.Expr(_call(name, at, *arguments, **keywords)), at)
 
 

@@ -28,15 +28,14 @@ def shared_addresses(tile: SharedTile, threads: Factors, starts: Table) -> Value
     rank, memory = len(tile.shape), tile.memory
     position = position_of(thread_index(), threads, rank)
     if all(isinstance(start, int) for start in tile.origin):
-        # Nearly always an address is the thread's first, with a few bits flipped, plus a constant.
+        # Nearly always an address is the thread's own offset, with a few bits flipped, plus a constant.
         # The GPU then keeps a handful of addresses, and the constants go into the instructions.
-        offsets = memory.offset(
-            list(np.moveaxis(positions(threads, rank)[:, None] + starts + np.array(tile.origin), 2, 0))
-        )
-        flips = (offsets[0] ^ offsets[0, 0]) & swizzle_mask(memory.swizzle)
-        rest = offsets[0] - (offsets[0, 0] ^ flips)
-        if (offsets == (offsets[:, :1] ^ flips) + rest).all():
-            first: Index = memory.offset([o + p for o, p in zip(tile.origin, position, strict=True)])
+        places = positions(threads, rank)[:, None] + np.vstack([np.zeros(rank, int), starts + np.array(tile.origin)])
+        firsts, offsets = np.hsplit(memory.offset(list(np.moveaxis(places, 2, 0))), [1])
+        flips = offsets[0] & swizzle_mask(memory.swizzle)
+        rest = offsets[0] - flips
+        if (offsets == (firsts ^ flips) + rest).all():
+            first: Index = memory.offset(position)
             distinct, which = np.unique(flips, return_inverse=True)
             return (tile.address + (constants(distinct) ^ first)).pick(which) + constants(rest)
     return tile.address_of([p + constants(starts[:, axis]) for axis, p in enumerate(position)])

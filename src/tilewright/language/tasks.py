@@ -36,7 +36,7 @@ class _Tasks(RunTimeIterable[Any]):
         total = reduce(mul, self._clusters)
         program.task_counts.append(total.operand)
         kind = "clusterid.x" if program.cluster_size > 1 else "ctaid.x"
-        self._numbers = Range(special(kind), total, special("n" + kind))
+        self._numbers = Range(special(kind), total, special("n" + kind), ascends=True)
         self._numbers.begin()
 
     def has_more(self) -> Value:

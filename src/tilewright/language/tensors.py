@@ -26,6 +26,7 @@ class TensorType:
     rank: int
     unit_axis: int | None  # the axis whose stride is 1
     aligned: bool  # its address and its other strides are multiples of 16 bytes, and none is negative
+    ends_aligned: bool  # and so is the length of its contiguous axis
 
 
 @dataclass(frozen=True, eq=False)

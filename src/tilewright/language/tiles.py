@@ -14,10 +14,11 @@ from tilewright.language.global_access import write_global
 from tilewright.language.scopes import position_of, sync_threads, thread_index, warp_count
 from tilewright.language.shared import SharedTile, scratch
 from tilewright.language.shared_access import read_shared, write_shared
-from tilewright.language.staging import may_stage, try_staged_store
+from tilewright.language.staging import is_scattered, try_staged_store
 from tilewright.language.tensors import tile_shape
 from tilewright.language.trace import current
 from tilewright.language.values import Numeric, Value, as_value, constants, plain, spread_over
+from tilewright.layouts.kinds import DIFFERENCE
 from tilewright.layouts.memory import MemoryLayout
 from tilewright.layouts.thread import ThreadLayout
 
@@ -28,10 +29,7 @@ def _layout(shape: tuple[int, ...], like: Like | None, doing: str, along: int = 
     if like is None:
         return ThreadLayout.spread(shape, warp_count(), along=along)
     if isinstance(like, MemoryLayout):
-        raise InvalidTypeError(
-            "like= takes a thread layout, which says who holds each element. "
-            "This is a memory layout, which says where each element lies."
-        )
+        raise InvalidTypeError("like= takes a thread layout, and this is a memory layout.", DIFFERENCE)
     if not isinstance(like, Like):
         raise InvalidTypeError(f"like= takes a register tile or a thread layout, not {like!r}.")
     model = like if isinstance(like, Value) else Value(constants([0]).operand, like)
@@ -84,14 +82,14 @@ def store(tile: MemoryTile, value: Numeric, *, mask: Value | None = None) -> Non
     guard = None if mask is None else spread_over(as_value(mask, dtypes.bool_), layout)
     if isinstance(tile, SharedTile):
         return write_shared(tile, layout, value.operand, guard)
-    if guard or not may_stage(tile, layout):
+    if guard or not is_scattered(tile, layout):
         return write_global(tile, layout, value.operand, guard)
     trace, elements = current(), value.frozen().operand
     trace.check_visible(elements)
 
     def choose() -> None:
-        # TMA's writes are not ordered with a thread's own, so nothing else may touch the tensor.
-        if tile.source.argument in _tensors_touched() or not try_staged_store(tile, layout, elements):
+        # TMA's writes are not ordered with a thread's own, so it is used only if nothing else touches the tensor.
+        if not try_staged_store(tile, layout, elements, may_use_tma=tile.source.argument not in _tensors_touched()):
             write_global(tile, layout, elements)
 
     _late_stores()[tile.source.argument] += 1

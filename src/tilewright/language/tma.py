@@ -117,7 +117,6 @@ class Boxes:
     def store(self) -> None:
         """Run by one thread."""
         self._each(TensorStore(self._map))
-        current().run(Commit(Unit.TMA_STORE))
 
 
 def tensor_maps() -> dict[tuple[int, TensorMap], Parameter]:
@@ -141,8 +140,15 @@ def tma_store(destination: GlobalTile, source: SharedTile) -> None:
     """Starts a copy to global memory. Sync first if other warps wrote the tile, and `tma_store_wait` after."""
     check_copy(source, destination, "tma_store")
     boxes = Boxes.of(source, destination)
-    with when(store_guard()), one_thread():
-        boxes.store()
+    if not destination.source.type.ends_aligned:
+        raise InvalidValueError(
+            f"TMA stores whole {CHUNK}-byte chunks, so it would write past the ends of {destination.source}'s rows.",
+            "tw.copy and tw.store take any tile.",
+        )
+    with one_thread():
+        with when(store_guard()):
+            boxes.store()
+        current().run(Commit(Unit.TMA_STORE))
 
 
 def tma_store_wait(pending: int = 0) -> None:

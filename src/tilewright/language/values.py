@@ -259,12 +259,25 @@ def common_layout(values: Sequence[Value]) -> ThreadLayout | None:
         shape = np.broadcast_shapes(*shapes)
     except ValueError:
         raise InvalidValueError(f"Tiles of shapes {' and '.join(map(str, shapes))} do not broadcast.") from None
-    if shape not in shapes:
+    return layouts[shapes.index(shape)] if shape in shapes else _outer_layout(layouts, shape)
+
+
+def _outer_layout(layouts: list[ThreadLayout], shape: tuple[int, ...]) -> ThreadLayout:
+    """For a column against a row: each thread gets the crossings of its own rows and columns."""
+    full_rank = [layout.with_axes([None] * (len(shape) - layout.rank) + [*range(layout.rank)]) for layout in layouts]
+    lines = [next((layout for layout in full_rank if layout.shape[a] == n), full_rank[0]) for a, n in enumerate(shape)]
+    factors = [
+        max(each, key=lambda factor: factor.step) for each in zip(*(line.threads for line in lines), strict=False)
+    ]
+    lanes = len(lines[0].lanes)
+    try:
+        registers = tuple(dict.fromkeys(factor for line in reversed(lines) for factor in line.registers))
+        return ThreadLayout(shape, registers, tuple(factors[:lanes]), tuple(factors[lanes:]))
+    except InvalidValueError:
         raise InvalidValueError(
-            f"None of these tiles has the result's shape, {shape}, so nothing says how it is to be laid out.",
+            f"These tiles broadcast to {shape}, but their threads hold rows and columns that do not cross.",
             f"Start from a tile of that shape, such as tw.zeros({shape}), and load the others with like=.",
-        )
-    return layouts[shapes.index(shape)]
+        ) from None
 
 
 def spread_over(value: Value, layout: ThreadLayout) -> Operand:

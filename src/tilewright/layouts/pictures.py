@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tilewright.errors import Error, InvalidTypeError, InvalidValueError
+from tilewright.errors import FileError, InvalidTypeError, InvalidValueError, MissingPackageError
 from tilewright.layouts.grids import Grid, as_grid, grid_shape
 from tilewright.layouts.kinds import Layout, require
 
@@ -37,14 +37,6 @@ _NARROWEST_PANEL, _NARROWEST_PAGE = 250, 1100
 
 _HUES = (0.58, 0.08, 0.33, 0.78, 0.15, 0.98, 0.48, 0.68)  # neighbours are far apart on the colour wheel
 _PALETTE = np.array([[hls_to_rgb(hue, light, 0.7) for light in (0.7, 0.77, 0.84, 0.91)] for hue in _HUES])
-
-
-class MissingPackageError(Error, ImportError):
-    """An optional dependency is not installed."""
-
-
-class FileError(Error, OSError):
-    """A picture cannot be written."""
 
 
 class _Panel:

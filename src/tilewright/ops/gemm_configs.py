@@ -5,6 +5,7 @@ from __future__ import annotations
 from math import prod
 from typing import Any, NamedTuple
 
+from tilewright.dtypes import DType, float16
 from tilewright.language.functions import cdiv
 from tilewright.targets import Feature, Target
 
@@ -30,18 +31,20 @@ _WGMMA = (
 )
 _ROOMY = (Config(128, 256, 64, (2, 4), 3, 1.0), Config(64, 64, 64, (2, 2), 3, 0.5, blocks_per_sm=3))
 _TIGHT = (Config(128, 128, 64, (2, 4), 3, 1.0), Config(64, 64, 64, (2, 2), 3, 0.6))
-_THROUGH_REGISTERS = (Config(128, 128, 32, (2, 4), 2, 1.0), Config(64, 64, 32, (2, 2), 2, 0.6, blocks_per_sm=2))
+_FMA = (Config(128, 128, 32, (2, 4), 2, 1.0), Config(64, 64, 32, (2, 2), 2, 0.6, blocks_per_sm=2))
+_THROUGH_REGISTERS = (Config(128, 256, 32, (2, 4), 2, 1.0), _FMA[1])
 
 
-def configs_for(target: Target) -> tuple[Config, ...]:
+def configs_for(target: Target, dtype: DType) -> tuple[Config, ...]:
+    """The largest first."""
     if target.has(Feature.WGMMA):
         return _WGMMA
     if not target.has(Feature.CP_ASYNC):
-        return _THROUGH_REGISTERS
+        return _THROUGH_REGISTERS if target.has(Feature.MMA_VOLTA) and dtype is float16 else _FMA
     return _ROOMY if target.shared_bytes >= 144 * 1024 and not target.has(Feature.TMA) else _TIGHT
 
 
-def pick_config(target: Target, sms: int, batch: int, m: int, n: int) -> Config:
+def pick_config(target: Target, dtype: DType, sms: int, batch: int, m: int, n: int) -> Config:
     """The one whose busiest SM finishes first."""
 
     def time(config: Config) -> float:
@@ -49,4 +52,4 @@ def pick_config(target: Target, sms: int, batch: int, m: int, n: int) -> Config:
         clusters = batch * cdiv(m, config.m * x) * cdiv(n, config.n * y)
         return cdiv(clusters, max(sms // (x * y), 1)) * config.m * config.n / config.speed
 
-    return min(configs_for(target), key=time)
+    return min(configs_for(target, dtype), key=time)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Hashable
-from functools import partial
 from math import prod
 from typing import Any
 
@@ -25,7 +24,7 @@ OPERAND_TYPES = (dtypes.float16, dtypes.bfloat16)
 _RESULT_TYPES = (*OPERAND_TYPES, dtypes.float32)
 
 _Launch = Callable[[tuple[int, ...], int], None]
-_repeats: dict[Hashable, tuple[Callable[[], Any], _Launch]] = {}  # how to allocate, and how to launch
+_repeats: dict[Hashable, tuple[Any, _Launch]] = {}  # a model of the result, and how to launch
 
 
 def matmul(a: Any, b: Any, *, out_dtype: object = None, out: Any = None) -> Any:
@@ -48,7 +47,7 @@ def matmul(a: Any, b: Any, *, out_dtype: object = None, out: Any = None) -> Any:
                 out_dtype, chosen.get(),
             )  # fmt: skip
             if repeat := _repeats.get(key):
-                result = repeat[0]()
+                result = torch.empty_like(repeat[0])
                 repeat[1]((first, second, result.data_ptr()), torch._C._cuda_getCurrentRawStream(device))
                 return result
     return _checked_matmul(a, b, out_dtype, out, key)
@@ -74,7 +73,8 @@ def _checked_matmul(a: Any, b: Any, out_dtype: object, out: Any, key: Hashable) 
         if key:
             if len(_repeats) >= REMEMBERED_SHAPES:
                 _repeats.clear()
-            _repeats[key] = partial(sys.modules["torch"].empty, shape, dtype=result.dtype, device=result.device), launch
+            # empty_like is torch's quickest way to allocate. A model with no strides gives a contiguous result.
+            _repeats[key] = result.new_empty(()).expand(shape), launch
     if wanted and not in_place:
         out[...] = result
     return result if out is None else out
@@ -135,5 +135,5 @@ def _as_batches(a: TensorArgument, b: TensorArgument, c: TensorArgument) -> list
 def _prepare(a: TensorArgument, b: TensorArgument, c: TensorArgument, place: Place) -> _Launch:
     tensors = _as_batches(a, b, c)
     *batch, m, n = tensors[2].shape
-    config = pick_config(place.target, place.sms, prod(batch), m, n)
+    config = pick_config(place.target, a.dtype, place.sms, prod(batch), m, n)
     return gemm.prepare(list(tensors), place, **config.keywords()).launch

@@ -57,7 +57,8 @@ def type_of(tensor: TensorArgument) -> TensorType:
     unit = next(iter(candidates), None)
     others = [strides[a] * tensor.dtype.size for a in axes if a != unit and shape[a] > 1]
     aligned = tensor.address % CHUNK == 0 and 0 not in shape and all(s % CHUNK == 0 and 0 <= s < 2**40 for s in others)
-    return TensorType(tensor.dtype, len(shape), unit, aligned)
+    ends_aligned = aligned and unit is not None and shape[unit] * tensor.dtype.size % CHUNK == 0
+    return TensorType(tensor.dtype, len(shape), unit, aligned, ends_aligned)
 
 
 def empty(like: Any, shape: tuple[int, ...], dtype: DType) -> Any:

@@ -97,7 +97,7 @@ class Kernel:
         self._prepared: dict[Hashable, Prepared] = {}
         self._lock = threading.RLock()
 
-    def __call__(self, *args: Any, **kwargs: Any) -> None:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> None:
         if active.get(None):
             raise UnsupportedError("A kernel cannot launch another.", "A helper is a plain function.")
         values, keywords = self._bound(args, kwargs)

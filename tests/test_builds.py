@@ -1,0 +1,117 @@
+"""Compiling with no GPU. `make test` runs this file twice: with NVRTC 13, and with NVRTC 12."""
+
+import numpy as np
+import pytest
+
+import tilewright as tw
+from tilewright.cuda import nvrtc
+from tilewright.kernels.gemm import gemm
+from tilewright.ops.gemm_configs import configs_for
+from tilewright.targets import TARGETS, architecture, as_target, nearest_target
+
+MAJOR = nvrtc.version()[0]
+BUILDABLE = [target for target in TARGETS.values() if target.capability in nvrtc.supported_capabilities()]
+# The two compilers take the targets in turn, and NVRTC 12 all of those that 13 cannot build.
+SAMPLE = [t for i, t in enumerate(TARGETS.values()) if (12 if t.capability < 75 or i % 2 == 0 else 13) == MAJOR]
+
+
+def build_gemm(target, number, dtype=tw.float16, transposes="nt", columns=64, result=None):
+    x = np.zeros((columns, columns), dtype.numpy)
+    a, b = (x.T if letter == "t" else x for letter in transposes)
+    binary = gemm.build(
+        target, a, b, x.astype((result or dtype).numpy), **configs_for(target, dtype)[number].keywords()
+    )
+    assert (binary.spill_bytes, binary.notes) == (0, [])
+    assert 0 < binary.registers <= 255
+    assert binary.shared_bytes <= target.shared_bytes
+    assert "#include" not in binary.source
+
+
+@pytest.mark.parametrize("target", SAMPLE, ids=str)
+def test_gemm_builds_without_spills(target):
+    build_gemm(target, 0)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.filterwarnings("ignore:(?s).*has no bfloat16")
+@pytest.mark.parametrize("target", BUILDABLE, ids=str)
+@pytest.mark.parametrize("transposes", ["nn", "nt", "tn", "tt"])
+def test_every_gemm_builds_without_spills(target, transposes):
+    for number in range(len(configs_for(target, tw.float16))):
+        build_gemm(target, number, tw.float16, transposes)
+        build_gemm(target, number, tw.bfloat16, transposes, result=tw.float32)
+        build_gemm(target, number, tw.float16, transposes, columns=67)
+
+
+@pytest.mark.skipif(MAJOR < 13, reason="NVRTC 12 builds for Volta")
+def test_nvrtc_13_says_what_builds_for_volta():
+    with pytest.raises(tw.Error, match=r"(?s)NVRTC 13\.\d+ cannot compile for sm_70.*pip install .*nvrtc-cu12"):
+        build_gemm(as_target(70), 0)
+
+
+def test_an_old_nvrtc_says_what_builds_for_blackwell(monkeypatch):
+    monkeypatch.setattr(nvrtc, "version", lambda: (12, 6))
+    monkeypatch.setattr(nvrtc, "supported_capabilities", lambda: [70, 80, 90])
+    with pytest.raises(tw.Error, match=r"(?s)NVRTC 12\.6 cannot compile for sm_120.*nvrtc-cu12>=12\.9"):
+        build_gemm(as_target(120), -1)
+
+
+def test_spills_are_a_warning_at_the_kernel():
+    @tw.kernel
+    def crowded(x):
+        tile = tw.load(x.tile((256, 256), (0, 0)))
+        tw.store(x.tile((256, 256), (0, 0)), tile / tile.sum())
+
+    with pytest.warns(tw.PerformanceWarning, match=r"test_builds.py:\d+: crowded spills \d+ bytes"):
+        crowded.build("sm_80", np.zeros((8, 8), np.float32))
+
+
+def test_names_stay_text_in_the_generated_code(tmp_path):
+    source = "def größe(int, register, é):\n    asm = int[0] + register\n    é[0] = asm\n"
+    path = tmp_path / 'a "quoted" \\ name??.py'
+    path.write_text(source, encoding="utf-8")
+    names = {}
+    exec(compile(source, str(path), "exec"), names)
+    binary = tw.kernel(names["größe"]).build("sm_80", np.zeros(1), 2, np.zeros(1))
+    assert binary.source.isascii()
+    assert "#line 2" in binary.source
+    assert "asm_1" in binary.source
+
+
+def test_bad_inline_ptx_is_reported_at_its_line():
+    with pytest.raises(tw.Error, match=r"(?s)test_builds.py:\d+: NVRTC could not compile.*no\.such"):
+        tw.kernel(lambda: tw.ptx("no.such.instruction;")).build("sm_80")
+
+
+@pytest.mark.parametrize("name", ["sm_90", "sm_90a", "SM90", "90", 90, "9.0", 9.0])
+def test_spellings_of_a_target(name):
+    assert as_target(name).name == "sm_90"
+
+
+@pytest.mark.parametrize("name", ["sm_91", "hopper", "", None, 9])
+def test_unknown_targets(name):
+    with pytest.raises(tw.Error, match=r"(?s)is not a target.*sm_60"):
+        tw.target(name)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "program", "chip"),
+    [
+        (62, 61, "sm_62"),
+        (70, 70, "sm_70"),
+        (75, 75, "sm_75"),
+        (87, 86, "sm_87"),
+        (89, 89, "sm_89"),
+        (103, 103, "sm_103a"),
+        (120, 120, "sm_120a"),
+        (121, 120, "sm_121a"),
+        (130, 120, "sm_130a"),
+    ],
+)
+def test_a_gpu_gets_the_nearest_program_compiled_for_itself(gpu, program, chip):
+    assert (nearest_target(gpu).capability, architecture(gpu)) == (program, chip)
+
+
+def test_a_gpu_before_pascal_is_refused():
+    with pytest.raises(tw.Error, match="sm_52; Tilewright needs sm_60"):
+        nearest_target(52)

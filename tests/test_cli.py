@@ -1,0 +1,74 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from machines import has_gpu
+
+from tilewright.cli.targets import HEADINGS, row
+from tilewright.targets import TARGETS
+
+
+def tilewright(*arguments, status=0):
+    done = subprocess.run([sys.executable, "-m", "tilewright", *map(str, arguments)], capture_output=True, text=True)
+    assert done.returncode == status, done.stderr
+    assert "Traceback" not in done.stderr
+    return done.stdout + done.stderr
+
+
+def test_demo_says_where_it_ran():
+    printed = tilewright("demo")
+    for part in ("on the GPU", "cuBLAS") if has_gpu() else ("in the simulator", "wgmma.mma_async", "m16n8k16"):
+        assert part in printed
+
+
+def test_doctor(tmp_path, monkeypatch):
+    monkeypatch.setenv("TILEWRIGHT_CACHE_DIR", str(tmp_path))
+    printed = tilewright("doctor")
+    assert f"{tmp_path}: 0 kernels" in printed
+    assert "NVRTC   ok" in printed
+    assert ("driver  missing" in printed) != has_gpu()
+
+
+def test_build_writes_source_and_cubin(tmp_path):
+    printed = tilewright("build", "matmul", "--target", "9.0", "--dtype", "bfloat16", "--out", tmp_path / "new")
+    assert "spills: 0 bytes" in printed
+    assert "registers: 168" in printed
+    assert "wgmma.mma_async" in (tmp_path / "new" / "matmul_sm_90_bf16.cu").read_text()
+    assert (tmp_path / "new" / "matmul_sm_90_bf16.cubin").read_bytes().startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["build", "conv"], "There is no op 'conv'"),
+        (["build", "matmul", "--target", "sm_55"], "not a target"),
+        (["build", "matmul", "--dtype", "bool"], "matmul takes float16 or bfloat16"),
+        (["bench", "conv"], "There is no op 'conv'"),
+        (["bench", "--json", "no/such/folder/figures.json"], "cannot be written"),
+    ],
+)
+def test_bad_arguments(arguments, message):
+    assert message in tilewright(*arguments, status=1)
+
+
+@pytest.mark.skipif(has_gpu(), reason="needs a machine with no GPU")
+def test_bench_needs_a_gpu():
+    assert "NVIDIA driver" in tilewright("bench", status=1)
+
+
+@pytest.mark.gpu
+@pytest.mark.exhaustive
+def test_bench_writes_its_figures(tmp_path):
+    tilewright("bench", "matmul", "--json", tmp_path / "figures.json")
+    figures = json.loads((tmp_path / "figures.json").read_text())["matmul"]
+    assert len(figures["device"]) >= 12
+    assert all(result["error"] <= 1.1 * result["cublas_error"] for result in figures["device"][:4])
+
+
+def test_targets_and_the_docs_have_one_table():
+    printed, docs = tilewright("targets"), (Path(__file__).parents[1] / "docs" / "targets.md").read_text()
+    for cells in (HEADINGS, *map(row, TARGETS.values())):
+        assert f"| {' | '.join(cells)} |" in docs
+        assert " ".join(cells).split() in [line.split() for line in printed.splitlines()]

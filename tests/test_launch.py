@@ -1,0 +1,259 @@
+"""Streams, graphs, devices and threads: on the GPU, and for several devices against a stand-in driver."""
+
+import ctypes
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from cuda.bindings import driver as bindings
+from machines import has_gpu
+
+import tilewright as tw
+from tilewright import ops
+from tilewright.cuda import driver, nvrtc
+from tilewright.dtypes import float32
+from tilewright.isa.resources import TensorArgument
+from tilewright.runtime.places import place_for
+
+gpu = pytest.mark.gpu
+
+
+def halves(*shape):
+    return torch.randn(*shape, device="cuda").half()
+
+
+def assert_product(result, a, b):
+    torch.testing.assert_close(result, (a.double() @ b.double()).half(), atol=2e-3, rtol=2e-3)
+
+
+@tw.kernel
+def through_shared(x, out, *, rows):
+    tile = tw.shared((rows, 64), x.dtype)
+    tw.copy(tile, x.tile((rows, 64), (0, 0)))
+    tw.sync()
+    tw.copy(out.tile((rows, 64), (0, 0)), tile)
+
+
+@gpu
+def test_runs_on_the_current_stream():
+    x, ones = halves(256, 256), torch.ones(256, 256, device="cuda").half()
+    copied = torch.zeros_like(x)
+    for _ in range(2):  # the first call compiles, and the second repeats it
+        x.zero_()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(200_000_000)
+            x.fill_(2)
+            result = ops.matmul(x, ones)
+            through_shared(x, copied, rows=16)
+        torch.cuda.synchronize()
+        assert (result == 512).all()
+        assert (copied[:16, :64] == 2).all()
+
+
+@gpu
+def test_graph_captured_at_the_first_call_replays_with_new_values():
+    a, b, graph = halves(2000, 520), halves(520, 2104), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = ops.matmul(a, b, out_dtype=torch.bfloat16)
+    for _ in range(12):
+        a.normal_()
+        result.fill_(float("nan"))
+        graph.replay()
+        assert torch.equal(result, ops.matmul(a, b, out_dtype=torch.bfloat16))
+        torch.testing.assert_close(result, (a.double() @ b.double()).bfloat16(), atol=1e-2, rtol=1e-2)
+
+
+@gpu
+def test_repeated_calls_follow_their_tensors():
+    pairs = [(halves(64, 64), halves(64, 64)) for _ in range(300)]
+    for (a, b), result in zip(pairs * 2, [ops.matmul(a, b) for a, b in pairs * 2], strict=True):
+        assert_product(result, a, b)
+
+
+@gpu
+def test_first_cuda_action_of_a_new_thread():
+    a, b = halves(128, 64).requires_grad_(), halves(64, 64)
+    out = ops.matmul(a.detach(), b).zero_()
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(ops.matmul, a.detach(), b, out=out).result()
+    assert_product(out, a.detach(), b)
+    ops.matmul(a, b).backward(out)
+    torch.testing.assert_close(a.grad, (out.double() @ b.T.double()).half(), atol=2e-2, rtol=2e-3)
+
+
+@gpu
+def test_two_threads_with_little_and_much_shared_memory():
+    def launch(rows):
+        x = torch.randn(rows, 64, device="cuda")
+        out = torch.zeros_like(x)
+        for _ in range(200):
+            through_shared(x, out, rows=rows)
+        return torch.equal(x, out)
+
+    with ThreadPoolExecutor(2) as pool:
+        assert all(pool.map(launch, [16, 256]))
+
+
+@gpu
+def test_more_batches_than_a_grid_axis_has():
+    a, b = halves(65536 + 3, 2, 16), halves(65536 + 3, 16, 8)
+    assert_product(ops.matmul(a, b), a, b)
+
+
+@gpu
+@pytest.mark.parametrize("target", ["sm_75", "sm_80", "sm_90"])
+@pytest.mark.parametrize("offset", [0, 1])
+def test_offsets_past_two_to_the_31(target, offset):
+    if not driver.device(0).capability >= int(target[3:]) or torch.cuda.mem_get_info()[0] < 6e9:
+        pytest.skip("needs a newer or larger GPU")
+    storage = torch.empty(2**31 + 1024, dtype=torch.half, device="cuda")
+    a, out = (storage.as_strided((3, 256), (2**30, 1), start + offset) for start in (0, 512))
+    a.normal_()
+    b = halves(256, 256)
+    with tw.target(target):
+        out.copy_(ops.matmul(a, b))
+        assert_product(out, a, b)
+        dense = a.clone()
+        assert_product(ops.matmul(dense, b, out=out.zero_()), a, b)
+
+
+@gpu
+def test_wrong_places_are_named():
+    a = halves(8, 8)
+    with pytest.raises(tw.Error, match="`a` is on GPU 0, `b` is on the CPU"):
+        ops.matmul(a, a.cpu())
+    ops.matmul(a, a)
+    with tw.simulate(), pytest.raises(tw.Error, match="these are on GPU 0"):
+        ops.matmul(a, a)
+
+
+class TwoGpus:
+    """As much of the driver as loading and launching use. Like the real one, it ties a kernel to its context."""
+
+    def __init__(self, capability=(8, 0), cuda=13000):
+        self.stack, self.launches, self.limits, self.refuse = [100], [], {}, False
+        self.attributes = {"MAJOR": capability[0], "MINOR": capability[1], "COUNT": 10, "OPTIN": 99 * 1024}
+        answers = {
+            "cuDriverGetVersion": lambda: cuda,
+            "cuDeviceGet": lambda index: index,
+            "cuDeviceGetName": lambda length, handle: b"Stand-in\0",
+            "cuDeviceGetAttribute": lambda attribute, handle: self.attributes[attribute.name.rsplit("_")[-1]],
+            "cuDevicePrimaryCtxRetain": lambda handle: 100 + handle,
+            "cuCtxGetCurrent": lambda: self.stack[-1],
+            "cuCtxPushCurrent": self.stack.append,
+            "cuCtxPopCurrent": self.stack.pop,
+            "cuModuleLoadData": lambda cubin: self.stack[-1],
+            "cuModuleGetFunction": lambda module, name: module,
+            "cuFuncSetAttribute": lambda function, attribute, size: self.limits.update({function: size}),
+            "cuOccupancyMaxActiveBlocksPerMultiprocessor": lambda *arguments: 1,
+            "cuGetErrorString": lambda status: b"refused",
+        }
+        for name, answer in answers.items():
+            setattr(self, name, lambda *arguments, answer=answer: (0, answer(*arguments)))
+
+    def __getattr__(self, name):
+        return getattr(bindings, name)
+
+    def cuLaunchKernel(self, function, *arguments):
+        *_, shared_bytes, stream, parameters, _ = arguments
+        if self.refuse or function != self.stack[-1] or shared_bytes > self.limits.get(function, 48 * 1024):
+            return (bindings.CUresult.CUDA_ERROR_INVALID_VALUE,)
+        first = ctypes.c_uint64.from_address(ctypes.c_void_p.from_address(parameters).value).value
+        self.launches.append((function, stream, first))
+        return (0,)
+
+
+@pytest.fixture
+def install(monkeypatch):
+    def install(**options):
+        stand_in = TwoGpus(**options)
+        monkeypatch.setattr(driver, "library", lambda: stand_in)
+        monkeypatch.setattr(driver, "device", driver.device.__wrapped__)
+        return stand_in
+
+    return install
+
+
+def prepare(device, rows=256):
+    tensor = TensorArgument(4096, (rows, 64), (64, 1), float32)
+    return through_shared.prepare([tensor, tensor], place_for({"x": device}), rows=rows).launch
+
+
+def test_second_gpu_gets_its_own_kernel_and_the_current_one_stays(install):
+    gpus = install()
+    prepare(0)((4096, 8192), 7)
+    prepare(1)((12288, 8192), 9)
+    assert gpus.launches == [(100, 7, 4096), (101, 9, 12288)]
+    assert gpus.stack == [100]
+    with pytest.raises(tw.Error, match="`a` is on GPU 0, `b` is on GPU 1"):
+        place_for({"a": 0, "b": 1})
+
+
+def test_a_failed_launch_raises(install):
+    install().refuse = True
+    with pytest.raises(tw.Error, match="Launching through_shared failed with CUDA_ERROR_INVALID_VALUE"):
+        prepare(0)((4096, 8192), 0)
+
+
+def test_a_target_that_asks_too_much_of_the_gpu(install):
+    install(capability=(8, 6))
+    with tw.target("sm_80"), pytest.raises(tw.Error, match=r"131,072 bytes of shared memory; this GPU .* has 101,376"):
+        prepare(0, rows=512)
+    tensor = TensorArgument(4096, (64, 64), (64, 1), tw.float16)
+    with tw.target("sm_90"), pytest.raises(tw.Error, match=r"sm_90 program uses .* \(Stand-in, sm_86\) lacks"):
+        ops.matrix_product.gemm.prepare([tensor] * 3, place_for({"a": 0}))
+
+
+def test_a_compiler_newer_than_the_driver_names_both(install):
+    install(cuda=11080)
+    with pytest.raises(tw.Error, match="NVRTC {}.{} makes code .* for CUDA 11.8".format(*nvrtc.version())):
+        prepare(0)
+
+
+def python(code, **environment):
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, env=os.environ | environment)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_importing_touches_neither_the_driver_nor_torch():
+    loaded = python("import sys, tilewright as tw; tw.ops.matmul; print(*sys.modules, open('/proc/self/maps').read())")
+    assert not {"torch", "cuda.bindings", "typer", "matplotlib"} & set(loaded.split())
+    assert "libcuda" not in loaded
+
+
+FORKED = """
+import os, torch
+from tilewright import ops
+if os.fork() == 0:
+    ones = torch.ones(8, 8, device="cuda").half()
+    print(ops.matmul(ones, ones)[0, 0].item(), flush=True)
+    os._exit(0)
+os.wait()
+"""
+
+
+@gpu
+def test_a_forked_worker_can_use_the_gpu():
+    assert python(FORKED) == "8.0\n"
+
+
+@pytest.mark.skipif(has_gpu(), reason="needs a machine with no GPU")
+def test_no_driver():
+    with pytest.raises(tw.Error, match=r"(?s)NVIDIA driver.*tw\.simulate"):
+        tw.kernel(lambda: None)()
+
+
+def test_no_nvrtc(monkeypatch):
+    def missing():
+        raise RuntimeError("Failed to dlopen libnvrtc.so")
+
+    monkeypatch.setattr("cuda.bindings.nvrtc.nvrtcVersion", missing)
+    monkeypatch.setattr(nvrtc, "_library", nvrtc._library.__wrapped__)
+    with pytest.raises(tw.Error, match=r"(?s)NVRTC.*was not found.*pip install .*nvidia-cuda-nvrtc"):
+        through_shared.build("sm_80", np.zeros((16, 64)), np.zeros((16, 64)), rows=16)
