@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# With a driver the demo runs on the GPU, which takes NVRTC and torch.
-DEMO_NEEDS := $(if $(shell command -v nvidia-smi),'.[cu13]' torch,.)
+# With a driver the demo runs on the GPU, which takes torch. Its CUDA build brings an NVRTC along.
+DEMO_NEEDS := $(if $(shell command -v nvidia-smi),. torch,.)
 
 .PHONY: demo test test-all test-gpu lint
 

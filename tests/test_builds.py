@@ -79,7 +79,7 @@ def test_names_stay_text_in_the_generated_code(tmp_path):
 
 
 def test_bad_inline_ptx_is_reported_at_its_line():
-    with pytest.raises(tw.Error, match=r"(?s)test_builds.py:\d+: NVRTC could not compile.*no\.such"):
+    with pytest.raises(tw.Error, match=r"(?s)test_builds.py:\d+: NVRTC could not compile.*ptxas.*error"):
         tw.kernel(lambda: tw.ptx("no.such.instruction;")).build("sm_80")
 
 

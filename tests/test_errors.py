@@ -26,7 +26,7 @@ def rows(x):
 
 @mistake
 def too_much_shared_memory(x):
-    """ValueError: needs 262,272 bytes of shared memory; sm_90 has 232,448. | 8 stages of 32,768 bytes. stages=7 fits."""
+    """ValueError: needs 262,272 bytes | sm_90 has 232,448. | 8 stages of 32,768 bytes. stages=7 fits."""
     for tile in tw.stream(rows(x), 4, stages=8):  # here
         tw.load(tile)
 

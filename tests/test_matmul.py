@@ -52,8 +52,8 @@ def test_every_configuration(machine, transposes, extra):
 
 
 INSTRUCTIONS = {
-    "sm_60": ["fma.f32"],
-    "sm_61": ["fma.f32"],
+    "sm_60": ["fma.rn.f32"],
+    "sm_61": ["fma.rn.f32"],
     "sm_70": ["mma.sync.aligned.m8n8k4."],
     "sm_75": ["mma.sync.aligned.m16n8k8.", "ldmatrix"],
     "sm_80": ["mma.sync.aligned.m16n8k16.", "ldmatrix", "cp.async.cg"],

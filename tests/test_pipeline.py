@@ -114,7 +114,7 @@ def test_return_from_inside_a_stream(machine):
             if step == limit:
                 return total + 0
             tw.mma(total, tile, tile.T)
-            step += 1
+            step = step + 1
         return total - 1
 
     @tw.kernel

@@ -13,8 +13,7 @@ INSTALL_TORCH = "pip install torch"
 
 def torch_with_gpu() -> Any:
     """Raises an error that names the first thing missing."""
-    driver.device(0)
-    nvrtc.version()
+    nvrtc.check_suits(driver.device(0))
     try:
         torch = importlib.import_module("torch")
     except ImportError:

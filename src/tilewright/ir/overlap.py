@@ -47,6 +47,7 @@ def _rotated(node: Node) -> Body | None:
     if (
         not any(isinstance(inner, Op) and isinstance(inner.instruction, SyncBarrier) for inner in head)
         or any(total in inner.variables() or any(o.variable in operands for o in inner.writes) for inner in passed)
+        or any(isinstance(inner, Loop) for inner in passed)  # a slow copy, which needs the registers more
         or _leaving(tail)
         or _leaving(head) != {node.label}
     ):

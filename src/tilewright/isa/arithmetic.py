@@ -92,6 +92,16 @@ _FLOAT = _ANY_TYPE | {
     },
 }
 
+_PTX_NAMES = {  # by function, and whether it is on floats
+    ("select", False): "selp",
+    ("select", True): "selp",
+    ("mul", False): "mul.lo",
+    ("fma", False): "mad.lo",
+    ("fma", True): "fma.rn",
+    ("div", True): "div.rn",
+    ("sqrt", True): "sqrt.rn",
+}
+
 _HELPERS = {
     # ptxas 13.0 can leave a register unset when it moves `-(-a >> s)`, a rounded-up quotient, into a loop.
     # Spelled as a complement that NVRTC cannot see through, a negation is not moved that way.
@@ -138,7 +148,12 @@ class Elementwise(Instruction):
 
     @property
     def opcode(self) -> str:
-        return "" if self.name == "move" else f"{self.name}.{self.dtype.short}"
+        """PTX's name. What takes several instructions, such as exp, goes by its name in the table."""
+        if self.name == "move":
+            return ""
+        untyped = self.name in ("and", "or", "xor", "not", "shl", "select") and self.dtype is not dtypes.bool_
+        stem = f"setp.{self.name}" if self.function.compares else _PTX_NAMES.get((self.name, self.dtype.is_float))
+        return f"{stem or self.name}.{f'b{8 * self.dtype.size}' if untyped else self.dtype.short}"
 
     @property
     def helpers(self) -> tuple[str, ...]:

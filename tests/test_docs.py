@@ -1,0 +1,35 @@
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+import tilewright as tw
+
+ROOT = Path(__file__).parents[1]
+PAGES = ["README.md", "docs/language.md", "docs/ops.md", "docs/simulator.md"]
+SNIPPETS = [
+    pytest.param(code, id=f"{page}-{number}", marks=[pytest.mark.gpu] if '"cuda"' in code else [])
+    for page in PAGES
+    for number, code in enumerate(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL))
+]
+
+
+@pytest.mark.parametrize("code", SNIPPETS)
+def test_snippet_runs_and_checks_itself(code, tmp_path):
+    assert "assert" in code
+    (tmp_path / "snippet.py").write_text(code)
+    runpy.run_path(str(tmp_path / "snippet.py"))
+
+
+def test_the_manual_names_every_function():
+    manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+    functions = [name for name in tw.__all__ if name.islower() and callable(getattr(tw, name))]
+    assert [name for name in functions if not re.search(rf"(tw\.|`){name}\b", manual)] == []
+
+
+def test_the_gemm_is_short_and_uses_only_public_names():
+    source = (ROOT / "src/tilewright/kernels/gemm.py").read_text()
+    assert len(source.splitlines()) <= 40
+    assert re.findall(r"^(?:import|from) .*", source, re.MULTILINE) == ["import tilewright as tw"]
+    assert set(re.findall(r"\btw\.(\w+)", source)) <= set(tw.__all__)
