@@ -354,6 +354,54 @@ def block_index_without_a_grid(x):
     x[tw.block_index(), 0] = 1  # here
 
 
+@mistake
+def lookup_in_a_set(x):
+    """NotImplementedError: cannot be looked up in a set"""
+    x[0, 0] = tw.thread_index() in {1, 2}  # here
+
+
+@mistake
+def iterator_advanced_in_a_loop(x):
+    """NotImplementedError: An iterator is changed here"""
+    numbers = iter(range(9))
+    for i in range(x.shape[0]):
+        x[i, 0] = next(numbers)  # here
+
+
+@mistake
+def change_to_one_of_two_lists(x):
+    """NotImplementedError: may or may not stand for"""
+    a, b = [1], [2]
+    chosen = a if x[0, 0] > 0 else b
+    chosen[0] += 10  # here
+
+
+@mistake
+def nested_tasks(x):
+    """ValueError: cannot stand inside another"""
+    for i in tw.tasks(4):
+        for j in tw.tasks(4):  # here
+            x[i, j] = 1
+
+
+@mistake
+def loop_over_a_stream_that_is_held(x):
+    """ValueError: cannot start while one is held"""
+    tiles = tw.stream(rows(x), 4)
+    tiles.take()
+    for _ in tiles:  # here
+        pass
+
+
+@mistake
+def streams_in_two_roles(x):
+    """NotImplementedError: must all be in one role"""
+    for warp in range(2):
+        with tw.role(warp):
+            for _ in tw.stream(rows(x), 1, stages=1):  # here
+                pass
+
+
 def failure(function, target="sm_90", **options):
     x = np.zeros((512, 64), np.float16)
     with tw.simulate(target, spin_limit=200), pytest.raises(tw.Error) as caught:
@@ -407,6 +455,15 @@ def test_error_shows_carets_and_the_call_chain():
 )
 def test_missing_instruction_names_the_first_target_with_it(target, function, message):
     assert message in str(failure(function, target))
+
+
+def test_accumulator_across_the_tasks_of_a_cluster():
+    def summed(x):
+        total = tw.accumulator((64, 8))
+        for _ in tw.tasks(3):
+            total += 1
+
+    assert "cannot add up across tasks" in str(failure(summed, cluster=2))
 
 
 def test_register_split_that_cannot_be_paid():

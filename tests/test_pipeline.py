@@ -221,3 +221,56 @@ def test_one_stream_mixes_tma_with_plain_loads(machine):
     c = poisoned((64, 67))
     machine(gemm, a, b, c, m=64, n=64, warps=4, cluster=(1, 2))
     np.testing.assert_array_equal(c, a.astype(np.float32) @ b.astype(np.float32))
+
+
+@on(*LOWERINGS)
+@pytest.mark.parametrize("columns", [64, 67])
+def test_streaming_what_the_kernel_has_just_written(machine, columns):
+    @tw.kernel
+    def fourth_power(a, between, out):
+        for source, result in ((a, between), (between, out)):
+            total = tw.accumulator((64, 64))
+            for tile in tw.stream(lambda step: source.tile((64, 32), (0, step)), 2):
+                tw.mma(total, tile, tile.T)
+            tw.store(result.tile((64, 64), (0, 0)), total.astype(result.dtype))
+            tw.sync()
+
+    a, between, out = integers(64, 64, dtype=np.float16), poisoned((64, columns), np.float16), poisoned((64, 64))
+    machine(fourth_power, a, between, out)
+    np.testing.assert_array_equal(out, np.linalg.matrix_power(a.astype(np.float64) @ a.T, 2))
+
+
+@on(*LOWERINGS)
+def test_load_function_reads_a_table_in_shared_memory(machine):
+    @tw.kernel
+    def paged(x, table, out):
+        pages = tw.shared(4, table.dtype)
+        for task in tw.tasks(table.shape[0]):
+            tw.sync()
+            tw.copy(pages, table.tile(4, (task, 0)))
+            tw.sync()
+            total = 0.0
+            for row in tw.stream(lambda step: x.tile(128, (pages[step], 0)), 4):
+                total += tw.load(row)
+            tw.store(out.tile(128, (task, 0)), total)
+
+    x, table, out = integers(12, 128), np.random.default_rng(0).integers(0, 12, (5, 4), np.uint8), poisoned((5, 128))
+    machine(paged, x, table, out, grid=1)
+    np.testing.assert_array_equal(out, x[table].sum(1))
+
+
+@on("sm_90")
+def test_a_spare_block_adds_nothing_to_a_running_total(machine):
+    @tw.kernel(warps=1, cluster=2)
+    def summed(x, out):
+        total = 0
+        for task in tw.tasks(x.shape[0]):
+            total += x[task]
+            if x[task] == 100:
+                break
+        if tw.thread_index() == 0:
+            tw.atomic_add(out, 0, total)
+
+    out = np.zeros(1, np.int32)
+    machine(summed, np.array([1, 10, 100], np.int32), out)
+    assert out[0] == 111

@@ -237,6 +237,27 @@ class Running:
         return self
 
 
+@dataclass
+class Derived:
+    x: object
+
+    def __post_init__(self):
+        self.twice = 2 * self.x
+
+
+@case
+def attributes_that_are_not_fields(x):
+    return (Derived(1) if x > 0 else Derived(5)).twice
+
+
+@case
+def rounding_and_numpy_numbers(x):
+    scale = np.float32(1)
+    for _ in range(x):
+        scale = scale + 1
+    return round(x / 2) + 100 * int(scale)
+
+
 class Pair(NamedTuple):
     low: object
     high: object

@@ -49,6 +49,25 @@ def test_proxy_fence_is_placed_between_stores_and_tma():
     assert not binary.notes
 
 
+def test_proxy_fences_follow_atomics_and_precede_loads_of_written_tensors():
+    @tw.kernel
+    def counted(x):
+        tile, loaded = tw.shared(64, x.dtype), tw.barrier()
+        x[0] = 1
+        tw.sync()
+        loaded.expect(tile)
+        tw.tma_load(tile, x.tile(64, 0), loaded)
+        loaded.wait(0)
+        tw.atomic_add(tile, 0, 1)
+        tw.sync()
+        tw.tma_store(x.tile(64, 1), tile)
+        tw.tma_store_wait()
+
+    source = counted.build("sm_90", np.zeros(128, np.int32)).source
+    order = ["st.global", "fence.proxy.async.global", "complete_tx", "atom.shared", "proxy.async.shared", "bulk_group"]
+    assert sorted(order, key=source.index) == order
+
+
 @on("sm_80", "sm_90")
 def test_one_buffer_handed_back_and_forth(machine):
     @tw.kernel(warps=3)

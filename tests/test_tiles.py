@@ -320,3 +320,34 @@ def test_store_then_load_of_one_tensor(machine):
     a, c = random((64, 64), np.float16), np.zeros((64, 64), np.float32)
     machine(accumulate, a, c)
     assert relative_error(c, 3 * a.astype(np.float64) @ a.T.astype(np.float64)) < 1e-6
+
+
+@on("sm_80", "sm_90")
+@pytest.mark.parametrize("depth", [32, 48, 96])
+def test_mma_on_parts_that_start_in_the_middle_of_a_panel(machine, depth):
+    @tw.kernel
+    def by_parts(a, out, *, depth):
+        whole, total = tw.shared((64, 192), a.dtype), tw.accumulator((64, 64))
+        tw.copy(whole, a.tile((64, 192), (0, 0)))
+        tw.sync()
+        for step in tw.loop(192 // depth):
+            tw.mma(total, whole.tile((64, depth), (0, step)), whole.T.tile((depth, 64), (1, 0)))
+        tw.store(out.tile((64, 64), (0, 0)), total)
+
+    a, out = random((64, 192), np.float16), poisoned((64, 64))
+    machine(by_parts, a, out, depth=depth)
+    parts = a.astype(np.float64).reshape(64, -1, depth)
+    assert relative_error(out, parts.sum(1) @ parts[:, 1].T) < 1e-6
+
+
+@on("sm_90")
+def test_narrow_types_keep_their_values(machine):
+    @tw.kernel(warps=1)
+    def narrow(small, half, x, out):
+        out[0] = tw.load(x.tile(64, small[0])).max()
+        out[1], out[2] = tw.cdiv(small[1], 16), int(small[1]) + int(small[1])
+        out[3], out[4] = half[0] == 0.1, half[0] if small[0] == 0 else 1e6
+
+    out = np.zeros(5, np.float32)
+    machine(narrow, np.uint8([5, 250]), np.float16([0.1]), np.arange(400, dtype=np.float32), out)
+    assert out.tolist() == [383, 16, 500, 1, 1e6]

@@ -128,6 +128,13 @@ class Handover(Node):
 
 
 @dataclass(eq=False)
+class Rendezvous(Node):
+    """The loader and these compute warps wait for each other, so that it sees what they have written."""
+
+    warps: range
+
+
+@dataclass(eq=False)
 class MmaGroup(Compound):
     """Asynchronous MMAs and their commit. Their waits are placed by the compiler."""
 

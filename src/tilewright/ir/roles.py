@@ -21,6 +21,7 @@ from tilewright.ir.nodes import (
     Op,
     Publish,
     Release,
+    Rendezvous,
     Role,
     rewrite,
     walk,
@@ -53,7 +54,7 @@ def split_by_role(program: Program) -> None:
     working = max((section.warps for section in sections), default=0)
     loader = _loader_body(program, sections, working) if sections else []
     rewrite(program.body, lambda node: [] if isinstance(node, LoaderSection) else None)
-    _expand_handovers(program, loader, working)
+    _expand_meetings(program, loader, working)
     if sections:
         program.loader_warps = WARPGROUP
         program.body = _with_loader(program, loader, working)
@@ -71,7 +72,7 @@ def _has_effect(node: Node) -> bool:
 
 
 def _loader_body(program: Program, sections: list[LoaderSection], working: int) -> Body:
-    own = set(walk(list(sections)))
+    own = {*walk(list(sections)), *(node for node in walk(program.body) if isinstance(node, Rendezvous))}
     needed = dependencies(program.body, own)
     uniformity, written = Uniformity(program.prologue + program.body), program.written_tensors()
     for node in walk(program.body):
@@ -121,22 +122,25 @@ def _compute(body: Body, instruction: Instruction, *inputs: Operand | int, boole
     return result
 
 
-def _expand_handovers(program: Program, loader: Body, working: int) -> None:
+def _expand_meetings(program: Program, loader: Body, working: int) -> None:
     shared_with_loader = {node.buffer for node in walk(loader) if isinstance(node, Handover)}
-    barriers: dict[int, BlockBarriers] = {}
+    barriers: dict[tuple[range, bool], BlockBarriers] = {}
+
+    def sync(node: Node, warps: range, with_loader: bool) -> Body:
+        body: Body = []
+        number = _compute(body, BarrierNumber(barriers.setdefault((warps, with_loader), BlockBarriers(1, node.line))))
+        return [*body, Op(SyncBarrier(WARP * (len(warps) + working * with_loader)), (), (number,), line=node.line)]
 
     def expand(node: Node) -> Body | None:
+        if isinstance(node, Rendezvous):
+            return sync(node, node.warps, True)
         if not isinstance(node, Handover):
             return None
-        threads = WARP * (program.compute_warps + (working if node.buffer in shared_with_loader else 0))
-        body: Body = []
-        number = _compute(body, BarrierNumber(barriers.setdefault(threads, BlockBarriers(1, node.line))))
-        address = _compute(body, BufferAddress(node.buffer))
-        load, everyone = Load(Space.SHARED, node.result.dtype), Constant(dtypes.bool_, (True,))
-        body.append(Op(SyncBarrier(threads), (), (number,), line=node.line))
-        body.append(Op(load, (node.result,), (address, everyone), buffers=(node.buffer,), line=node.line))
-        body.append(Op(SyncBarrier(threads), (), (number,), line=node.line))
-        return body
+        meeting = node, range(program.compute_warps), node.buffer in shared_with_loader
+        body = sync(*meeting)
+        inputs = _compute(body, BufferAddress(node.buffer)), Constant(dtypes.bool_, (True,))
+        load = Op(Load(Space.SHARED, node.result.dtype), (node.result,), inputs, buffers=(node.buffer,), line=node.line)
+        return [*body, load, *sync(*meeting)]
 
     rewrite(program.body, expand)
     rewrite(loader, expand)

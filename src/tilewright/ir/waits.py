@@ -134,8 +134,12 @@ def place_waits(program: Program) -> None:
     async_readers = (op for op in ops(program.body) if op.instruction.traits.async_proxy)
     read_asynchronously = {b for op in async_readers if op.instruction.traits.reads is Space.SHARED for b in op.buffers}
 
+    written = program.written_tensors()
+
     def place(node: Node) -> Body:
         placed: Body = []
+        if isinstance(node, Op) and node.instruction.traits.unit is Unit.TMA_LOAD and node.tensor in written:
+            placed.append(Op(ProxyFence(Space.GLOBAL), (), (), line=node.line))
         if node in analysis.waits:
             placed.append(Op(WaitGroups(Unit.WGMMA, analysis.waits[node]), (), (), line=node.line))
             placed.extend(_pin(variable, node) for variable in analysis.retired[node])

@@ -88,7 +88,7 @@ _FLOAT = _ANY_TYPE | {
     "rsqrt": Function("rsqrt{f}({0})", lambda a: 1 / np.sqrt(a)),
     **{
         name: Function(name + "{f}({0})", getattr(np, name))
-        for name in ("exp", "exp2", "log", "log2", "sqrt", "sin", "cos", "tanh", "floor", "ceil")
+        for name in ("exp", "exp2", "log", "log2", "sqrt", "sin", "cos", "tanh", "floor", "ceil", "rint")
     },
 }
 

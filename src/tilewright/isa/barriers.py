@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from tilewright.isa.base import Asm, Bare, Instruction, Operands, Traits
-from tilewright.isa.machine import Array, Machine
+from tilewright.isa.machine import Array, Machine, Space
 from tilewright.targets import Feature
 
 BLOCK_BARRIERS = 16
@@ -52,10 +52,15 @@ class SyncCluster(Instruction):
 
 @dataclass(frozen=True)
 class ProxyFence(Bare):
-    """Makes this thread's ordinary writes to shared memory visible to TMA and wgmma."""
+    """Makes the ordinary writes to `space` that this thread knows of visible to TMA and wgmma."""
+
+    space: Space = Space.SHARED
 
     traits = Traits(needs=Feature.TMA)
-    opcode = "fence.proxy.async.shared::cta"
+
+    @property
+    def opcode(self) -> str:
+        return f"fence.proxy.async.{'global' if self.space is Space.GLOBAL else 'shared::cta'}"
 
     def execute(self, machine: Machine, *inputs: Array) -> None:
-        machine.fence("proxy")
+        machine.fence(f"proxy.{self.space.value}")

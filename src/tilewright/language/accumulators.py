@@ -32,12 +32,21 @@ class Accumulator(Value):
     def __init__(self, registers: Registers, layout: ThreadLayout, transposed: bool) -> None:
         super().__init__(registers, layout)
         self.registers, self.transposed = registers, transposed
+        self._may_store = current().at.may_store
+
+    def check_may_change(self) -> None:
+        current().check_visible(self.registers)
+        if current().at.may_store is not self._may_store:
+            raise InvalidValueError(
+                "In a cluster, a spare block repeats a task, so an accumulator cannot add up across tasks.",
+                "Make it inside the task, and add it to a plain variable.",
+            )
 
     def frozen(self) -> Value:
         return Value(snapshot(self.registers), self.layout)
 
     def set(self, value: Numeric) -> None:
-        current().check_visible(self.registers)
+        self.check_may_change()
         assign(self.registers, spread_over(as_value(value, self.dtype), self.layout))
 
     __iadd__, __isub__ = _in_place("add"), _in_place("sub")

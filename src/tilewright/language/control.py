@@ -19,6 +19,7 @@ from tilewright.language.joins import (
     Unreachable,
     Variables,
     check_holds_agree,
+    check_may_advance,
     check_nothing_changed,
     flow,
     innermost,
@@ -27,7 +28,7 @@ from tilewright.language.loops import Carried, Range, RunTimeIterable
 from tilewright.language.scopes import RoleBlock
 from tilewright.language.shared import SharedTile, SharedTiles
 from tilewright.language.trace import MOST_NODES, current
-from tilewright.language.values import Cell, Value, where
+from tilewright.language.values import Cell, Value, at_least_32_bits, where
 from tilewright.language.watch import is_authors
 
 Thunk = Callable[[], Any]
@@ -75,11 +76,14 @@ def if_(
         return then() if condition else otherwise()
     if raises:
         raise UnsupportedError("A kernel cannot raise an exception on a condition that only the GPU knows.")
+    return _branch(condition, then, otherwise, Variables(assigned))
 
+
+def _branch(condition: Value, then: Thunk, otherwise: Thunk, variables: Variables) -> Any:
     def open_arms() -> list[AbstractContextManager[Any]]:
         return [current().inside(body) for body in current().add(If(condition.operand)).bodies]
 
-    return _paths(Variables(assigned), [then, otherwise], open_arms)
+    return _paths(variables, [then, otherwise], open_arms)
 
 
 def and_(left: object, right: Thunk) -> Any:
@@ -142,6 +146,7 @@ def for_(iterable: Iterable[Any], body: Callable[[Any], None], otherwise: Thunk,
                 f"A loop over Python values is unrolled, and {len(iterable):,} iterations are too many.",
                 "tw.loop(n) runs on the GPU.",
             )
+        check_may_advance(iterable)
         for item in iterable:
             _iteration(variables, partial(body, item))
 
@@ -188,9 +193,9 @@ def _for_on_gpu(
     stopped = Cell.holding(False, "stopped") if drains else None
 
     def stop() -> None:
-        assert stopped
-        stopped.set(True)
-        continue_()
+        if stopped:
+            stopped.set(True)
+        if_(bool(stopped) or source.is_spare, continue_, loop.jump)
 
     def unless_stopped(item: object) -> None:
         if stopped:
@@ -198,10 +203,13 @@ def _for_on_gpu(
         body(item)
 
     def iterate() -> None:
+        before = variables.read()
         with source.iteration() as item:
             _iteration(variables, partial(unless_stopped, item))
+            if isinstance(source.is_spare, Value):
+                _branch(source.is_spare, partial(variables.write, before), _nothing, variables)
 
-    loop.instead = stop if drains else None
+    loop.instead = stop
     source.begin()
     _repeat(variables, body, source.has_more, iterate)
     source.end()
@@ -268,10 +276,16 @@ def _number(builtin: type, *arguments: Any, **options: Any) -> Any:
         return truth(value)
     if builtin is float:
         return value if value.dtype is dtypes.float64 else value.astype(dtypes.float32)
-    return value if value.dtype.is_integer else value.astype(dtypes.int32)
+    return at_least_32_bits(value) if value.dtype.is_integer else value.astype(dtypes.int32)
+
+
+def _next(iterator: Any, *default: Any) -> Any:
+    check_may_advance(iterator)
+    return next(iterator, *default)
 
 
 _BUILTINS: dict[int, Callable[..., Any]] = {
+    id(next): _next,
     id(range): _range,
     **{id(builtin): partial(_extreme, builtin) for builtin in (min, max)},
     **{id(builtin): partial(_number, builtin) for builtin in (bool, int, float)},

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import overload
 
-from tilewright.language.values import Index, Numeric, Value, apply
+from tilewright.language.values import Index, Numeric, Value, apply, at_least_32_bits
 
 
 def _unary(name: str, summary: str) -> Callable[[Numeric], Value]:
@@ -46,7 +46,9 @@ def cdiv(a: int, b: int) -> int: ...
 def cdiv(a: Index, b: Index) -> Index: ...
 def cdiv(a: Index, b: Index) -> Index:
     """`a / b`, rounded up. Works outside kernels too."""
-    if isinstance(b, int) and b > 0:
+    if isinstance(a, Value):
+        a = at_least_32_bits(a)
+    if isinstance(b, int) and b > 0 and not (isinstance(a, Value) and a.dtype.kind != "signed"):
         return (a + (b - 1)) // b
     quotient, rest = divmod(a, b)
     return quotient + (rest != 0)

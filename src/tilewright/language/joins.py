@@ -30,6 +30,7 @@ class Flow:
     joins: list[Join] = field(default_factory=list)
     clean_ups: list[Callable[[], None]] = field(default_factory=list)
     watches: list[tuple[Watch, SourceLine | None]] = field(default_factory=list)
+    aliases: list[tuple[Watch, SourceLine | None]] = field(default_factory=list)  # merged objects, and their copies
     lost: dict[str, str] = field(default_factory=dict)  # why each name that was unbound has no value
     loops_seen: int = 0
     carried: dict[tuple[int, str], merging.Form | str] = field(default_factory=dict)  # learnt by earlier traces
@@ -56,13 +57,29 @@ class Variables:
                 del cell.cell_contents
 
 
+def _changed_on_some_paths(name: str, line: SourceLine | None) -> UnsupportedError:
+    return UnsupportedError(
+        f"{name} is changed here, where the GPU decides whether the code runs (see {line}).",
+        "Python would change it just once, while tracing. Assign a plain variable, or write to memory.",
+    )
+
+
 def check_nothing_changed() -> None:
     for watch, line in flow().watches:
         if name := watch.changed():
+            raise _changed_on_some_paths(f"`{name}`", line)
+    for watch, line in flow().aliases:
+        if watch.changed():
             raise UnsupportedError(
-                f"`{name}` is changed here, where the GPU decides whether the code runs (see {line}).",
-                "Python would change it just once, while tracing. Assign a plain variable, or write to memory.",
+                f"This changes an object that a variable may or may not stand for: the GPU decides, at {line}.",
+                "Make a new object instead of changing one.",
             )
+
+
+def check_may_advance(iterator: object) -> None:
+    for watch, line in flow().watches:
+        if isinstance(iterator, Iterator) and watch.reaches(iterator):
+            raise _changed_on_some_paths("An iterator", line)
 
 
 @contextmanager
@@ -86,7 +103,7 @@ class Join:
         self._watch: tuple[Watch, SourceLine | None] | None = None
         self._block = Block()
         self.jumps = 0
-        self.instead: Callable[[], None] | None = None  # what `break` does, in a loop that drains
+        self.instead: Callable[[], None] | None = None  # what `break` does, in a loop on the GPU
 
     def watch(self) -> None:
         """From here to the join, code runs on only some paths, so it may not change Python objects."""
@@ -161,7 +178,12 @@ class Join:
         for (position, _), value in zip(self._arrivals, values, strict=True):
             with trace.moved(position):
                 merging.store(form, value)
-        return merging.load(form)
+        merged = merging.load(form)
+        if isinstance(form, merging.Structure) and self._watch and self.kind in ("branch", "function"):
+            older = [value for value in values if self._watch[0].reaches(value)]
+            if older:
+                flow().aliases.append((Watch((name, value) for value in [merged, *older]), self._block.line))
+        return merged
 
 
 def check_holds_agree(*positions: Position) -> None:

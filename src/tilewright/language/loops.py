@@ -27,6 +27,7 @@ class RunTimeIterable(Generic[T]):
     """What a `for` runs over on the GPU. Each method traces one part of the loop."""
 
     drains = False  # whether every step must still be taken after a `break`
+    is_spare: Value | bool = False  # during an iteration: whether what it assigns is to be undone
 
     def begin(self) -> None:
         """Before the loop."""

@@ -8,11 +8,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tilewright.dtypes import DType
+import numpy as np
+
+from tilewright.dtypes import DType, float32
 from tilewright.errors import Error
 from tilewright.ir.values import Constant
 from tilewright.language.accumulators import Accumulator
-from tilewright.language.values import Cell, Value, as_value, common_dtype, common_layout, spread_over
+from tilewright.language.values import Cell, Value, as_value, common_dtype, common_layout, plain, spread_over
 from tilewright.language.watch import is_authors
 from tilewright.layouts.thread import ThreadLayout
 
@@ -46,6 +48,7 @@ class Structure:
 
 
 Form = Fixed | Held | Structure
+_NUMERIC = Value | bool | int | float | np.number | np.bool_
 
 
 def _parts(thing: Any) -> dict[Any, Any] | None:
@@ -55,12 +58,9 @@ def _parts(thing: Any) -> dict[Any, Any] | None:
         return thing
     is_instance = dataclasses.is_dataclass(thing) and not isinstance(thing, type)
     if is_instance and (hasattr(thing, "run_time_fields") or is_authors(type(thing).__module__)):
-        return {field.name: getattr(thing, field.name) for field in dataclasses.fields(thing)}
+        fields = {field.name: getattr(thing, field.name) for field in dataclasses.fields(thing)}
+        return fields | getattr(thing, "__dict__", {})
     return None
-
-
-def _is_numeric(thing: object) -> bool:
-    return isinstance(thing, Value | bool | int | float) and not isinstance(thing, Accumulator)
 
 
 def _equal(a: object, b: object) -> bool:
@@ -90,15 +90,15 @@ def form_of(values: Sequence[Any], *, for_loop: bool = False, may_vary: bool = T
         )
     if not isinstance(first, Value) and not parts and all(_equal(first, value) for value in values):
         return Fixed(first)
-    if may_vary and all(isinstance(value, Value | bool | int | float) for value in values):
-        return _held(values)
+    if may_vary and all(isinstance(value, _NUMERIC) for value in values):
+        return _held([plain(value) for value in values])
     other = next(value for value in values if value is not first)
     raise MismatchError(f"{first!r} on one path and {other!r} on another")
 
 
 def _has_registers(thing: object) -> bool:
     parts = _parts(thing)
-    return any(map(_has_registers, parts.values())) if parts else isinstance(thing, Value) and _is_numeric(thing)
+    return any(map(_has_registers, parts.values())) if parts else type(thing) is Value
 
 
 def _held(values: Sequence[Any]) -> Held:
@@ -114,7 +114,10 @@ def _held(values: Sequence[Any]) -> Held:
         if layout:
             for tile in tiles:
                 spread_over(tile, layout)
-        return Held(common_dtype(values), layout)
+        dtype, numbers = common_dtype(values), tuple(value for value in values if not isinstance(value, Value))
+        if dtype.is_narrow_float and Constant(dtype, numbers).array().tolist() != list(numbers):
+            dtype = float32
+        return Held(dtype, layout)
     except Error as error:
         raise MismatchError(f"different on two paths ({error.message})") from None
 

@@ -69,7 +69,7 @@ def mma(total: Accumulator, a: Matrix, b: Matrix, *, overwrite: bool = False, ma
     Where the instruction is asynchronous, the waits are placed for you; with `manual`, by `tw.mma_wait`.
     """
     _check(total, a, b)
-    current().check_visible(total.registers)
+    total.check_may_change()
     if total.transposed:
         total, a, b = Accumulator(total.registers, total.layout.T, False), b.T, a.T
     if suits_wgmma(total, a, b):

@@ -60,12 +60,21 @@ def descriptors(operand: SharedTile, first_row: Index) -> Callable[[Sequence[int
     low, high = descriptor_fields(
         16 if memory.contiguous_axis == 1 else panel_bytes, 8 * memory.swizzle, memory.swizzle
     )
-    # Adding to the low word alone keeps this in 32 bits; a shared address cannot carry out of its field.
-    first = (operand.unswizzled_address([first_row, 0]) & ADDRESS_MASK) >> 4 | low
+    panel, width = memory.axes[memory.contiguous_axis][0][0], operand.shape[memory.contiguous_axis]
+    starts_panels_alike = width % panel == 0 or panel % width == 0
+
+    def low_word(row: Index, depth: int) -> Value:
+        return (operand.unswizzled_address([row, depth]) & ADDRESS_MASK) >> 4 | low
+
+    first = low_word(first_row, 0)
 
     def at(offset: Sequence[int]) -> Operand:
-        word: Value = (first + (memory.linear_offset(offset) >> 4)).view(dtypes.uint32)
-        return (word.astype(dtypes.uint64) | high << 32).operand
+        # Adding to the low word keeps this in 32 bits; a shared address cannot carry out of its field.
+        if starts_panels_alike:
+            word: Value = first + (memory.linear_offset(offset) >> 4)
+        else:
+            word = low_word(first_row + offset[0], offset[1])
+        return (word.view(dtypes.uint32).astype(dtypes.uint64) | high << 32).operand
 
     return at
 

@@ -8,17 +8,18 @@ from __future__ import annotations
 
 from functools import cached_property
 
-from tilewright.errors import InvalidValueError
-from tilewright.ir.nodes import AwaitReads, LoaderSection, Node, Release
+from tilewright.errors import InvalidValueError, UnsupportedError
+from tilewright.ir.nodes import AwaitReads, LoaderSection, Node, Release, Rendezvous, ops
 from tilewright.ir.program import Arena
 from tilewright.isa.base import Varies
+from tilewright.isa.machine import Space
 from tilewright.isa.warp import SyncWarp
 from tilewright.isa.wgmma import WARPGROUP
 from tilewright.language.barriers import Barrier, Barriers
 from tilewright.language.copies import copy
 from tilewright.language.loops import when
 from tilewright.language.rings import Ring
-from tilewright.language.scopes import elected_lane, lane_index, one_thread, special
+from tilewright.language.scopes import elected_lane, lane_index, one_thread, settle, special
 from tilewright.language.shared import SharedTile
 from tilewright.language.staging import STAGING_BYTES_PER_WARP
 from tilewright.language.tensors import GlobalTile
@@ -41,6 +42,12 @@ class LoaderRing(Ring):
     def open(self) -> None:
         trace = current()
         self._scope = trace.at.scope
+        if trace.once(LoaderRing, lambda: self._scope) != self._scope:
+            raise UnsupportedError(
+                f"On {trace.target}, one loader serves a kernel's streams in order, so they must all be in one role.",
+                "Other roles can load with tw.tma_load or tw.copy_async.",
+            )
+        trace.later(self._await_writers)
         self._sites: list[Node] = []  # every take and release
         self._tma_tiles: list[GlobalTile] = []
         self._full_arrivals = 0
@@ -48,6 +55,21 @@ class LoaderRing(Ring):
         with trace.moved(body=trace.start.body, region=0):
             self._slot, self._parity = Cell.holding(0, "slot"), Cell.holding(0, "parity")
             self._oldest, self._lagging = Cell.holding(0, "oldest"), Cell.holding(_NO_STAGE, "lagging")
+
+    @cached_property
+    def _reads_own_writes(self) -> bool:
+        """Whether the loads depend on memory that this kernel writes."""
+        trace = current()
+        loading = list(ops([site for site in self._sites if isinstance(site, LoaderSection)]))
+        read = {op.tensor for op in loading} | {tile.source.argument for tile in self._tma_tiles}
+        written = trace.program.written_tensors() | trace.late_stores.keys()
+        return bool(read & written) or any(op.instruction.traits.reads is Space.SHARED for op in loading)
+
+    def _await_writers(self) -> None:
+        """Holds the loader back to where the stream is made, which is where other targets start to load."""
+        if self._reads_own_writes:
+            settle()
+            current().add(Rendezvous(range(self._scope.first_warp, self._scope.first_warp + self._scope.warps)))
 
     @cached_property
     def _full(self) -> Barriers:
@@ -72,7 +94,7 @@ class LoaderRing(Ring):
         assert trace.uniformity
         alike = not any(trace.uniformity.of_reaching(site) & Varies.IN_CLUSTER for site in self._sites)
         shares = trace.target.has(Feature.MULTICAST) and any(map(self._sharing_axes, self._tma_tiles))
-        return trace.program.cluster_size if alike and shares else 1
+        return trace.program.cluster_size if alike and shares and not self._reads_own_writes else 1
 
     def take(self, step: Value) -> list[SharedTile]:
         trace, slot, parity = current(), self._slot.get(), self._parity.get()
@@ -96,6 +118,7 @@ class LoaderRing(Ring):
             raise InvalidValueError("A stream's load function must give tiles of the same alignment at every step.")
         self._full_arrivals = arrivals
         self._tma_tiles += [tile for _, tile in by_tma]
+        trace.late_loads.update(tile.source.argument for _, tile in by_tma)
         self._empty.unchecked(slot).await_parity(parity ^ 1)
         with trace.changed(scope=Scope(trace.program.compute_warps, warps)):
             if by_tma:

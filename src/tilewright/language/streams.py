@@ -92,7 +92,11 @@ class Stream(RunTimeIterable[Any]):
 
     @contextmanager
     def iteration(self) -> Iterator[Any]:
-        may_lag = not current().at.held.get(self)
+        if current().at.held.get(self) and not self._is_looping:
+            raise InvalidValueError(
+                "A stream's stages are released in order, so a for loop cannot start while one is held.",
+                "Release it first, or give the tile that is to stay a stream or shared tile of its own.",
+            )
 
         def leave() -> None:
             self._ring.flush()
@@ -106,7 +110,7 @@ class Stream(RunTimeIterable[Any]):
                 yield tiles
         finally:
             self._is_looping = False
-        self._release(may_lag=may_lag)
+        self._release(may_lag=True)
 
     def end(self) -> None:
         self._ring.flush()

@@ -32,6 +32,11 @@ class _Tasks(RunTimeIterable[Any]):
 
     def begin(self) -> None:
         program = current().program
+        if current().at.in_task:
+            raise InvalidValueError(
+                "tw.tasks cannot stand inside another: both would share their work out among the same blocks.",
+                "Give one tw.tasks both axes, or make the inner loop a range.",
+            )
         self._clusters = [as_value(cdiv(n, side)) for n, side in zip(self._counts, self._sides, strict=True)]
         total = reduce(mul, self._clusters)
         program.task_counts.append(total.operand)
@@ -62,14 +67,15 @@ class _Tasks(RunTimeIterable[Any]):
     def iteration(self) -> Iterator[Any]:
         trace = current()
         with self._numbers.iteration() as number:
-            place, may_store = self._cluster_place(number), trace.at.may_store
+            place, is_own = self._cluster_place(number), None
             for name, axis in zip("xy", range(max(len(place) - 2, 0), len(place)), strict=False):
                 if self._sides[axis] > 1:
                     # A spare block repeats its neighbour's task, so that they still load together.
                     own = place[axis] * self._sides[axis] + special(f"cluster_ctaid.{name}")
-                    may_store = (own < self._counts[axis]) & (True if may_store is None else may_store)
+                    is_own = (own < self._counts[axis]) & (True if is_own is None else is_own)
                     place[axis] = minimum(own, self._counts[axis] - 1)
-            with trace.changed(may_store=may_store):
+            self.is_spare = False if is_own is None else ~is_own
+            with trace.changed(may_store=is_own, in_task=True):
                 yield tuple(place) if self._gives_tuples else place[0]
 
 
@@ -81,6 +87,6 @@ def tasks(counts: Index | Sequence[Index], *, band: int = 16) -> RunTimeIterable
     """Loops over this block's share of a grid of tasks. The kernel then needs no `grid=`.
 
     The last two axes are visited in bands of `band` rows. In a cluster, a block with no task of its own runs
-    a neighbour's with its writes to global memory left out.
+    a neighbour's, with its writes to global memory left out and its assignments undone.
     """
     return _Tasks(counts, positive_int(band, "band"))

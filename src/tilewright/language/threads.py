@@ -8,7 +8,7 @@ from typing import Any, Literal
 from tilewright import dtypes
 from tilewright.dtypes import as_dtype
 from tilewright.errors import InvalidTypeError, InvalidValueError, UnsupportedError
-from tilewright.ir.nodes import Handover
+from tilewright.ir.nodes import Handover, Publish
 from tilewright.isa.inline import OPERAND, InlinePtx
 from tilewright.isa.machine import Space
 from tilewright.isa.memory import ATOMIC_TYPES, AtomicAdd, Store
@@ -67,7 +67,9 @@ def atomic_add(memory: Tensor | SharedTile, index: Index | Sequence[Index], valu
         add, guard = AtomicAdd(Space.GLOBAL, dtype), store_guard().operand
         return Value(trace.compute(add, dtype, 1, *inputs, guard, tensor=memory.source.argument))
     add, guard = AtomicAdd(Space.SHARED, dtype), as_value(True).operand
-    return Value(trace.compute(add, dtype, 1, *inputs, guard, buffers=(memory.buffer,)))
+    before = trace.compute(add, dtype, 1, *inputs, guard, buffers=(memory.buffer,))
+    trace.add(Publish(memory.buffer))
+    return Value(before)
 
 
 def ptx(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Sequence
 
 from tilewright import dtypes
@@ -92,12 +91,8 @@ def store(tile: MemoryTile, value: Numeric, *, mask: Value | None = None) -> Non
         if not try_staged_store(tile, layout, elements, may_use_tma=tile.source.argument not in _tensors_touched()):
             write_global(tile, layout, elements)
 
-    _late_stores()[tile.source.argument] += 1
+    trace.late_stores[tile.source.argument] += 1
     return trace.later(choose)
-
-
-def _late_stores() -> Counter[int]:
-    return current().once(_late_stores, Counter)
 
 
 def _tensors_touched() -> set[int | None]:
@@ -105,7 +100,8 @@ def _tensors_touched() -> set[int | None]:
     trace = current()
 
     def find() -> set[int | None]:
-        return {op.tensor for op in ops(trace.program.body)} | {t for t, n in _late_stores().items() if n > 1}
+        stored_twice = {tensor for tensor, stores in trace.late_stores.items() if stores > 1}
+        return {op.tensor for op in ops(trace.program.body)} | trace.late_loads | stored_twice
 
     return trace.once(_tensors_touched, find)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
@@ -55,6 +56,7 @@ class Position:
     visible: int = 1  # a bit for each region whose values are sure to exist here
     region: int = 0
     line: SourceLine | None = None  # set where the author's frame is no longer on the stack
+    in_task: bool = False
     may_store: Value | None = None  # false in a block that has no task of its own
     held: dict[Any, int] = field(default_factory=dict)  # stages taken from each stream and not yet released
 
@@ -70,6 +72,9 @@ class Trace:
         self._nodes = 0
         self._deferred: list[tuple[Position, Callable[[], None]]] = []
         self._kept: dict[Hashable, Any] = {}
+        # The tensors of streams and stores whose instructions are chosen later.
+        self.late_loads: set[int] = set()
+        self.late_stores: Counter[int] = Counter()
         self.warnings: dict[object, str] = {}  # given once the trace has succeeded, one for each key
         self.uniformity: Uniformity | None = None  # known once the author's code has run
 

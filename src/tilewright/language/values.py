@@ -110,7 +110,7 @@ class Value:
         return Value(self.frozen().operand, self.layout.with_axes([None if p is None else next(axes) for p in parts]))
 
     def sum(self, axis: int | None = None, *, keepdims: bool = False) -> Value:
-        """Narrow floats are summed in float32, and booleans and narrow integers in int32."""
+        """Narrow floats are summed in float32 and rounded back. Booleans and narrow integers give int32."""
         return _reduce("add", self, axis, keepdims)
 
     def max(self, axis: int | None = None, *, keepdims: bool = False) -> Value:
@@ -133,7 +133,6 @@ class Value:
     __lt__, __gt__ = _operator("lt"), _operator("lt", True)
     __le__, __ge__ = _operator("le"), _operator("le", True)
     __rpow__ = _operator("pow", True)
-    __hash__ = object.__hash__
 
     def __eq__(self, other: Numeric) -> Value:  # type: ignore[override]
         return apply("eq", self, other)
@@ -183,6 +182,12 @@ class Value:
             "For arithmetic use tw.exp, tw.sqrt and the like, not math or NumPy.",
         )
 
+    def __hash__(self) -> NoReturn:
+        raise UnsupportedError("A value that only the GPU will know cannot be looked up in a set or dict.")
+
+    def __round__(self) -> Value:
+        return apply("rint", self).astype(dtypes.int32) if self.dtype.is_float else self.frozen()
+
     def __iter__(self) -> NoReturn:
         raise UnsupportedError("A value in registers cannot be iterated over or unpacked.")
 
@@ -224,7 +229,11 @@ def as_index(thing: object, what: str) -> Index:
     number = plain(thing)
     if isinstance(number, float) or (isinstance(number, Value) and (number.layout or number.dtype.is_float)):
         raise InvalidTypeError(f"{what} must be an integer scalar, not {number!r}.")
-    return number
+    return at_least_32_bits(number) if isinstance(number, Value) else number
+
+
+def at_least_32_bits(integer: Value) -> Value:
+    return integer.astype(dtypes.int32) if integer.dtype.size < 4 and not integer.dtype.is_float else integer
 
 
 def int32(thing: object) -> Operand:
@@ -336,10 +345,11 @@ def apply(name: str, *things: object) -> Value:
             raise InvalidTypeError(f"{name} does not take {dtype}.", "Convert with astype first.")
         dtype = dtypes.float64 if dtype.size == 8 else dtypes.float32
     working = dtypes.float32 if dtype.is_narrow_float else dtype
-    values = [as_value(operand, working) for operand in operands]
-    inputs, layout = aligned(values)
     instruction = Elementwise(name, working)
     compares = instruction.function.compares
+    # As in NumPy, a number is compared as the other side's type would hold it.
+    values = [as_value(as_value(operand, dtype) if compares else operand, working) for operand in operands]
+    inputs, layout = aligned(values)
     count = inputs[0].count
     result = current().compute(instruction, dtypes.bool_ if compares else working, count, *inputs, repeat=count)
     multiples = [value.multiple_of for value in values]

@@ -60,6 +60,9 @@ class Watch:
         for label, root in roots:
             self._visit(label, root, (), 0)
 
+    def reaches(self, thing: object) -> bool:
+        return id(thing) in self._seen
+
     def changed(self) -> str | None:
         """The name of something that is no longer as it was."""
         for label, read, old in self._bindings:

@@ -31,8 +31,8 @@ _WGMMA = (
 )
 _ROOMY = (Config(128, 256, 64, (2, 4), 3, 1.0), Config(64, 64, 64, (2, 2), 3, 0.5, blocks_per_sm=3))
 _TIGHT = (Config(128, 128, 64, (2, 4), 3, 1.0), Config(64, 64, 64, (2, 2), 3, 0.6))
-_FMA = (Config(128, 128, 32, (2, 4), 2, 1.0), Config(64, 64, 32, (2, 2), 2, 0.6, blocks_per_sm=2))
-_THROUGH_REGISTERS = (Config(128, 256, 32, (2, 4), 2, 1.0), _FMA[1])
+_OLDEST = (Config(128, 128, 32, (2, 4), 2, 1.0), Config(64, 64, 32, (2, 2), 2, 0.6, blocks_per_sm=2))
+_TURING = (Config(128, 256, 32, (2, 4), 2, 1.0), _OLDEST[1])
 
 
 def configs_for(target: Target, dtype: DType) -> tuple[Config, ...]:
@@ -40,7 +40,7 @@ def configs_for(target: Target, dtype: DType) -> tuple[Config, ...]:
     if target.has(Feature.WGMMA):
         return _WGMMA
     if not target.has(Feature.CP_ASYNC):
-        return _THROUGH_REGISTERS if target.has(Feature.MMA_VOLTA) and dtype is float16 else _FMA
+        return _TURING if target.has(Feature.MMA_TURING) and dtype is float16 else _OLDEST
     return _ROOMY if target.shared_bytes >= 144 * 1024 and not target.has(Feature.TMA) else _TIGHT
 
 

@@ -73,8 +73,8 @@ def _checked_matmul(a: Any, b: Any, out_dtype: object, out: Any, key: Hashable) 
         if key:
             if len(_repeats) >= REMEMBERED_SHAPES:
                 _repeats.clear()
-            # empty_like is torch's quickest way to allocate. A model with no strides gives a contiguous result.
-            _repeats[key] = result.new_empty(()).expand(shape), launch
+            # empty_like is torch's quickest way to allocate. Like a broadcast model, it gives a contiguous result.
+            _repeats[key] = result.new_empty(shape if prod(shape) == 1 else ()).expand(shape), launch
     if wanted and not in_place:
         out[...] = result
     return result if out is None else out
