@@ -26,6 +26,7 @@ from tilewright.errors import Error, PerformanceWarning
 from tilewright.language.accumulators import Accumulator, accumulator
 from tilewright.language.barriers import Barrier, Barriers, barrier
 from tilewright.language.copies import copy, copy_async, copy_wait
+from tilewright.language.debugging import breakpoint, print
 from tilewright.language.functions import (
     cdiv,
     ceil,
@@ -96,6 +97,7 @@ __all__ = [
     "block_count",
     "block_index",
     "bool_",
+    "breakpoint",
     "broadcast",
     "cdiv",
     "ceil",
@@ -131,6 +133,7 @@ __all__ = [
     "minimum",
     "mma",
     "mma_wait",
+    "print",
     "ptx",
     "role",
     "rsqrt",
