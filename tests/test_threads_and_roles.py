@@ -37,7 +37,7 @@ def hand_written_gemm(a, b, c, *, stages=3, manual=False):
 @pytest.mark.parametrize("manual", [False, True])
 def test_producer_and_consumers_by_hand(machine, manual):
     a, b, c = random((120, 512), np.float16), random((512, 64), np.float16, 1), poisoned((120, 64))
-    machine(hand_written_gemm, a, b, c, manual=manual, stages=2)
+    machine(hand_written_gemm, a, b, c, manual=manual, stages=3 if machine.target == "sm_90" else 2)
     np.testing.assert_allclose(c, a.astype(np.float64) @ b, atol=1e-3)
 
 
@@ -84,9 +84,9 @@ def test_one_buffer_handed_back_and_forth(machine):
                 tw.store(out.tile(64, (i, 0)), tw.load(buffer))
                 empty.arrive()
 
-    out = np.zeros((100, 64), np.int32)
+    out = np.zeros((1000, 64), np.int32)
     machine(relay, out)
-    assert (out == np.arange(100)[:, None]).all()
+    assert (out == np.arange(1000)[:, None]).all()
 
 
 @on("sm_90")

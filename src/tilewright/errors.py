@@ -104,6 +104,21 @@ class DeadlockError(SimulationError):
     """No simulated warp can go on."""
 
 
+class RaceError(SimulationError):
+    """Two things that nothing orders, and whose order matters. `other` is the line of the second."""
+
+    def __init__(
+        self, message: str, hint: str = "", line: SourceLine | None = None, other: SourceLine | None = None
+    ) -> None:
+        super().__init__(message, hint, line)
+        self.other = other
+
+    def __str__(self) -> str:
+        return describe(
+            self.message, self.line, describe("the other side", self.other, self.hint) if self.other else self.hint
+        )
+
+
 class OutOfBoundsError(SimulationError, IndexError):
     """An index or address outside its tensor or tile."""
 

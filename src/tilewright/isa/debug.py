@@ -13,7 +13,7 @@ from tilewright import dtypes
 from tilewright.dtypes import DType
 from tilewright.errors import SourceLine, UnsupportedError
 from tilewright.isa.base import Instruction, Operands
-from tilewright.isa.inline import _c_string
+from tilewright.isa.inline import c_string
 from tilewright.isa.machine import Array, Machine
 
 MOST_SCALARS = 28  # the GPU's printf takes 32 values, and the prefix has four
@@ -59,7 +59,7 @@ class Print(Instruction):
         values, text, arguments = iter(inputs), _PREFIX, list(_PREFIX_ARGUMENTS)
         for part in self.parts:
             if isinstance(part, str):
-                text += _c_string(part.replace("%", "%%"))
+                text += c_string(part.replace("%", "%%"))
             else:
                 conversion, argument = _c_field(part, next(values)[0])
                 text += conversion

@@ -51,4 +51,4 @@ class WaitGroups(Instruction):
         return Asm().statement(f"{self.opcode} {self.pending};")
 
     def execute(self, machine: Machine, *inputs: Array) -> None:
-        machine.retire(self.unit, self.pending)
+        machine.retire(self.unit, self.pending, self.reads_only)

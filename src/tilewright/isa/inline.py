@@ -16,7 +16,7 @@ from tilewright.isa.machine import Array, Machine
 OPERAND = re.compile(r"\$(\d+)")
 
 
-def _c_string(text: str) -> str:
+def c_string(text: str) -> str:
     """The inside of a C string literal that holds exactly `text`."""
     return "".join(chr(b) if 32 <= b < 127 and chr(b) not in '"\\?' else f"\\{b:03o}" for b in text.encode())
 
@@ -46,7 +46,7 @@ class InlinePtx(Instruction):
             asm.write(constraint(dtype), expressions)
         for dtype, expressions in zip(self.inputs, inputs, strict=True):
             asm.read(constraint(dtype), expressions)
-        return asm.statement(_c_string(OPERAND.sub(r"%\1", self.text.replace("%", "%%"))), pure=self.pure)
+        return asm.statement(c_string(OPERAND.sub(r"%\1", self.text.replace("%", "%%"))), pure=self.pure)
 
     def execute(self, machine: Machine, *inputs: Array) -> Array | tuple[Array, ...] | None:
         if self.meaning is None:

@@ -48,6 +48,9 @@ class Machine(Protocol):
     def threads(self) -> Array:
         """Each row's thread index within the block."""
 
+    def narrowed(self, rows: Array) -> Machine:
+        """Only these rows' threads."""
+
     def special(self, name: str) -> Array | int: ...
 
     def parameter(self, parameter: Parameter) -> Any: ...
@@ -58,6 +61,9 @@ class Machine(Protocol):
     def store(self, space: Space, addresses: Array, data: NDArray[np.uint8], active: Array | None = None) -> None:
         """Writes the last axis of `data` at each address."""
 
+    def peek(self, addresses: Array, size: int) -> NDArray[np.uint8]:
+        """As `load` from shared memory, but for a debugger: neither checked nor counted."""
+
     def count_bank_conflicts(self, addresses: Array, size: int, active: Array | None = None) -> None: ...
 
     def fence(self, kind: str) -> None: ...
@@ -65,7 +71,7 @@ class Machine(Protocol):
     def commit(self, unit: Unit) -> None:
         """Closes each thread's current group of operations on `unit`."""
 
-    def retire(self, unit: Unit, pending: int) -> None:
+    def retire(self, unit: Unit, pending: int, reads_only: bool) -> None:
         """Finishes all but each thread's newest `pending` groups."""
 
     def arrive_at_barrier(self, numbers: Array, threads: int) -> None: ...
@@ -78,7 +84,7 @@ class Machine(Protocol):
 
     def init_mbarrier(self, address: int, arrivals: int) -> None: ...
 
-    def update_mbarrier(self, address: int, *, arrivals: int = 0, expected_bytes: int = 0) -> None:
-        """Adds to the bytes that the phase awaits (a finished copy subtracts), then arrives."""
+    def update_mbarrier(self, address: int, row: int, *, arrivals: int = 0, expected_bytes: int = 0) -> None:
+        """For the thread in `row`: adds to the bytes awaited (a finished copy subtracts), then arrives."""
 
-    def mbarrier_phase(self, address: int) -> int: ...
+    def held_at_mbarrier(self, addresses: Array, parities: Array) -> Array: ...

@@ -62,8 +62,8 @@ class Arrive(Instruction):
         return asm.statement(f"{self.opcode} _, [{asm.read('r', inputs[0])}];", guard=inputs[1][0])
 
     def execute(self, machine: Machine, *inputs: Array) -> None:
-        for address in inputs[0][inputs[1]].tolist():
-            machine.update_mbarrier(address, arrivals=1)
+        for row in np.flatnonzero(inputs[1]).tolist():
+            machine.update_mbarrier(int(inputs[0][row, 0]), row, arrivals=1)
 
 
 @dataclass(frozen=True)
@@ -78,8 +78,8 @@ class ArriveExpecting(Instruction):
         return asm.statement(f"{self.opcode} _, [{asm.read('r', inputs[0])}], {asm.read('r', inputs[1])};")
 
     def execute(self, machine: Machine, *inputs: Array) -> None:
-        for address, size in zip(inputs[0].flat, inputs[1].flat, strict=True):
-            machine.update_mbarrier(int(address), arrivals=1, expected_bytes=int(size))
+        for row, (address, size) in enumerate(np.hstack(inputs).tolist()):
+            machine.update_mbarrier(address, row, arrivals=1, expected_bytes=size)
 
 
 @dataclass(frozen=True)
@@ -104,11 +104,7 @@ class WaitPhase(Instruction):
         return asm.statement(f"{{.reg .pred p; again: {test} @!p bra again;}}")
 
     def held(self, machine: Machine, *inputs: Array) -> Array:
-        addresses, parities = inputs[0][:, 0], inputs[1][:, 0]
-        held = np.zeros(len(addresses), bool)
-        for address in set(addresses.tolist()):
-            held |= (addresses == address) & (parities == machine.mbarrier_phase(address) % 2)
-        return held
+        return machine.held_at_mbarrier(inputs[0][:, 0], inputs[1][:, 0])
 
 
 @dataclass(frozen=True)

@@ -100,7 +100,7 @@ class TensorLoad(_MapInstruction):
             own = int(machine.special("cluster_ctarank"))
             for rank in [rank for rank in range(16) if mask >> rank & 1] if self.multicast else [own]:
                 machine.store(Space.CLUSTER, in_block(chunks, rank), data)
-                machine.update_mbarrier(int(in_block(barrier, rank)), expected_bytes=-data.size)
+                machine.update_mbarrier(int(in_block(barrier, rank)), 0, expected_bytes=-data.size)
 
 
 @dataclass(frozen=True)

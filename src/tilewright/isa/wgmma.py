@@ -119,25 +119,24 @@ class Wgmma(Instruction):
             held = reinterpret(values, dtype.numpy).reshape(warps, -1)
             return held.take(_element_order(columns, layout_dtype), axis=1).reshape(warps, 16, columns)
 
-        def shared(descriptors: Array, warp: int, rows: range, dtype: DType, mn_major: bool) -> Array:
-            of_warp = descriptors[warp * WARP : (warp + 1) * WARP]
-            if (of_warp != of_warp[0]).any():
+        def shared(descriptors: Array, tops: Array, rows: int, dtype: DType, mn_major: bool) -> Array:
+            """Each warp's matrix, read once for all the warps that want the same; just one, if that is all of them."""
+            by_warp = descriptors.reshape(warps, WARP)
+            if (by_warp != by_warp[:, :1]).any():
                 raise SimulationError("The lanes of a warp gave wgmma different matrix descriptors.")
-            key = (int(of_warp[0, 0]), rows, dtype, mn_major)
-            if key not in read:
-                read[key] = _read_matrix(machine, *key)
-            return read[key]
+            wanted = list(zip(by_warp[:, 0].tolist(), tops.tolist(), strict=True))
+            read = {}
+            for descriptor, top in dict.fromkeys(wanted):
+                readers = machine.narrowed(np.repeat([each == (descriptor, top) for each in wanted], WARP))
+                read[descriptor, top] = _read_matrix(readers, descriptor, range(top, top + rows), dtype, mn_major)
+            return np.stack([read[each] for each in (wanted if len(read) > 1 else wanted[:1])])
 
-        read: dict[tuple[int, range, DType, bool], Array] = {}
+        tops = machine.threads[::WARP] // WARP % WARPGROUP * 16
         if self.a_in_registers:
             a = of_warps(a_operand, self.k, self.a, self.a)
         else:
-            tops = (machine.threads[::WARP] // WARP % WARPGROUP * 16).tolist()
-            a = np.stack(
-                [shared(a_operand, w, range(top, top + 16), self.a, self.a_mn_major) for w, top in enumerate(tops)]
-            )
-        each_b = [shared(b_descriptors, warp, range(self.n), self.b, self.b_mn_major).T for warp in range(warps)]
-        b = each_b[0] if all(other.base is each_b[0].base for other in each_b) else np.stack(each_b)
+            a = shared(a_operand, tops, 16, self.a, self.a_mn_major)
+        b = shared(b_descriptors, 0 * tops, self.n, self.b, self.b_mn_major).swapaxes(1, 2)
         c = of_warps(np.where(adds, registers, registers.dtype.type(0)), self.n, self.d, dtypes.float16)
         d = multiply_accumulate(
             machine, a, b, c, self.d, warpgroup=True, saturate=self.saturate, exact=self.always_exact

@@ -1,4 +1,4 @@
-"""Shared-memory bank conflicts."""
+"""What a warp's access costs beyond the least: bank conflicts in shared memory, and sectors in global memory."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from tilewright.layouts.thread import WARP, Table
 
 BANKS, BANK_BYTES = 32, 4
+_SECTOR = 32  # the bytes that global memory moves as one
 _LINE = BANKS * BANK_BYTES  # what one pass can serve
 
 
@@ -25,3 +26,13 @@ def extra_passes(addresses: Table, active: NDArray[np.bool_], access_bytes: int)
     banks = np.arange(len(words))[:, None] * lanes + words % lanes
     passes = np.bincount(banks[distinct], minlength=words.size).reshape(-1, lanes).max(axis=1, initial=0)
     return int(np.maximum(passes - 1, 0).sum())
+
+
+def extra_sectors(addresses: Table, active: NDArray[np.bool_], access_bytes: int) -> int:
+    """Sectors of global memory beyond the fewest that could hold what `[instructions, 32]` addresses ask for."""
+    ordered = np.sort(np.where(active, addresses, -1), axis=1)
+
+    def distinct(values: Table) -> Table:
+        return np.asarray((np.diff(values, axis=1, prepend=-1) != 0).sum(axis=1))
+
+    return int((distinct(ordered // _SECTOR) - -(-distinct(ordered) * access_bytes // _SECTOR)).sum())

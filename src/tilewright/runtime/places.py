@@ -32,16 +32,24 @@ def target(name: TargetName) -> AbstractContextManager[None]:
 
 @contextmanager
 def simulate(
-    target: TargetName = "sm_90", *, exact: bool = False, sms: int = 4, spin_limit: int = 100_000
+    target: TargetName = "sm_90",
+    *,
+    exact: bool = False,
+    sms: int = 4,
+    spin_limit: int = 100_000,
+    check: bool = True,
+    size_limit: int = 2**24,
 ) -> Iterator[Run]:
     """Inside it, kernels run on the CPU, on NumPy arrays or CPU torch tensors.
 
     `exact` rounds in the tensor cores as the hardware does, and is slower. `sms` is how many SMs the simulated
     GPU has. After `spin_limit` loop iterations that change no memory, a kernel counts as deadlocked.
+    `check=False` leaves out the search for races. A call with more tensor elements, or more threads, than
+    `size_limit` is refused.
     """
     if sms < 1 or spin_limit < 1:
         raise InvalidValueError(f"sms and spin_limit must be at least 1, not {sms} and {spin_limit}.")
-    run = Run(as_target(target), exact, sms, spin_limit)
+    run = Run(as_target(target), exact, sms, spin_limit, check, size_limit)
     with choosing(run):
         yield run
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from tilewright.errors import SimulationError
+from tilewright.errors import SimulationError, SourceLine
 from tilewright.isa.barriers import BLOCK_BARRIERS
 from tilewright.isa.machine import Array
 from tilewright.isa.mbarrier import MBARRIER_LIMIT
@@ -22,7 +23,8 @@ class HardwareBarriers:
         self.waiting_at = np.full(threads, _NOWHERE)
         self._expected: dict[int, int] = {}
 
-    def arrive(self, threads: Array, numbers: Array, expected: int) -> None:
+    def arrive(self, threads: Array, numbers: Array, expected: int) -> Iterator[Array]:
+        """Gives the warps of each barrier that this completes."""
         for start in range(0, len(threads), WARP):
             number = int(numbers[start])
             if not 0 <= number < BLOCK_BARRIERS:
@@ -34,6 +36,7 @@ class HardwareBarriers:
             if np.count_nonzero(arrived) == expected:
                 self.waiting_at[arrived] = _NOWHERE
                 del self._expected[number]
+                yield np.flatnonzero(arrived[::WARP])
 
     def held(self, threads: Array) -> Array:
         return np.asarray(self.waiting_at[threads] != _NOWHERE)
@@ -45,17 +48,24 @@ class MBarrier:
     phase: int = 0
     arrived: int = 0
     bytes_awaited: int = 0
+    expected_at: SourceLine | None = None
 
-    def update(self, arrivals: int, expected_bytes: int) -> None:
+    def update(self, arrivals: int, expected_bytes: int, line: SourceLine | None) -> bool:
+        """Says whether that ended the phase."""
+        self.expected_at = line if expected_bytes > 0 else self.expected_at
         self.bytes_awaited += expected_bytes
         self.arrived += arrivals
         if self.arrived > self.arrivals:
             raise SimulationError(f"A barrier that expects {self.arrivals} arrivals got one more in the same phase.")
         if abs(self.bytes_awaited) > MBARRIER_LIMIT:
             raise SimulationError(f"A barrier cannot await {self.bytes_awaited:,} bytes.")
-        if self.arrived == self.arrivals and not self.bytes_awaited:
+        ends = self.arrived == self.arrivals and not self.bytes_awaited
+        if ends:
             self.phase, self.arrived = self.phase + 1, 0
+        return ends
 
     def __str__(self) -> str:
-        awaited = f" and {self.bytes_awaited:,} bytes to come" if self.bytes_awaited else ""
+        awaited = (
+            f" and {self.bytes_awaited:,} bytes to come, expected at {self.expected_at}" if self.bytes_awaited else ""
+        )
         return f"phase {self.phase} has {self.arrived} of {self.arrivals} arrivals{awaited}"

@@ -12,6 +12,7 @@ from tilewright.ir.nodes import Block, Body, Exit, If, Loop, Op
 from tilewright.ir.values import Constant, Operand, Variable
 from tilewright.isa.base import Instruction, Traits
 from tilewright.isa.machine import Array
+from tilewright.isa.resources import Buffer
 
 Selection = slice | Array
 
@@ -45,6 +46,8 @@ class Step:
     traits: Traits = Traits()  # noqa: RUF009
     opcode: str = ""
     repeat: int = 1
+    variables: frozenset[Variable] = frozenset()
+    buffers: tuple[Buffer, ...] = ()
 
 
 def flatten(body: Body) -> list[Step]:
@@ -61,7 +64,8 @@ def flatten(body: Body) -> list[Step]:
             if isinstance(node, Op):
                 inputs, outputs = tuple(map(Access, node.inputs)), tuple(map(Access, node.outputs))
                 does = node.instruction
-                add(Step("execute", node.line, inputs, outputs, 0, does, does.traits, does.opcode, node.repeat))
+                step = add(Step("execute", node.line, inputs, outputs, 0, does, does.traits, does.opcode, node.repeat))
+                step.variables, step.buffers = frozenset(node.variables()), node.buffers
                 if does.traits.blocks:
                     add(Step("hold", node.line, inputs, (), 0, does, does.traits, does.opcode))
             elif isinstance(node, If):

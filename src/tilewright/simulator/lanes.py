@@ -9,38 +9,68 @@ from numpy.typing import NDArray
 
 from tilewright.errors import Error, OutOfBoundsError, SimulationError
 from tilewright.isa.machine import RANK_SHIFT, Array, Space, Unit
+from tilewright.isa.mbarrier import in_block
 from tilewright.isa.resources import Parameter
-from tilewright.layouts.banks import extra_passes
+from tilewright.layouts.banks import extra_passes, extra_sectors
 from tilewright.layouts.thread import WARP
 from tilewright.simulator.barriers import MBarrier
+from tilewright.simulator.clocks import Kind, Knowledge
 from tilewright.simulator.code import Access, Step, selection
 from tilewright.simulator.memory import Region, split_by_region
+from tilewright.simulator.races import Accesses, NeverWrittenError
+from tilewright.simulator.run import LineProfile
+from tilewright.simulator.shadow import ATOMIC, WHOLE_WARP
 from tilewright.simulator.state import Block
 from tilewright.simulator.units import Operation
 
+_KINDS = {
+    None: Kind.WARP,
+    Unit.CP_ASYNC: Kind.CP_ASYNC,
+    Unit.WGMMA: Kind.WGMMA,
+    Unit.TMA_LOAD: Kind.TMA_LOAD,
+    Unit.TMA_STORE: Kind.TMA_STORE_READ,
+}
+
 
 class Lanes:
-    def __init__(self, block: Block, threads: Array) -> None:
-        self.block, self.threads = block, threads
+    def __init__(self, block: Block, threads: Array, operation: Operation | None = None) -> None:
+        self.block, self.threads, self._operation = block, threads, operation
         self.target, self.exact = block.device.program.target, block.device.run.exact
-        self._rows = selection(threads)
-        self.warps = int(np.count_nonzero(np.diff(threads // WARP))) + 1
+        self.step = operation.step if operation else Step("end")
+        self._rows, self._order = selection(threads), block.cluster.order
+        self._warp_of_row = block.first_warp + threads // WARP
+        self.warps: list[int] = np.unique(self._warp_of_row).tolist()  # as the cluster numbers them
+
+    def narrowed(self, rows: Array) -> Lanes:
+        lanes = Lanes(self.block, self.threads[rows], self._operation)
+        lanes.step = self.step
+        return lanes
+
+    @property
+    def profile(self) -> LineProfile:
+        return self.block.device.run.profile[str(self.step.line or self.block.device.program.line)]
 
     def read(self, access: Access) -> Array:
         if access.variable is None:
             return access.constant[: len(self.threads)]
         return self.block.registers[access.variable][self._rows][:, access.columns]
 
-    def perform(self, step: Step, inputs: list[Array]) -> None:
-        results = step.instruction.execute(self, *inputs)
+    def perform(self, inputs: list[Array]) -> None:
+        results = self.step.instruction.execute(self, *inputs)
         if results is None:
             return
-        for access, values in zip(step.outputs, results if isinstance(results, tuple) else (results,), strict=True):
+        for access, values in zip(
+            self.step.outputs, results if isinstance(results, tuple) else (results,), strict=True
+        ):
             assert access.variable
             scattered = not isinstance(self._rows, slice) and not isinstance(access.columns, slice)
-            self.block.registers[access.variable][
-                self.threads[:, None] if scattered else self._rows, access.columns
-            ] = values
+            rows = self.threads[:, None] if scattered else self._rows
+            self.block.registers[access.variable][rows, access.columns] = values
+
+    def issue(self, unit: Unit, inputs: list[Array]) -> None:
+        time = self._order.tick(self.step.line) if self._order else 0
+        knows = {warp: self._order.knows[warp].copy() for warp in self.warps} if self._order else {}
+        self.block.units[unit].issue(self.step, self.threads, inputs, time, knows)
 
     def special(self, name: str) -> Array | int:
         return self.threads if name == "tid.x" else self.block.specials[name]
@@ -67,47 +97,124 @@ class Lanes:
                 f"{self.block} uses the shared memory of {self.block.cluster.blocks[rank]}, which has exited."
             )
 
+    def _flattened(self, addresses: Array, active: Array | None) -> tuple[Array, Array]:
+        """The addresses in use, and the row of each. Those of TMA and wgmma are not by thread."""
+        by_thread = not self.step.traits.async_proxy
+        rows = np.arange(addresses.size) // (addresses.size // len(self.threads) if by_thread else addresses.size)
+        used = slice(None) if active is None else active.ravel()
+        return addresses.ravel()[used].astype(np.int64), rows[used]
+
+    def _count(self, space: Space, addresses: Array, size: int, active: Array | None) -> None:
+        moved = size * (addresses.size if active is None else int(np.count_nonzero(active)))
+        if space is Space.GLOBAL:
+            self.profile.global_bytes += moved
+            if not self.step.traits.async_proxy and addresses.ndim == 2:
+                self.profile.extra_sectors += extra_sectors(*self._by_warp(addresses, active), size)
+        else:
+            self.profile.shared_bytes += moved
+
+    def _knows(self) -> dict[int, Knowledge]:
+        assert self._order
+        return {warp: (self._operation.knows if self._operation else self._order.knows)[warp] for warp in self.warps}
+
+    def _accesses(self, region: Region, space: Space, addresses: Array, rows: Array, size: int) -> Accesses:
+        order, traits, operation = self._order, self.step.traits, self._operation
+        assert order
+        kind, is_shared = _KINDS[traits.unit], space is not Space.GLOBAL
+        kind = Kind.TMA_STORE_WRITE if kind is Kind.TMA_STORE_READ and not is_shared else kind
+        warps, lanes = self._warp_of_row[rows], self.threads[rows] % WARP
+        if traits.async_proxy and len(self.warps) > 1:
+            warps, addresses = np.repeat(self.warps, len(addresses)), np.tile(addresses, len(self.warps))
+        if traits.collective or traits.async_proxy or traits.reads is traits.writes:
+            lanes = np.full(len(warps), ATOMIC if traits.reads is traits.writes else WHOLE_WARP)
+        actors = order.actor(kind, warps)
+        if kind is Kind.TMA_LOAD:
+            assert operation
+            barrier = in_block(operation.inputs[1][0, 0], addresses[0] >> RANK_SHIFT if is_shared else self.block.rank)
+            self.mbarrier(int(barrier))
+            actors = np.full(len(warps), order.loads_of(int(barrier)))
+        time = operation.time if operation and kind is not Kind.TMA_LOAD else order.tick(self.step.line)
+        what = self.block.name_of(self.step, int(addresses[0])) if is_shared else region.name
+        offsets = region.offsets(addresses)
+        return Accesses(
+            order, kind, time, self.step.line, what, is_shared, offsets, size, warps, actors, lanes, self._knows()
+        )
+
+    def peek(self, addresses: Array, size: int) -> NDArray[np.uint8]:
+        region = self.block.cluster.shared[self.block.rank]
+        return region.read(addresses.ravel().astype(np.int64), size).reshape(*addresses.shape, size)
+
     def load(self, space: Space, addresses: Array, size: int, active: Array | None = None) -> NDArray[np.uint8]:
-        everyone = active is None or bool(active.all())
-        wanted = (addresses.ravel() if everyone else addresses[active]).astype(np.int64)
-        found = np.empty((len(wanted), size), np.uint8)
+        active = None if active is None or active.all() else active
+        wanted, rows = self._flattened(addresses, active)
+        is_atomic, found = self.step.traits.reads is self.step.traits.writes, np.empty((len(wanted), size), np.uint8)
         for region, which in self._regions(space, wanted):
             found[which] = region.read(wanted[which], size)
-        if everyone:
+            if region.shadow and not is_atomic:
+                try:
+                    self._accesses(region, space, wanted[which], rows[which], size).read(region.shadow)
+                except NeverWrittenError:
+                    # If a copy was on its way there, the race with it says more.
+                    for block in self.block.cluster.blocks:
+                        finish_all(block, (Unit.CP_ASYNC, Unit.TMA_LOAD))
+                    raise
+        if not is_atomic:
+            self._count(space, addresses, size, active)
+        if active is None:
             return found.reshape(*addresses.shape, size)
         data = np.zeros((*addresses.shape, size), np.uint8)
         data[active] = found
         return data
 
     def store(self, space: Space, addresses: Array, data: NDArray[np.uint8], active: Array | None = None) -> None:
-        if active is not None and not active.all():
-            addresses, data = addresses[active], data[active]
-        addresses, data = addresses.ravel().astype(np.int64), data.reshape(-1, data.shape[-1])
-        for region, which in self._regions(space, addresses):
-            if region.write(addresses[which], data[which]):
+        size = data.shape[-1]
+        active = None if active is None or active.all() else active
+        self._count(space, addresses, size, active)
+        wanted, rows = self._flattened(addresses, active)
+        data = data.reshape(-1, size) if active is None else data[active]
+        for region, which in self._regions(space, wanted):
+            changes, clashes = region.write(wanted[which], data[which])
+            if changes.any():
                 self.block.device.idle_iterations = 0
+            if region.shadow and self._order:
+                accesses = self._accesses(region, space, wanted[which], rows[which], size)
+                accesses.write(region.shadow, changes, clashes)
+                if self.step.traits.reads is self.step.traits.writes:
+                    self._order.atomic(accesses.warps, wanted[which] + (self._order.number << 32) * accesses.is_shared)
 
-    def count_bank_conflicts(self, addresses: Array, size: int, active: Array | None = None) -> None:
+    def _by_warp(self, addresses: Array, active: Array | None) -> tuple[Array, Array]:
+        """A row of 32 lanes for each instruction that a warp issues."""
         shape = (addresses.shape[1], len(self.block.counters))
         by_thread, taking_part = np.zeros(shape, np.int64), np.zeros(shape, bool)
         by_thread[:, self._rows] = addresses.T
         taking_part[:, self._rows] = True if active is None else active.T
         used = taking_part.reshape(-1, WARP).any(axis=1)
-        conflicts = extra_passes(by_thread.reshape(-1, WARP)[used], taking_part.reshape(-1, WARP)[used], size)
-        self.block.device.run.bank_conflicts += conflicts
+        return by_thread.reshape(-1, WARP)[used], taking_part.reshape(-1, WARP)[used]
+
+    def count_bank_conflicts(self, addresses: Array, size: int, active: Array | None = None) -> None:
+        self.profile.bank_conflicts += extra_passes(*self._by_warp(addresses, active), size)
 
     def fence(self, kind: str) -> None:
-        """Simulated memory is coherent at once, so a fence has nothing to do."""
+        if kind == "wgmma":
+            self.block.hazards.fence(self.threads)
+        elif self._order:
+            self._order.fence(kind, self.warps)
 
     def commit(self, unit: Unit) -> None:
         self.block.units[unit].commit(self.threads)
 
-    def retire(self, unit: Unit, pending: int) -> None:
+    def retire(self, unit: Unit, pending: int, reads_only: bool) -> None:
         for operation in self.block.units[unit].retire(self.threads, pending):
-            finish(self.block, operation)
+            warps = finish(self.block, operation).warps
+            if self._order:
+                self._order.retired(_KINDS[unit], warps, operation.time)
+        if self._order and unit is Unit.TMA_STORE and not reads_only:
+            self._order.stores_written(self.warps)
 
     def arrive_at_barrier(self, numbers: Array, threads: int) -> None:
-        self.block.barriers.arrive(self.threads, numbers, threads)
+        for warps in self.block.barriers.arrive(self.threads, numbers, threads):
+            if self._order:
+                self._order.meet((self.block.first_warp + warps).tolist())
 
     def held_at_barrier(self) -> Array:
         return self.block.barriers.held(self.threads)
@@ -127,21 +234,42 @@ class Lanes:
 
     def init_mbarrier(self, address: int, arrivals: int) -> None:
         self.block.cluster.mbarriers[address] = MBarrier(arrivals)
+        if self._order:
+            self._order.set_up(address, self.warps[0], self.step.line)
 
-    def update_mbarrier(self, address: int, *, arrivals: int = 0, expected_bytes: int = 0) -> None:
-        self.mbarrier(address).update(arrivals, expected_bytes)
+    def update_mbarrier(self, address: int, row: int, *, arrivals: int = 0, expected_bytes: int = 0) -> None:
+        barrier, warp = self.mbarrier(address), int(self._warp_of_row[row])
+        if self._order:
+            self._order.arrive(address, warp, self._knows()[warp], self.step.line, by_tma=not arrivals)
+        if barrier.update(arrivals, expected_bytes, self.step.line) and self._order:
+            self._order.end_phase(address)
         self.block.device.idle_iterations = 0
 
-    def mbarrier_phase(self, address: int) -> int:
-        return self.mbarrier(address).phase
+    def held_at_mbarrier(self, addresses: Array, parities: Array) -> Array:
+        held = np.zeros(len(addresses), bool)
+        for address in set(addresses.tolist()):
+            here = addresses == address
+            held |= here & (parities == self.mbarrier(address).phase % 2)
+            for warp in np.unique(self._warp_of_row[here & ~held]).tolist() if self._order else ():
+                assert self._order
+                self._order.passed(address, warp, self.step.line)
+        return held
 
 
-def finish(block: Block, operation: Operation) -> None:
-    lanes, step, inputs = Lanes(block, operation.threads), operation.step, operation.inputs
+def finish(block: Block, operation: Operation) -> Lanes:
+    lanes, step, inputs = Lanes(block, operation.threads, operation), operation.step, operation.inputs
     if step.traits.in_place:
         inputs = [lanes.read(step.inputs[0]), *inputs[1:]]
     try:
-        lanes.perform(step, inputs)
+        lanes.perform(inputs)
     except Error as error:
         error.line = error.line or step.line
         raise
+    return lanes
+
+
+def finish_all(block: Block, units: tuple[Unit, ...]) -> None:
+    """Runs what nothing has waited for, so that its accesses are checked too."""
+    for unit in units:
+        while block.units[unit].operations:
+            finish(block, block.units[unit].operations.pop(0))

@@ -11,6 +11,7 @@ from tilewright.errors import OutOfBoundsError, SimulationError
 from tilewright.isa.machine import Array
 from tilewright.isa.resources import TensorArgument
 from tilewright.layouts.memory import CHUNK
+from tilewright.simulator.shadow import Shadow
 
 # A global address says which argument it points into above this bit, so a stray one cannot land in another.
 _ARGUMENT_SHIFT = 48
@@ -25,9 +26,14 @@ def poisoned(shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> Array:
 class Region:
     """The addresses from `low` up to `high`, with `data[0]` at `base`, a multiple of 16."""
 
-    def __init__(self, name: str, data: NDArray[np.uint8], base: int, low: int, high: int) -> None:
+    def __init__(self, name: str, data: NDArray[np.uint8], base: int, low: int, high: int, reader_slots: int) -> None:
+        """With no `reader_slots`, its accesses are not checked for races."""
         self.name, self._base, self._low, self._high = name, base, low, high
         self._cells = {size: data.view(f"V{size}") for size in (1, 2, 4, 8, CHUNK)}
+        self.shadow = Shadow(len(data), reader_slots) if reader_slots else None
+
+    def offsets(self, addresses: Array) -> Array:
+        return addresses - self._base
 
     def _cell_indices(self, addresses: Array, size: int) -> Array:
         outside = (addresses < self._low) | (addresses > self._high - size)
@@ -43,18 +49,18 @@ class Region:
     def read(self, addresses: Array, size: int) -> NDArray[np.uint8]:
         return self._cells[size][self._cell_indices(addresses, size)].view(np.uint8).reshape(-1, size)
 
-    def write(self, addresses: Array, data: NDArray[np.uint8]) -> bool:
-        """Says whether anything changed."""
+    def write(self, addresses: Array, data: NDArray[np.uint8]) -> tuple[Array, Array]:
+        """Says which accesses changed anything, and which were overwritten by another of these."""
         size = data.shape[-1]
         cells, indices = self._cells[size], self._cell_indices(addresses, size)
-        before = cells[indices].tobytes()
-        cells[indices] = np.ascontiguousarray(data).view(cells.dtype)[:, 0]
-        return before != data.tobytes()
+        before, values = cells[indices], np.ascontiguousarray(data).view(cells.dtype)[:, 0]
+        cells[indices] = values
+        return before != values, cells[indices] != values
 
 
-def shared_region(size: int, base: int) -> Region:
+def shared_region(size: int, base: int, reader_slots: int) -> Region:
     data = poisoned((-(-size // CHUNK) * CHUNK,), np.dtype(np.uint8))
-    return Region("the block's shared memory", data, base, base, base + size)
+    return Region("the block's shared memory", data, base, base, base + size, reader_slots)
 
 
 class GlobalMemory:
@@ -63,7 +69,7 @@ class GlobalMemory:
     def __init__(self) -> None:
         self._regions: dict[int, Region] = {}
 
-    def map(self, name: str, tensor: TensorArgument) -> int:
+    def map(self, name: str, tensor: TensorArgument, reader_slots: int) -> int:
         """Makes a host array addressable, and gives the address of its first element."""
         low, high = tensor.span
         start = low - low % CHUNK
@@ -71,7 +77,7 @@ class GlobalMemory:
         data = np.frombuffer(memoryview((ctypes.c_uint8 * length).from_address(start)), np.uint8)
         number = len(self._regions) + 1
         base = (number << _ARGUMENT_SHIFT) + (1 << _ARGUMENT_SHIFT - 1)
-        self._regions[number] = Region(f"`{name}`", data, base, base + low - start, base + high - start)
+        self._regions[number] = Region(f"`{name}`", data, base, base + low - start, base + high - start, reader_slots)
         return base + tensor.address - start
 
     def regions(self, addresses: Array) -> list[tuple[Region, Array | slice]]:

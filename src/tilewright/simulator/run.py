@@ -2,21 +2,51 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from dataclasses import dataclass, field
+from collections import Counter, defaultdict
+from dataclasses import astuple, dataclass, field
 
 from tilewright.targets import Target
+
+_HEADINGS = ("line", "bank conflicts", "extra sectors", "global bytes", "shared bytes", "MMAs")
+
+
+@dataclass
+class LineProfile:
+    bank_conflicts: int = 0
+    """Shared-memory passes beyond the fewest possible."""
+    extra_sectors: int = 0
+    """32-byte sectors of global memory touched beyond the fewest possible: uncoalesced accesses."""
+    global_bytes: int = 0
+    shared_bytes: int = 0
+    mmas: int = 0
+    """Tensor-core instructions, once for each warp that issued one."""
 
 
 @dataclass(eq=False)
 class Run:
-    """What `tw.simulate` gives: totals over every kernel launched inside it."""
+    """What `tw.simulate` gives: totals over every kernel launched inside it. Printing it shows the profile."""
 
     target: Target
     exact: bool
     sms: int
     spin_limit: int
+    check: bool
+    size_limit: int
     instructions: Counter[str] = field(default_factory=Counter)
     """PTX opcodes, once for each warp that issued one."""
-    bank_conflicts: int = 0
-    """Shared-memory passes beyond the fewest possible."""
+    profile: dict[str, LineProfile] = field(default_factory=lambda: defaultdict(LineProfile))
+    """By source line, such as "gemm.py:12"."""
+
+    @property
+    def bank_conflicts(self) -> int:
+        """Shared-memory passes beyond the fewest possible."""
+        return sum(line.bank_conflicts for line in self.profile.values())
+
+    def __str__(self) -> str:
+        # Shorter names first, so that line 9 of a file comes before line 10.
+        lines = sorted(self.profile, key=lambda line: (line.rpartition(":")[0], len(line), line))
+        counts = {line: astuple(self.profile[line]) for line in lines}
+        counts["total"] = tuple(sum(row[i] for row in counts.values()) for i in range(len(_HEADINGS) - 1))
+        rows = [_HEADINGS, *((line, *(f"{count:,}" for count in row)) for line, row in counts.items())]
+        widths = [max(len(row[i]) for row in rows) for i in range(len(_HEADINGS))]
+        return "\n".join("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows)

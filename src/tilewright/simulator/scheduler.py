@@ -5,23 +5,33 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice, product
+from math import prod
 
 import numpy as np
 
-from tilewright.errors import DeadlockError, Error, SimulationError
+from tilewright.errors import DeadlockError, Error, ResourceError, SimulationError
 from tilewright.ir.grid import Grid
 from tilewright.ir.program import Program
+from tilewright.isa.barriers import SyncBarrier, SyncCluster
 from tilewright.isa.machine import Array, Unit
 from tilewright.isa.mbarrier import WaitPhase
 from tilewright.isa.resources import Argument, TensorArgument
 from tilewright.layouts.thread import WARP
 from tilewright.simulator.code import Step
-from tilewright.simulator.lanes import Lanes, finish
+from tilewright.simulator.lanes import Lanes, finish, finish_all
 from tilewright.simulator.memory import GlobalMemory
+from tilewright.simulator.progress import Progress
+from tilewright.simulator.races import GLOBAL_READER_SLOTS
 from tilewright.simulator.run import Run
 from tilewright.simulator.state import Block, Cluster, Device
 
 _TURN = 16  # loop iterations before others get to run, so that a spin lets its partner through
+_MENDS = {
+    WaitPhase: "Check the wait's phase, the barrier's arrivals (one for each warp), and the tiles given to expect().",
+    SyncBarrier: "Every warp of a scope must reach each of its syncs, and tile operations that sync.",
+    SyncCluster: "Every warp of every block in the cluster must reach a cluster_sync.",
+}
+_MEND_FOR_A_LOOP = "Check that something else changes what the loop waits for."
 
 
 def resident_clusters(run: Run, program: Program) -> int:
@@ -31,28 +41,52 @@ def resident_clusters(run: Run, program: Program) -> int:
 def simulate_launch(
     run: Run, program: Program, steps: list[Step], names: list[str], arguments: list[Argument], grid: Grid
 ) -> None:
-    memory = GlobalMemory()
-    mapped = [
-        replace(argument, address=memory.map(name, argument)) if isinstance(argument, TensorArgument) else argument
-        for name, argument in zip(names, arguments, strict=True)
-    ]
+    _check_size(run, program, arguments, grid)
+    memory, written = GlobalMemory(), program.written_tensors() if run.check else set()
+    mapped = list(arguments)
+    for number, (name, argument) in enumerate(zip(names, arguments, strict=True)):
+        if isinstance(argument, TensorArgument):
+            mapped[number] = replace(
+                argument, address=memory.map(name, argument, GLOBAL_READER_SLOTS * (number in written))
+            )
     parameters = {p: mapped[p.argument] if p.kind == "map" else p.value(mapped) for p in program.parameters()}
     device = Device(run, program, steps, grid, memory, parameters)
-    counts = [blocks // side for blocks, side in zip(grid, (*program.cluster, 1), strict=True)]
+    progress = Progress(program.name, prod(grid))
+    try:
+        with np.errstate(all="ignore"):
+            _run_clusters(device, progress)
+    finally:
+        progress.clear()
+
+
+def _check_size(run: Run, program: Program, arguments: list[Argument], grid: Grid) -> None:
+    elements = sum(prod(argument.shape) for argument in arguments if isinstance(argument, TensorArgument))
+    for size, what in ((elements, "elements in its tensors"), (prod(grid) * program.threads, "threads")):
+        if size > run.size_limit:
+            raise ResourceError(
+                f"This call of {program.name} has {size:,} {what}; the simulator's limit is {run.size_limit:,}.",
+                "Try a smaller case, or raise the limit with tw.simulate(..., size_limit=).",
+            )
+
+
+def _run_clusters(device: Device, progress: Progress) -> None:
+    run, program, done = device.run, device.program, 0
+    counts = [blocks // side for blocks, side in zip(device.grid, (*program.cluster, 1), strict=True)]
     waiting = (Cluster(device, (x, y, z)) for z, y, x in product(*map(range, counts[::-1])))
     running: list[Cluster] = []
-    with np.errstate(all="ignore"):
-        while running := running + list(islice(waiting, resident_clusters(run, program) - len(running))):
-            blocks = [block for cluster in running for block in cluster.blocks]
-            moved = [_take_turn(block) or _land_a_load(block) for block in blocks]
-            if device.idle_iterations >= _TURN:
-                moved += [_land_a_load(block) for block in blocks]
-            if not any(moved):
-                raise _deadlock(blocks, "no warp can go on", next(waiting, None) is not None)
-            if device.idle_iterations > run.spin_limit:
-                reason = f"{run.spin_limit:,} loop iterations have changed no memory (spin_limit= allows more)"
-                raise _deadlock(blocks, reason, next(waiting, None) is not None)
-            running = [cluster for cluster in running if not _retire_if_done(cluster)]
+    while running := running + list(islice(waiting, resident_clusters(run, program) - len(running))):
+        blocks = [block for cluster in running for block in cluster.blocks]
+        moved = [_take_turn(block) or _land_a_load(block) for block in blocks]
+        if device.idle_iterations >= _TURN:
+            moved += [_land_a_load(block) for block in blocks]
+        if not any(moved):
+            raise _deadlock(blocks, "no warp can go on", next(waiting, None) is not None)
+        if device.idle_iterations > run.spin_limit:
+            reason = f"{run.spin_limit:,} loop iterations have changed no memory (spin_limit= allows more)"
+            raise _deadlock(blocks, reason, next(waiting, None) is not None)
+        running = [cluster for cluster in running if not _retire_if_done(cluster)]
+        done += len(blocks) - len(running) * program.cluster_size
+        progress.update(done, run.instructions)
 
 
 def _land_a_load(block: Block) -> bool:
@@ -67,11 +101,19 @@ def _retire_if_done(cluster: Cluster) -> bool:
     if not all(block.exited.all() for block in cluster.blocks):
         return False
     for block in cluster.blocks:
-        for unit in (Unit.TMA_LOAD, Unit.TMA_STORE):
+        finish_all(block, (Unit.CP_ASYNC, Unit.WGMMA))
+        for unit, mend in ((Unit.TMA_LOAD, "Wait on its barrier"), (Unit.TMA_STORE, "Call tw.tma_store_wait()")):
             for operation in block.units[unit].operations:
-                raise SimulationError(
-                    f"{block} exits before this {unit.value} is waited for.", line=operation.step.line
-                )
+                message = f"{str(block).capitalize()} exits while this {unit.value} still uses its shared memory."
+                raise SimulationError(message, f"{mend} before the end.", operation.step.line)
+    for barrier in cluster.mbarriers.values():
+        if barrier.bytes_awaited:
+            message = (
+                f"A barrier's loads and the bytes that it expects differ by {abs(barrier.bytes_awaited):,} at the end."
+            )
+            raise SimulationError(message, "expect() must name just the tiles that are loaded.", barrier.expected_at)
+    if cluster.order:
+        cluster.order.close()
     return True
 
 
@@ -98,21 +140,24 @@ def _advance(block: Block, chosen: Array, counter: int) -> bool:
     # Lanes of the same warps that went ahead wait there, and must not be passed.
     rejoin = int(by_warp[~chosen & chosen.any(axis=1, keepdims=True)].min(initial=len(steps) - 1))
     others = set(by_warp[~chosen].tolist())
-    converged, moved, iterations = len(lanes.threads) == lanes.warps * WARP, False, 0
+    converged, moved, iterations = len(lanes.threads) == len(lanes.warps) * WARP, False, 0
     step = steps[counter]
     try:
         while counter < rejoin and iterations < _TURN and not (moved and counter in others):
-            step = steps[counter]
+            step = lanes.step = steps[counter]
             inputs = [lanes.read(access) for access in step.inputs]
             if step.kind == "execute":
                 if step.traits.collective and not converged:
                     raise _diverged(lanes, step)
                 if step.opcode:
-                    counts[step.opcode] += lanes.warps * step.repeat
+                    counts[step.opcode] += len(lanes.warps) * step.repeat
+                    if step.opcode.startswith(("mma.", "wgmma.mma")):
+                        lanes.profile.mmas += len(lanes.warps) * step.repeat
+                block.hazards.check(step, lanes.threads)
                 if step.traits.unit:
-                    block.units[step.traits.unit].issue(step, lanes.threads, inputs)
+                    lanes.issue(step.traits.unit, inputs)
                 else:
-                    lanes.perform(step, inputs)
+                    lanes.perform(inputs)
                 counter += 1
             elif step.kind == "jump":
                 iterations += step.target <= counter
@@ -147,7 +192,7 @@ def _diverged(lanes: Lanes, step: Step) -> SimulationError:
 
 
 def _deadlock(blocks: list[Block], reason: str, some_not_started: bool) -> DeadlockError:
-    rows, lines = [], []
+    rows, lines, mends = [], [], []
     for block in blocks:
         lowest = block.counters.reshape(-1, WARP).min(axis=1)
         for counter in _groups(block):
@@ -158,6 +203,8 @@ def _deadlock(blocks: list[Block], reason: str, some_not_started: bool) -> Deadl
                 doing = f"waiting for a barrier whose {lanes.mbarrier(int(lanes.read(step.inputs[0])[0, 0]))}"
             rows.append(f"{block}, warps {warps.tolist()}: {doing}" + (f", at {step.line}" if step.line else ""))
             lines.append(step.line)
+            mends.append(_MENDS.get(type(step.instruction), _MEND_FOR_A_LOOP))
+    rows += dict.fromkeys(mends)
     if some_not_started:
         rows.append("Other blocks cannot start until these end: only as many run at once as the SMs hold.")
     program = blocks[0].device.program

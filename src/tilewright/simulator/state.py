@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,15 @@ from tilewright.ir.grid import Grid
 from tilewright.ir.program import Program
 from tilewright.ir.values import Variable
 from tilewright.isa.machine import RANK_SHIFT, Array, Unit
+from tilewright.isa.mbarrier import InitBarrier
 from tilewright.isa.resources import Parameter
+from tilewright.layouts.thread import WARP
 from tilewright.simulator.barriers import HardwareBarriers, MBarrier
 from tilewright.simulator.code import Step
 from tilewright.simulator.memory import GlobalMemory, Region, poisoned, shared_region
+from tilewright.simulator.mma_hazards import MmaHazards, wgmma_registers
+from tilewright.simulator.ordering import History, Order
+from tilewright.simulator.races import SHARED_READERS
 from tilewright.simulator.run import Run
 from tilewright.simulator.units import Queue
 
@@ -28,6 +34,15 @@ class Device:
     memory: GlobalMemory
     parameters: dict[Parameter, Any]
     idle_iterations: int = 0  # loop iterations since memory or an mbarrier last changed
+    history: History = field(default_factory=History)
+
+    @cached_property
+    def barriers_per_block(self) -> int:
+        return sum(step.repeat for step in self.steps if isinstance(step.instruction, InitBarrier))
+
+    @cached_property
+    def checked_registers(self) -> set[Variable]:
+        return wgmma_registers(self.steps) if self.run.check else set()
 
 
 class RegisterFile(dict[Variable, Array]):
@@ -47,12 +62,22 @@ class Cluster:
     mbarriers: dict[int, MBarrier] = field(default_factory=dict)  # by address
 
     def __post_init__(self) -> None:
-        for rank in range(self.device.program.cluster_size):
+        device, program = self.device, self.device.program
+        warps, checks = program.threads // WARP, device.run.check
+        for rank in range(program.cluster_size):
             self.blocks.append(Block(self, rank))
-            self.shared[rank] = shared_region(self.device.program.shared_bytes, rank << RANK_SHIFT)
+            self.shared[rank] = shared_region(
+                program.shared_bytes, rank << RANK_SHIFT, checks * warps * len(SHARED_READERS)
+            )
+        self.order = (
+            Order(device.history, list(map(str, self.blocks)), warps, device.barriers_per_block) if checks else None
+        )
 
     def release_if_all_arrived(self) -> None:
         if all((block.at_cluster_barrier | block.exited).all() for block in self.blocks):
+            arrived = np.concatenate([block.at_cluster_barrier for block in self.blocks]).reshape(-1, WARP).any(axis=1)
+            if self.order:
+                self.order.meet(np.flatnonzero(arrived).tolist())
             for block in self.blocks:
                 block.at_cluster_barrier[:] = False
 
@@ -66,6 +91,8 @@ class Block:
         self.barriers = HardwareBarriers(program.threads)
         self.at_cluster_barrier = np.zeros(program.threads, bool)
         self.units = {unit: Queue(program.threads) for unit in Unit}
+        self.hazards = MmaHazards(self.device.checked_registers, self.units[Unit.WGMMA], program.threads)
+        self.first_warp = rank * program.threads // WARP  # as the cluster numbers them
         self.specials = {"cluster_ctarank": rank}
         within, sides = (rank % program.cluster[0], rank // program.cluster[0], 0), (*program.cluster, 1)
         for i, axis in enumerate("xyz"):
@@ -80,6 +107,13 @@ class Block:
     @property
     def exited(self) -> Array:
         return np.asarray(self.counters == len(self.device.steps) - 1)
+
+    @staticmethod
+    def name_of(step: Step, address: int) -> str:
+        for buffer in step.buffers:
+            if 0 <= address % (1 << RANK_SHIFT) - buffer.offset < buffer.size:
+                return f"shared tile `{buffer.name}`" if buffer.name else f"the shared tile of {buffer.line}"
+        return "shared memory"
 
     def __str__(self) -> str:
         index = [self.specials[f"ctaid.{axis}"] for axis in "xyz"]

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tilewright.isa.machine import Array
+from tilewright.isa.machine import Array, Unit
+from tilewright.simulator.clocks import Knowledge
 from tilewright.simulator.code import Step
 
 
@@ -19,13 +20,14 @@ class Operation:
     threads: Array
     inputs: list[Array]
     groups: Array  # which of its thread's groups each row belongs to
+    time: int
+    knows: dict[int, Knowledge]  # what each warp knew when it issued this
 
     def rows(self, chosen: Array) -> Operation:
         if chosen.all():
             return self
-        return Operation(
-            self.step, self.threads[chosen], [values[chosen] for values in self.inputs], self.groups[chosen]
-        )
+        inputs = [values[chosen] for values in self.inputs]
+        return replace(self, threads=self.threads[chosen], inputs=inputs, groups=self.groups[chosen])
 
 
 class Queue:
@@ -35,10 +37,10 @@ class Queue:
         self.operations: list[Operation] = []
         self._committed = np.zeros(threads, np.int64)
 
-    def issue(self, step: Step, threads: Array, inputs: list[Array]) -> None:
-        self.operations.append(
-            Operation(step, threads, [np.array(values) for values in inputs], self._committed[threads])
-        )
+    def issue(self, step: Step, threads: Array, inputs: list[Array], time: int, knows: dict[int, Knowledge]) -> None:
+        whole = Operation(step, threads, [np.array(values) for values in inputs], self._committed[threads], time, knows)
+        is_tma = step.traits.unit in (Unit.TMA_LOAD, Unit.TMA_STORE)  # each thread's copy is its own operation
+        self.operations += [whole.rows(threads == thread) for thread in threads] if is_tma else [whole]
 
     def commit(self, threads: Array) -> None:
         self._committed[threads] += 1

@@ -1,0 +1,144 @@
+"""Judges each access to memory against its shadow, by happens-before and not by the order that happened to run."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tilewright.errors import RaceError, SimulationError, SourceLine
+from tilewright.isa.machine import Array
+from tilewright.simulator.clocks import FENCED_GLOBAL, FENCED_SHARED, HAPPENED, Kind, Knowledge
+from tilewright.simulator.ordering import Order
+from tilewright.simulator.shadow import ATOMIC, WHOLE_WARP, Shadow, actor_of, lane_of, stamp, time_of
+
+GLOBAL_READER_SLOTS = 2  # the first reader since a write, and the latest
+SHARED_READERS = (Kind.WARP, Kind.WGMMA, Kind.TMA_STORE_READ)  # each warp has a slot for each
+_ASYNC_PROXY = (Kind.WGMMA, Kind.TMA_STORE_READ, Kind.TMA_LOAD)
+
+# By the kind of the actor that is not waited for.
+_MENDS = {
+    Kind.WARP: "Put tw.sync() between them. Between roles, arrive at a barrier after one and wait before the other.",
+    Kind.CP_ASYNC: "Call tw.copy_wait() between them, with a small enough pending=.",
+    Kind.WGMMA: "The MMA may still be reading: tw.mma_wait() first, and then sync or arrive.",
+    Kind.TMA_STORE_READ: "The store may still be reading its source: call tw.tma_store_wait() first.",
+    Kind.TMA_STORE_WRITE: "The store may still be writing: call tw.tma_store_wait() first.",
+    Kind.TMA_LOAD: "Wait on the load's barrier first. Check the wait's phase, and that expect() names every tile.",
+}
+_BEFORE_A_REFILL = "Before a buffer is refilled, its readers arrive at a barrier that the loader waits on."
+_ACROSS_BLOCKS = (
+    "Blocks run in any order. Give each its own elements, or use tw.atomic_add; to hand data over, call tw.fence() "
+    "and then add to a flag that the other block polls with an atomic."
+)
+
+
+class NeverWrittenError(SimulationError):
+    """A read of shared memory that holds garbage."""
+
+
+@dataclass
+class Accesses:
+    """What one instruction does to one region. The arrays have an entry for each access."""
+
+    order: Order
+    kind: Kind
+    time: int
+    line: SourceLine | None
+    what: str  # the tile's name
+    is_shared: bool
+    offsets: Array
+    size: int
+    warps: Array
+    actors: Array
+    lanes: Array
+    knows: dict[int, Knowledge]  # by warp
+
+    def _unordered(self, stamps: Array, which: Array, row: int = HAPPENED) -> Array:
+        """Which of these earlier events the accesses numbered `which` are not sure to come after."""
+        warps, times, actors = self.warps[which], time_of(stamps), actor_of(stamps)
+        table = np.stack([knows.own[row] for knows in self.knows.values()])
+        unordered = table[np.searchsorted(list(self.knows), warps), actors] < times
+        if not self.is_shared:
+            clusters = self.order.history.clusters[times]
+            for i in np.flatnonzero((clusters != self.order.number) & (stamps != 0)):
+                known = self.knows[int(warps[i])].foreign.get(int(clusters[i]))
+                unordered[i] = row == HAPPENED and (known is None or known[actors[i]] < times[i])
+                actors[i] = -1
+        if row != HAPPENED or self.kind not in (Kind.WARP, Kind.CP_ASYNC, Kind.WGMMA):
+            return np.asarray(unordered)
+        # A thread's own accesses are in order, and so are a warp's where either is one instruction of all its lanes.
+        lanes, earlier = self.lanes[which], lane_of(stamps)
+        in_step = (lanes == earlier) | (lanes >= WHOLE_WARP) | (earlier >= WHOLE_WARP)
+        return np.asarray(unordered & ~((actors == warps) & in_step & (times <= self.time)))
+
+    def _report(self, stamps: Array, which: Array, found: Array, verbs: tuple[str, str], mend: str = "") -> None:
+        if not found.any():
+            return
+        i, history = int(np.argmax(found)), self.order.history
+        time, other_actor = int(time_of(stamps)[i]), int(actor_of(stamps)[i])
+        other_order, line = history.orders[history.clusters[time]], history.lines[time]
+        own_actor = int(self.actors[which[i]])
+        own, other = self.order.describe(own_actor), other_order.describe(other_actor)
+        # An asynchronous access is made late, but the one to wait for is whichever was issued first.
+        first = (
+            self.kind
+            if self.kind is not Kind.WARP and time > self.time
+            else Kind(int(other_order.kind_of(other_actor)))
+        )
+        if first is Kind.WARP and self.kind is Kind.TMA_LOAD and not mend:
+            mend = f"{_BEFORE_A_REFILL} {_MENDS[self.kind]}"
+        if not self.is_shared and self.order.block_of(own_actor) != other_order.block_of(other_actor):
+            mend = mend or _ACROSS_BLOCKS
+        other = "another lane of that warp" if own == other and self.kind is Kind.WARP else other
+        raise RaceError(
+            f"Race on {self.what}: {own} {verbs[0]} it here, and {other} {verbs[1]} it at {line}, in either order.",
+            mend or _MENDS[first],
+            self.line,
+            line,
+        )
+
+    def read(self, shadow: Shadow) -> None:
+        pieces, which = shadow.pieces(self.offsets, self.size)
+        writes = shadow.writes[pieces]
+        self._report(writes, which, self._unordered(writes, which), ("reads", "writes"))
+        if self.kind in _ASYNC_PROXY:
+            unfenced = self._unordered(writes, which, FENCED_SHARED if self.is_shared else FENCED_GLOBAL)
+            unfenced &= self.order.kind_of(actor_of(writes)) <= Kind.CP_ASYNC
+            mend = "TMA and wgmma see ordinary writes only after a proxy fence (fence.proxy.async), before the sync."
+            self._report(writes, which, unfenced, ("reads", "writes"), mend)
+        stamps = stamp(self.time, self.actors, self.lanes)[which]
+        if self.is_shared:
+            warps = self.order.warps_per_block
+            shadow.reads[pieces, SHARED_READERS.index(self.kind) * warps + self.warps[which] % warps] = stamps
+            self._check_written(writes, which)
+        else:
+            # Where several accesses share a piece, NumPy keeps the one assigned last.
+            is_first = shadow.reads[pieces, 0] == 0
+            shadow.reads[pieces[is_first][::-1], 0], shadow.reads[pieces, 1] = stamps[is_first][::-1], stamps
+
+    def _check_written(self, writes: Array, which: Array) -> None:
+        if not writes.all():
+            reader = self.order.describe(int(self.actors[which[np.argmin(writes)]]))
+            raise NeverWrittenError(
+                f"Nothing has written the part of {self.what} that {reader} reads here.",
+                "Shared memory starts out as garbage. If another warp is to write it first, sync between the two.",
+                self.line,
+            )
+
+    def write(self, shadow: Shadow, changes: Array, clashes: Array) -> None:
+        """Writing what is there already is no race with a write. `clashes` lost to this same instruction."""
+        pieces, which = shadow.pieces(self.offsets, self.size)
+        writes, is_atomic = shadow.writes[pieces], self.lanes[0] == ATOMIC
+        racing = self._unordered(writes, which) & changes[which] & ~(is_atomic & (lane_of(writes) == ATOMIC))
+        self._report(writes, which, racing, ("writes", "also writes"))
+        reads = shadow.reads[pieces]
+        rows, slots = np.nonzero(reads)
+        reads = reads[rows, slots]
+        self._report(reads, which[rows], self._unordered(reads, which[rows]), ("writes", "reads"))
+        if is_atomic and self.is_shared:
+            self._check_written(writes, which)
+        shadow.writes[pieces] = stamp(self.time, self.actors, self.lanes)[which]
+        if not is_atomic:
+            shadow.reads[pieces[rows], slots] = 0
+        mend = "Threads write different values to one element. Give each its own, or let one thread write."
+        self._report(shadow.writes[pieces], which, clashes[which], ("writes", "also writes"), mend)
