@@ -244,3 +244,50 @@ def test_progress_shows_only_on_a_terminal(monkeypatch, is_terminal):
     with tw.simulate():
         strided(np.zeros(32), np.zeros(32), stride=1)
     assert ("simulating strided: 1 of 1 blocks done" in screen.getvalue()) == is_terminal
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_a_spare_block_does_not_race_with_the_task_that_it_repeats(streamed):
+    @tw.kernel(cluster=2)
+    def incremented(x):
+        for i in tw.tasks(3):
+            tile = x.tile(512, i)
+            for source in tw.stream(lambda _: tile, 1) if streamed else [tile]:
+                tw.store(tile, tw.load(source) + 1)
+
+    x = np.ones(1536, np.float32)
+    with tw.simulate():
+        incremented(x)
+    assert (x == 2).all()
+
+
+def test_atomics_race_with_the_write_that_zeroes_their_total():
+    @tw.kernel(warps=1)
+    def split_sum(out):
+        if tw.block_index() == 0:
+            out[tw.thread_index()] = 0
+        tw.sync()
+        tw.atomic_add(out, tw.thread_index(), 1)
+
+    assert "Race on `out`: warp 0 of block 1" in report(split_sum, np.full(32, 9.0), grid=4)
+
+
+@pytest.mark.parametrize("thread", [0, 63])
+def test_no_writer_or_reader_hides_behind_another(thread):
+    @tw.kernel(warps=2)
+    def overwritten(out):
+        out[0] = 1
+        if tw.thread_index() == thread:
+            out[0] = 2
+
+    @tw.kernel(warps=1)
+    def updated(out):
+        tile = tw.shared(1, out.dtype)
+        tile[0] = 1
+        tw.sync()
+        value = tile[0]
+        if tw.thread_index() == thread % 32:
+            tile[0] = value + 7
+
+    assert "also writes it" in report(overwritten, np.zeros(1))
+    assert "another lane of that warp reads it" in report(updated, np.zeros(1))

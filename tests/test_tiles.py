@@ -351,3 +351,18 @@ def test_narrow_types_keep_their_values(machine):
     out = np.zeros(5, np.float32)
     machine(narrow, np.uint8([5, 250]), np.float16([0.1]), np.arange(400, dtype=np.float32), out)
     assert out.tolist() == [383, 16, 500, 1, 1e6]
+
+
+@on("sm_80")
+@pytest.mark.parametrize("size", [5, 32, 256])
+def test_update_in_place_where_threads_hold_copies(machine, size):
+    @tw.kernel
+    def doubled(x, out, *, size):
+        for _ in tw.loop(3):
+            tw.store(x.tile(size, 0), tw.load(x.tile(size, 0)) * 2)
+        out[tw.thread_index()] = tw.load(x.tile(size, 0)).sum()
+
+    x, out = np.ones(size, np.float32), poisoned(128)
+    machine(doubled, x, out, size=size)
+    assert (x == 8).all()
+    assert (out == 8 * size).all()

@@ -26,7 +26,7 @@ from tilewright.errors import Error, PerformanceWarning
 from tilewright.language.accumulators import Accumulator, accumulator
 from tilewright.language.barriers import Barrier, Barriers, barrier
 from tilewright.language.copies import copy, copy_async, copy_wait
-from tilewright.language.debugging import breakpoint, print
+from tilewright.language.debugging import breakpoint
 from tilewright.language.functions import (
     cdiv,
     ceil,
@@ -45,6 +45,7 @@ from tilewright.language.functions import (
 )
 from tilewright.language.loops import loop
 from tilewright.language.mma import mma, mma_wait
+from tilewright.language.printing import print
 from tilewright.language.scopes import (
     block_count,
     block_index,

@@ -44,6 +44,10 @@ class Traits:
     unit: Unit | None = None  # set if it finishes later: see Instruction.execute
     async_proxy: bool = False  # does not see ordinary writes until they are fenced
 
+    @property
+    def is_atomic(self) -> bool:
+        return self.reads is not None and self.reads is self.writes
+
 
 @dataclass(frozen=True)
 class Instruction:

@@ -66,6 +66,9 @@ class Machine(Protocol):
 
     def count_bank_conflicts(self, addresses: Array, size: int, active: Array | None = None) -> None: ...
 
+    def mark_spare(self, is_spare: Array) -> None:
+        """What a spare block reads from global memory is not used, so it races with nothing."""
+
     def fence(self, kind: str) -> None: ...
 
     def commit(self, unit: Unit) -> None:

@@ -104,6 +104,17 @@ class PinRegisters(Instruction):
 
 
 @dataclass(frozen=True)
+class MarkSpare(Instruction):
+    """Costs nothing on the GPU. Input: whether these threads repeat a task whose results are thrown away."""
+
+    def cuda(self, outputs: Operands, inputs: Operands) -> str:
+        return ""
+
+    def execute(self, machine: Machine, *inputs: Array) -> None:
+        machine.mark_spare(inputs[0][:, 0])
+
+
+@dataclass(frozen=True)
 class CheckIndex(Instruction):
     """Costs nothing on the GPU. In the simulator, an index outside `0 <= index < size` is an error."""
 

@@ -22,7 +22,7 @@ from tilewright.language.rings import Ring
 from tilewright.language.scopes import elected_lane, lane_index, one_thread, settle, special
 from tilewright.language.shared import SharedTile
 from tilewright.language.staging import STAGING_BYTES_PER_WARP
-from tilewright.language.tensors import GlobalTile
+from tilewright.language.tensors import GlobalTile, mark_spare
 from tilewright.language.tma import Boxes, why_not_tma
 from tilewright.language.trace import Scope, current
 from tilewright.language.values import Cell, Value, as_value
@@ -101,6 +101,7 @@ class LoaderRing(Ring):
         section = trace.add(LoaderSection())
         self._sites.append(section)
         with trace.inside(section.body, scope=Scope(trace.program.compute_warps, 1)):
+            mark_spare()
             section.warps = self._fill(step, slot, parity)
         self._full.unchecked(slot).await_parity(parity)
         self._parity.set(parity ^ self.advance(self._slot))

@@ -14,7 +14,7 @@ from tilewright.language.functions import cdiv, maximum, minimum
 from tilewright.language.loops import Range, RunTimeIterable
 from tilewright.language.scopes import special
 from tilewright.language.shared import positive_int
-from tilewright.language.tensors import index_tuple
+from tilewright.language.tensors import index_tuple, mark_spare
 from tilewright.language.trace import current
 from tilewright.language.values import Index, Value, as_value
 
@@ -76,7 +76,9 @@ class _Tasks(RunTimeIterable[Any]):
                     place[axis] = minimum(own, self._counts[axis] - 1)
             self.is_spare = False if is_own is None else ~is_own
             with trace.changed(may_store=is_own, in_task=True):
+                mark_spare()
                 yield tuple(place) if self._gives_tuples else place[0]
+            mark_spare()
 
 
 @overload

@@ -11,7 +11,7 @@ from tilewright.dtypes import DType
 from tilewright.errors import InvalidTypeError, InvalidValueError, OutOfBoundsError
 from tilewright.isa.machine import Space
 from tilewright.isa.memory import Load, Store
-from tilewright.isa.special import CheckIndex
+from tilewright.isa.special import CheckIndex, MarkSpare
 from tilewright.language.functions import cdiv
 from tilewright.language.trace import current
 from tilewright.language.values import Index, Numeric, Value, as_index, as_value, plain
@@ -83,6 +83,11 @@ def checked_index(index: Index, size: Index, what: str) -> Index:
 def store_guard() -> Value:
     may_store = current().at.may_store
     return as_value(True) if may_store is None else may_store
+
+
+def mark_spare() -> None:
+    if current().program.cluster_size > 1:
+        current().run(MarkSpare(), (~store_guard()).operand)
 
 
 def scalar_to_store(thing: Numeric, dtype: DType) -> Value:

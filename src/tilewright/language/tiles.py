@@ -7,7 +7,9 @@ from collections.abc import Sequence
 from tilewright import dtypes
 from tilewright.dtypes import as_dtype
 from tilewright.errors import InvalidTypeError, InvalidValueError
-from tilewright.ir.nodes import AwaitReads, ops
+from tilewright.ir.nodes import AwaitReads, Block, ops
+from tilewright.ir.values import Operand
+from tilewright.isa.base import Varies
 from tilewright.language.copies import MemoryTile, contiguous_axis, read
 from tilewright.language.global_access import write_global
 from tilewright.language.scopes import position_of, sync_threads, thread_index, warp_count
@@ -79,6 +81,33 @@ def store(tile: MemoryTile, value: Numeric, *, mask: Value | None = None) -> Non
             f"A {value.dtype} tile cannot be stored as {tile.dtype}.", f"Use .astype(tw.{tile.dtype})."
         )
     guard = None if mask is None else spread_over(as_value(mask, dtypes.bool_), layout)
+    _sync_copies(tile, layout)
+    _write(tile, layout, value, guard)
+    _sync_copies(tile, layout)
+
+
+def _sync_copies(tile: MemoryTile, layout: ThreadLayout) -> None:
+    """Where threads hold copies, all of them load an element and one stores it. Updates in place must still work."""
+    if all(factor.axis is not None for factor in layout.threads):
+        return
+    trace = current()
+    here = trace.add(Block())
+
+    def sync_if_read() -> None:
+        assert trace.uniformity
+        reads = (op for op in ops(trace.program.body) if op.instruction.traits.reads)
+        is_read = any(
+            tile.buffer in op.buffers if isinstance(tile, SharedTile) else op.tensor == tile.source.argument
+            for op in reads
+        )
+        divides_scope = Varies.IN_BLOCK if warp_count() > 1 else Varies.LANE
+        if is_read and not trace.uniformity.of_reaching(here) & divides_scope:
+            sync_threads()
+
+    trace.later(sync_if_read)
+
+
+def _write(tile: MemoryTile, layout: ThreadLayout, value: Value, guard: Operand | None) -> None:
     if isinstance(tile, SharedTile):
         return write_shared(tile, layout, value.operand, guard)
     if guard or not is_scattered(tile, layout):

@@ -11,6 +11,7 @@ from tilewright.errors import Error, OutOfBoundsError, SimulationError
 from tilewright.isa.machine import RANK_SHIFT, Array, Space, Unit
 from tilewright.isa.mbarrier import in_block
 from tilewright.isa.resources import Parameter
+from tilewright.isa.wgmma import WARPGROUP
 from tilewright.layouts.banks import extra_passes, extra_sectors
 from tilewright.layouts.thread import WARP
 from tilewright.simulator.barriers import MBarrier
@@ -70,7 +71,17 @@ class Lanes:
     def issue(self, unit: Unit, inputs: list[Array]) -> None:
         time = self._order.tick(self.step.line) if self._order else 0
         knows = {warp: self._order.knows[warp].copy() for warp in self.warps} if self._order else {}
-        self.block.units[unit].issue(self.step, self.threads, inputs, time, knows)
+        queue, copies = self.block.units[unit], [np.array(values) for values in inputs]
+        queue.issue(
+            Operation(self.step, self.threads, copies, queue.open_groups(self.threads), time, knows, self._is_spare)
+        )
+
+    def mark_spare(self, is_spare: Array) -> None:
+        self.block.is_spare[self._rows] = is_spare
+
+    @property
+    def _is_spare(self) -> bool:
+        return self._operation.is_spare if self._operation else bool(self.block.is_spare[self.threads[0]])
 
     def special(self, name: str) -> Array | int:
         return self.threads if name == "tid.x" else self.block.specials[name]
@@ -111,7 +122,9 @@ class Lanes:
             if not self.step.traits.async_proxy and addresses.ndim == 2:
                 self.profile.extra_sectors += extra_sectors(*self._by_warp(addresses, active), size)
         else:
-            self.profile.shared_bytes += moved
+            # Warpgroups that run a wgmma together each read its operands.
+            readers = len(np.unique(self.threads // (WARPGROUP * WARP))) if self.step.traits.unit is Unit.WGMMA else 1
+            self.profile.shared_bytes += moved * readers
 
     def _knows(self) -> dict[int, Knowledge]:
         assert self._order
@@ -125,8 +138,8 @@ class Lanes:
         warps, lanes = self._warp_of_row[rows], self.threads[rows] % WARP
         if traits.async_proxy and len(self.warps) > 1:
             warps, addresses = np.repeat(self.warps, len(addresses)), np.tile(addresses, len(self.warps))
-        if traits.collective or traits.async_proxy or traits.reads is traits.writes:
-            lanes = np.full(len(warps), ATOMIC if traits.reads is traits.writes else WHOLE_WARP)
+        if traits.collective or traits.async_proxy or traits.is_atomic:
+            lanes = np.full(len(warps), ATOMIC if traits.is_atomic else WHOLE_WARP)
         actors = order.actor(kind, warps)
         if kind is Kind.TMA_LOAD:
             assert operation
@@ -147,10 +160,10 @@ class Lanes:
     def load(self, space: Space, addresses: Array, size: int, active: Array | None = None) -> NDArray[np.uint8]:
         active = None if active is None or active.all() else active
         wanted, rows = self._flattened(addresses, active)
-        is_atomic, found = self.step.traits.reads is self.step.traits.writes, np.empty((len(wanted), size), np.uint8)
+        is_atomic, found = self.step.traits.is_atomic, np.empty((len(wanted), size), np.uint8)
         for region, which in self._regions(space, wanted):
             found[which] = region.read(wanted[which], size)
-            if region.shadow and not is_atomic:
+            if region.shadow and not is_atomic and not (space is Space.GLOBAL and self._is_spare):
                 try:
                     self._accesses(region, space, wanted[which], rows[which], size).read(region.shadow)
                 except NeverWrittenError:
@@ -179,7 +192,7 @@ class Lanes:
             if region.shadow and self._order:
                 accesses = self._accesses(region, space, wanted[which], rows[which], size)
                 accesses.write(region.shadow, changes, clashes)
-                if self.step.traits.reads is self.step.traits.writes:
+                if self.step.traits.is_atomic:
                     self._order.atomic(accesses.warps, wanted[which] + (self._order.number << 32) * accesses.is_shared)
 
     def _by_warp(self, addresses: Array, active: Array | None) -> tuple[Array, Array]:

@@ -10,7 +10,7 @@ from tilewright.errors import RaceError, SimulationError, SourceLine
 from tilewright.isa.machine import Array
 from tilewright.simulator.clocks import FENCED_GLOBAL, FENCED_SHARED, HAPPENED, Kind, Knowledge
 from tilewright.simulator.ordering import Order
-from tilewright.simulator.shadow import ATOMIC, WHOLE_WARP, Shadow, actor_of, lane_of, stamp, time_of
+from tilewright.simulator.shadow import ATOMIC, SEVERAL_LANES, WHOLE_WARP, Shadow, actor_of, lane_of, stamp, time_of
 
 GLOBAL_READER_SLOTS = 2  # the first reader since a write, and the latest
 SHARED_READERS = (Kind.WARP, Kind.WGMMA, Kind.TMA_STORE_READ)  # each warp has a slot for each
@@ -68,7 +68,7 @@ class Accesses:
             return np.asarray(unordered)
         # A thread's own accesses are in order, and so are a warp's where either is one instruction of all its lanes.
         lanes, earlier = self.lanes[which], lane_of(stamps)
-        in_step = (lanes == earlier) | (lanes >= WHOLE_WARP) | (earlier >= WHOLE_WARP)
+        in_step = (lanes == earlier) | (lanes >= WHOLE_WARP) | (earlier == WHOLE_WARP) | (earlier == ATOMIC)
         return np.asarray(unordered & ~((actors == warps) & in_step & (times <= self.time)))
 
     def _report(self, stamps: Array, which: Array, found: Array, verbs: tuple[str, str], mend: str = "") -> None:
@@ -99,8 +99,9 @@ class Accesses:
 
     def read(self, shadow: Shadow) -> None:
         pieces, which = shadow.pieces(self.offsets, self.size)
-        writes = shadow.writes[pieces]
-        self._report(writes, which, self._unordered(writes, which), ("reads", "writes"))
+        writes, earlier = shadow.writes[pieces].T
+        for each in (writes, earlier) if earlier.any() else (writes,):
+            self._report(each, which, self._unordered(each, which), ("reads", "writes"))
         if self.kind in _ASYNC_PROXY:
             unfenced = self._unordered(writes, which, FENCED_SHARED if self.is_shared else FENCED_GLOBAL)
             unfenced &= self.order.kind_of(actor_of(writes)) <= Kind.CP_ASYNC
@@ -109,7 +110,10 @@ class Accesses:
         stamps = stamp(self.time, self.actors, self.lanes)[which]
         if self.is_shared:
             warps = self.order.warps_per_block
-            shadow.reads[pieces, SHARED_READERS.index(self.kind) * warps + self.warps[which] % warps] = stamps
+            slots = SHARED_READERS.index(self.kind) * warps + self.warps[which] % warps
+            shadow.reads[pieces, slots] = stamps
+            shared = np.flatnonzero(shadow.reads[pieces, slots] != stamps)
+            shadow.reads[pieces[shared], slots[shared]] = stamp(self.time, self.actors[which[shared]], SEVERAL_LANES)
             self._check_written(writes, which)
         else:
             # Where several accesses share a piece, NumPy keeps the one assigned last.
@@ -128,17 +132,26 @@ class Accesses:
     def write(self, shadow: Shadow, changes: Array, clashes: Array) -> None:
         """Writing what is there already is no race with a write. `clashes` lost to this same instruction."""
         pieces, which = shadow.pieces(self.offsets, self.size)
-        writes, is_atomic = shadow.writes[pieces], self.lanes[0] == ATOMIC
-        racing = self._unordered(writes, which) & changes[which] & ~(is_atomic & (lane_of(writes) == ATOMIC))
-        self._report(writes, which, racing, ("writes", "also writes"))
+        (writes, earlier), is_atomic = shadow.writes[pieces].T, self.lanes[0] == ATOMIC
+        kept = np.zeros_like(writes)
+        for each in (writes, earlier) if earlier.any() else (writes,):
+            unordered, both_atomic = self._unordered(each, which), is_atomic & (lane_of(each) == ATOMIC)
+            self._report(each, which, unordered & changes[which] & ~both_atomic, ("writes", "also writes"))
+            # A plain write is the one to remember: other atomics must come after it too.
+            kept = np.where(
+                (each != 0) & np.where(both_atomic, unordered & (kept == 0), unordered | is_atomic), each, kept
+            )
         reads = shadow.reads[pieces]
         rows, slots = np.nonzero(reads)
         reads = reads[rows, slots]
         self._report(reads, which[rows], self._unordered(reads, which[rows]), ("writes", "reads"))
         if is_atomic and self.is_shared:
             self._check_written(writes, which)
-        shadow.writes[pieces] = stamp(self.time, self.actors, self.lanes)[which]
+        stamps = stamp(self.time, self.actors, self.lanes)[which]
+        shadow.writes[pieces, 0], shadow.writes[pieces, 1] = stamps, kept
+        lost = np.flatnonzero(shadow.writes[pieces, 0] != stamps)[::-1]
+        shadow.writes[pieces[lost], 1] = stamps[lost]
         if not is_atomic:
             shadow.reads[pieces[rows], slots] = 0
         mend = "Threads write different values to one element. Give each its own, or let one thread write."
-        self._report(shadow.writes[pieces], which, clashes[which], ("writes", "also writes"), mend)
+        self._report(shadow.writes[pieces, 0], which, clashes[which], ("writes", "also writes"), mend)

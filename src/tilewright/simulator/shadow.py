@@ -9,7 +9,7 @@ from tilewright.layouts.memory import CHUNK
 
 # A stamp is `time << 20 | actor << 6 | lane`, and 0 where nothing has happened.
 _TIME_SHIFT, _ACTOR_SHIFT = 20, 6
-WHOLE_WARP, ATOMIC = 32, 33  # in place of a lane
+WHOLE_WARP, ATOMIC, SEVERAL_LANES = 32, 33, 34  # in place of a lane
 
 
 def stamp(time: int, actor: Array, lane: Array | int) -> Array:
@@ -35,7 +35,8 @@ class Shadow:
         cells = -(-size // CHUNK)
         self._first_piece, self._piece_size = np.arange(cells), np.full(cells, CHUNK)
         self._pieces = cells
-        self.writes = np.zeros(cells, np.int64)
+        # The last write, and an earlier one that it did not have to come after, or that atomics have added to.
+        self.writes = np.zeros((cells, 2), np.int64)
         self.reads = np.zeros((cells, reader_slots), np.int64)
 
     def pieces(self, offsets: Array, size: int) -> tuple[Array, Array]:
@@ -57,6 +58,6 @@ class Shadow:
         start, self._pieces = self._pieces, self._pieces + len(old)
         if self._pieces > len(self.writes):
             spare = self._pieces * 3 // 2 - len(self.writes)
-            self.writes, self.reads = np.pad(self.writes, (0, spare)), np.pad(self.reads, ((0, spare), (0, 0)))
+            self.writes, self.reads = (np.pad(table, ((0, spare), (0, 0))) for table in (self.writes, self.reads))
         self.writes[start : self._pieces], self.reads[start : self._pieces] = self.writes[old], self.reads[old]
         self._first_piece[cells], self._piece_size[cells] = start + np.arange(len(cells)) * parts, size

@@ -90,6 +90,7 @@ class Block:
         self.registers = RegisterFile(program.threads)
         self.barriers = HardwareBarriers(program.threads)
         self.at_cluster_barrier = np.zeros(program.threads, bool)
+        self.is_spare = np.zeros(program.threads, bool)
         self.units = {unit: Queue(program.threads) for unit in Unit}
         self.hazards = MmaHazards(self.device.checked_registers, self.units[Unit.WGMMA], program.threads)
         self.first_warp = rank * program.threads // WARP  # as the cluster numbers them

@@ -22,6 +22,7 @@ class Operation:
     groups: Array  # which of its thread's groups each row belongs to
     time: int
     knows: dict[int, Knowledge]  # what each warp knew when it issued this
+    is_spare: bool
 
     def rows(self, chosen: Array) -> Operation:
         if chosen.all():
@@ -37,10 +38,13 @@ class Queue:
         self.operations: list[Operation] = []
         self._committed = np.zeros(threads, np.int64)
 
-    def issue(self, step: Step, threads: Array, inputs: list[Array], time: int, knows: dict[int, Knowledge]) -> None:
-        whole = Operation(step, threads, [np.array(values) for values in inputs], self._committed[threads], time, knows)
-        is_tma = step.traits.unit in (Unit.TMA_LOAD, Unit.TMA_STORE)  # each thread's copy is its own operation
-        self.operations += [whole.rows(threads == thread) for thread in threads] if is_tma else [whole]
+    def issue(self, operation: Operation) -> None:
+        is_tma = operation.step.traits.unit in (Unit.TMA_LOAD, Unit.TMA_STORE)  # each thread's copy is its own
+        threads = operation.threads
+        self.operations += [operation.rows(threads == thread) for thread in threads] if is_tma else [operation]
+
+    def open_groups(self, threads: Array) -> Array:
+        return np.asarray(self._committed[threads])
 
     def commit(self, threads: Array) -> None:
         self._committed[threads] += 1
