@@ -1,7 +1,7 @@
 """Keeps the tensor cores busy where warps load for themselves and sync at every step.
 
 mma.sync is not asynchronous, so what overlaps with it is decided by the order of the instructions.
-ptxas moves nothing across a barrier or a loop's end, and no load from shared memory across a cp.async.
+ptxas moves no MMA into the next iteration, and no load from shared memory across a barrier or a cp.async.
 """
 
 from __future__ import annotations
