@@ -6,7 +6,7 @@ import functools
 import inspect
 import linecache
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from types import FunctionType
 from typing import Any, NamedTuple, overload
@@ -31,6 +31,7 @@ from tilewright.language.trace import active
 from tilewright.language.tracing import ArgumentType, trace_kernel
 from tilewright.language.watch import Watch
 from tilewright.runtime import arrays
+from tilewright.runtime.nesting import Nesting, flattened, identifiers, leaf_names, nested, taking_leaves
 from tilewright.runtime.options import LAUNCH_KEYWORDS, Shape, checked_grid, launch_shape
 from tilewright.runtime.places import Place, chosen, place_for
 from tilewright.simulator.code import Step, flatten
@@ -39,12 +40,16 @@ from tilewright.simulator.scheduler import resident_clusters, simulate_launch
 from tilewright.targets import Feature, Target, TargetName, as_target
 
 REMEMBERED_SHAPES = 4096
+_NUMBERS = (bool, int, float, np.generic)
+
+NestedArgument = Argument | tuple["NestedArgument", ...]
 
 
 @dataclass
 class _Specialisation:
     program: Program
     watch: Watch
+    names: tuple[str, ...]  # of the arguments' leaves
     loaded: dict[Device, LoadedKernel] = field(default_factory=dict)
 
     @functools.cached_property
@@ -59,7 +64,7 @@ class _Specialisation:
 class Prepared(NamedTuple):
     """A call that can be repeated on tensors that differ only in their addresses, and are as aligned."""
 
-    launch: Callable[[tuple[int, ...], int], None]  # takes the tensors' addresses, and the stream
+    launch: Callable[[tuple[int, ...], int], None]  # takes the tensors' addresses, depth first, and the stream
     specialisation: _Specialisation
 
 
@@ -89,7 +94,7 @@ class Kernel:
                     f"It takes no * or ** parameters, and {', '.join(LAUNCH_KEYWORDS)} are the launch's.",
                     self._line,
                 )
-        self._names = list(function.__code__.co_varnames[: function.__code__.co_argcount])
+        self._names = function.__code__.co_varnames[: function.__code__.co_argcount]
         # Read now: the file may be edited before the first call.
         linecache.checkcache(function.__code__.co_filename)
         self._source = source_of(function)
@@ -101,9 +106,13 @@ class Kernel:
         if active.get(None):
             raise UnsupportedError("A kernel cannot launch another.", "A helper is a plain function.")
         values, keywords = self._bound(args, kwargs)
-        arguments, devices = self._described(values)
+        leaves: list[Any] = []
+        nesting = flattened(values, leaves)
+        names = leaf_names(self._names, nesting) if any(nesting) else self._names
+        arguments, devices = _described(names, leaves)
         key = (
             chosen.get(),
+            nesting,
             *devices.values(),
             *(
                 (a.shape, a.strides, a.dtype, a.address % 16) if isinstance(a, TensorArgument) else _exactly(a)
@@ -113,12 +122,12 @@ class Kernel:
         )
         prepared = self._prepared.get(key)
         if prepared is None or prepared.specialisation.watch.changed():
-            prepared = self.prepare(arguments, place_for(devices), **keywords)
+            prepared = self.prepare(nested(nesting, iter(arguments)), place_for(devices), **keywords)
             if len(self._prepared) >= REMEMBERED_SHAPES:
                 self._prepared.clear()
             self._prepared[key] = prepared
         for number in prepared.specialisation.written:
-            arrays.note_write(values[number], self._names[number])
+            arrays.note_write(leaves[number], names[number])
         addresses = tuple(a.address for a in arguments if isinstance(a, TensorArgument))
         prepared.launch(addresses, arrays.current_stream(next(iter(devices.values()), None)))
 
@@ -126,15 +135,18 @@ class Kernel:
         """Compiles for `target` without running, and with no GPU. The arguments only show their types."""
         values, keywords = self._bound(args, kwargs)
         keywords.pop("grid", None)
-        program = self.program(self._described(values)[0], as_target(target), **keywords)
+        leaves: list[Any] = []
+        nesting = flattened(values, leaves)
+        arguments, _ = _described(leaf_names(self._names, nesting), leaves)
+        program = self.program(nested(nesting, iter(arguments)), as_target(target), **keywords)
         return compile_program(program, program.target.capability)
 
-    def _bound(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    def _bound(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         if len(args) == len(self._names):
-            return list(args), kwargs
+            return args, kwargs
         launch = {name: kwargs.pop(name) for name in LAUNCH_KEYWORDS if name in kwargs}
         bound = self._bind(*args, **kwargs)
-        return list(bound.args), bound.kwargs | launch
+        return bound.args, bound.kwargs | launch
 
     def _bind(self, /, *args: Any, **kwargs: Any) -> inspect.BoundArguments:
         try:
@@ -144,17 +156,6 @@ class Kernel:
         bound.apply_defaults()
         return bound
 
-    def _described(self, values: list[Any]) -> tuple[list[Argument], dict[str, int | None]]:
-        arguments: list[Argument] = []
-        devices = {}
-        for name, value in zip(self._names, values, strict=True):
-            if value is None or isinstance(value, bool | int | float | np.generic):
-                arguments.append(value)
-            else:
-                tensor, devices[name] = arrays.describe(value, name)
-                arguments.append(tensor)
-        return arguments, devices
-
     def _key_of(self, keywords: dict[str, Any]) -> Hashable:
         try:
             return frozenset((name, _exactly(value)) for name, value in keywords.items())
@@ -163,19 +164,21 @@ class Kernel:
                 f"The keyword arguments of {self._function.__name__} are constants, and must be hashable ({error})."
             ) from None
 
-    def program(self, arguments: list[Argument], target: Target, /, **keywords: Any) -> Program:
-        return self._specialised(arguments, target, keywords).program
+    def program(self, given: Sequence[NestedArgument], target: Target, /, **keywords: Any) -> Program:
+        return self._specialised(given, target, keywords)[0].program
 
-    def prepare(self, arguments: list[Argument], place: Place, /, grid: object = None, **keywords: Any) -> Prepared:
-        specialisation, machine = self._specialised(arguments, place.target, keywords), place.machine
-        program = specialisation.program
+    def prepare(
+        self, given: Sequence[NestedArgument], place: Place, /, grid: object = None, **keywords: Any
+    ) -> Prepared:
+        specialisation, arguments = self._specialised(given, place.target, keywords)
+        program, machine = specialisation.program, place.machine
         if isinstance(machine, Run):
             blocks = self._grid(program, arguments, grid, resident_clusters(machine, program))
 
             def simulate(addresses: tuple[int, ...], stream: int) -> None:
                 moved = iter(addresses)
                 now = [replace(a, address=next(moved)) if isinstance(a, TensorArgument) else a for a in arguments]
-                simulate_launch(machine, program, specialisation.steps, self._names, now, blocks)
+                simulate_launch(machine, program, specialisation.steps, list(specialisation.names), now, blocks)
 
             return Prepared(simulate, specialisation)
         with self._lock:
@@ -203,30 +206,52 @@ class Kernel:
             )
         return blocks
 
-    def _specialised(self, arguments: list[Argument], target: Target, keywords: dict[str, Any]) -> _Specialisation:
+    def _specialised(
+        self, given: Sequence[NestedArgument], target: Target, keywords: dict[str, Any]
+    ) -> tuple[_Specialisation, list[Argument]]:
+        """Also gives the arguments' leaves, defaults included."""
         keywords = self._defaults | keywords
         shape = launch_shape(*(keywords.pop(name) for name in Shape._fields))
-        constants = self._bind(*arguments, **keywords).kwargs
-        types = {name: _type_of(argument) for name, argument in zip(self._names, arguments, strict=True)}
-        key = target, shape, *types.values(), self._key_of(constants)
+        bound = self._bind(*given, **keywords)
+        arguments: list[Argument] = []
+        nesting, constants = flattened(bound.args, arguments), bound.kwargs
+        types = [_type_of(argument) for argument in arguments]
+        key = target, shape, nesting, *types, self._key_of(constants)
         with self._lock:
             known = self._specialisations.get(key)
             if known is None or known.watch.changed():
-                program = self._traced(types, target, shape, constants)
+                program = self._traced(nesting, types, target, shape, constants)
                 watch = Watch([("the kernel", self._function), *constants.items()])
-                known = self._specialisations[key] = _Specialisation(program, watch)
-            return known
+                known = self._specialisations[key] = _Specialisation(program, watch, leaf_names(self._names, nesting))
+            return known, arguments
 
     def _traced(
-        self, types: dict[str, ArgumentType], target: Target, shape: Shape, constants: dict[str, Any]
+        self, nesting: Nesting, types: list[ArgumentType], target: Target, shape: Shape, constants: dict[str, Any]
     ) -> Program:
         if shape.cluster != (1, 1):
             target.require(Feature.CLUSTERS, "clusters")
         check_supported(self._function.__code__, self._source)
         function = functools.partial(rewritten(self._function, control, self._source), **constants)
+        names = leaf_names(self._names, nesting)
         return finish(
-            trace_kernel(function, types, lambda: Program(self._function.__name__, target, *shape, self._line))
+            trace_kernel(
+                taking_leaves(function, nesting, names),
+                dict(zip(identifiers(names), types, strict=True)),
+                lambda: Program(self._function.__name__, target, *shape, self._line),
+            )
         )
+
+
+def _described(names: tuple[str, ...], leaves: list[Any]) -> tuple[list[Argument], dict[str, int | None]]:
+    arguments: list[Argument] = []
+    devices = {}
+    for name, leaf in zip(names, leaves, strict=True):
+        if leaf is None or isinstance(leaf, _NUMBERS):
+            arguments.append(leaf)
+        else:
+            tensor, devices[name] = arrays.describe(leaf, name)
+            arguments.append(tensor)
+    return arguments, devices
 
 
 def _type_of(argument: Argument) -> ArgumentType:
