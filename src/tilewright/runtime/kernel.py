@@ -7,6 +7,7 @@ import inspect
 import linecache
 import threading
 from collections.abc import Callable, Hashable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from types import FunctionType
 from typing import Any, NamedTuple, overload
@@ -41,6 +42,8 @@ from tilewright.targets import Feature, Target, TargetName, as_target
 
 REMEMBERED_SHAPES = 4096
 _NUMBERS = (bool, int, float, np.generic)
+# Set by an op while torch traces it. It is shown each call's arguments, and says whether to leave the launch out.
+skips_launch: ContextVar[Callable[[list[Any]], bool] | None] = ContextVar("skips_launch", default=None)
 
 NestedArgument = Argument | tuple["NestedArgument", ...]
 
@@ -108,6 +111,8 @@ class Kernel:
         values, keywords = self._bound(args, kwargs)
         leaves: list[Any] = []
         nesting = flattened(values, leaves)
+        if (skips := skips_launch.get()) and skips(leaves):
+            return
         names = leaf_names(self._names, nesting) if any(nesting) else self._names
         arguments, devices = _described(names, leaves)
         key = (
