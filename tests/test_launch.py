@@ -17,6 +17,7 @@ from tilewright import ops
 from tilewright.cuda import driver, nvrtc
 from tilewright.dtypes import float32
 from tilewright.isa.resources import TensorArgument
+from tilewright.kernels.gemm import gemm
 from tilewright.runtime.places import place_for
 
 gpu = pytest.mark.gpu
@@ -159,8 +160,8 @@ class TwoGpus:
     def __getattr__(self, name):
         return getattr(bindings, name)
 
-    def cuLaunchKernel(self, function, *arguments):
-        *_, shared_bytes, stream, parameters, _ = arguments
+    def cuLaunchKernelEx(self, config, function, parameters, extra):
+        shared_bytes, stream = config.sharedMemBytes, int(config.hStream)
         if self.refuse or function != self.stack[-1] or shared_bytes > self.limits.get(function, 48 * 1024):
             return (bindings.CUresult.CUDA_ERROR_INVALID_VALUE,)
         first = ctypes.c_uint64.from_address(ctypes.c_void_p.from_address(parameters).value).value
@@ -206,7 +207,7 @@ def test_a_target_that_asks_too_much_of_the_gpu(install):
         prepare(0, rows=512)
     tensor = TensorArgument(4096, (64, 64), (64, 1), tw.float16)
     with tw.target("sm_90"), pytest.raises(tw.Error, match=r"sm_90 program uses .* \(Stand-in, sm_86\) lacks"):
-        ops.matrix_product.gemm.prepare([tensor] * 3, place_for({"a": 0}))
+        gemm.prepare([tensor] * 3, place_for({"a": 0}))
 
 
 def test_a_compiler_newer_than_the_driver_names_both(install):

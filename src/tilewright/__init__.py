@@ -31,6 +31,7 @@ from tilewright.language.functions import (
     cdiv,
     ceil,
     cos,
+    erf,
     exp,
     exp2,
     floor,
@@ -38,18 +39,21 @@ from tilewright.language.functions import (
     log2,
     maximum,
     minimum,
+    reciprocal,
     rsqrt,
     sin,
     sqrt,
     tanh,
 )
+from tilewright.language.global_access import prefetch
 from tilewright.language.loops import loop
-from tilewright.language.mma import mma, mma_wait
+from tilewright.language.mma import dot, mma, mma_wait
 from tilewright.language.printing import print
 from tilewright.language.scopes import (
     block_count,
     block_index,
     cluster_rank,
+    cluster_shape,
     cluster_sync,
     fence,
     lane_index,
@@ -70,6 +74,7 @@ from tilewright.language.tiles import convert, full, indices, load, store, zeros
 from tilewright.language.tma import tma_load, tma_store, tma_store_wait
 from tilewright.language.values import Value, where
 from tilewright.runtime.kernel import Kernel, kernel
+from tilewright.runtime.op import Op, op
 from tilewright.runtime.places import simulate, target
 from tilewright.simulator.run import Run
 
@@ -84,6 +89,7 @@ __all__ = [
     "Error",
     "GlobalTile",
     "Kernel",
+    "Op",
     "PerformanceWarning",
     "Run",
     "SharedTile",
@@ -103,12 +109,15 @@ __all__ = [
     "cdiv",
     "ceil",
     "cluster_rank",
+    "cluster_shape",
     "cluster_sync",
     "convert",
     "copy",
     "copy_async",
     "copy_wait",
     "cos",
+    "dot",
+    "erf",
     "exp",
     "exp2",
     "fence",
@@ -134,8 +143,11 @@ __all__ = [
     "minimum",
     "mma",
     "mma_wait",
+    "prefetch",
+    "op",
     "print",
     "ptx",
+    "reciprocal",
     "role",
     "rsqrt",
     "shared",

@@ -30,6 +30,7 @@ class Feature(Flag):
     MULTICAST = auto()
     SETMAXNREG = auto()
     WGMMA = auto()
+    DEPENDENT_LAUNCH = auto()
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,6 +62,7 @@ _TURING = _VOLTA | Feature.MMA_TURING | Feature.LDMATRIX
 _AMPERE = _TURING | Feature.MMA_AMPERE | Feature.CP_ASYNC | Feature.MBARRIER | Feature.BF16
 _ADA = _AMPERE | Feature.MMA_FP8 | Feature.FP8
 _WITH_TMA = _ADA | Feature.MMA_WIDE_F64 | Feature.STMATRIX | Feature.TMA | Feature.CLUSTERS | Feature.SETMAXNREG
+_WITH_TMA |= Feature.DEPENDENT_LAUNCH
 
 TARGETS = {
     target.capability: target

@@ -13,7 +13,7 @@ from tilewright.dtypes import DType, as_dtype
 from tilewright.errors import InvalidTypeError, InvalidValueError
 from tilewright.kernels.gemm import gemm
 from tilewright.ops.gemm_configs import configs_for
-from tilewright.ops.matrix_product import OPERAND_TYPES
+from tilewright.ops.matrix_product import RESULT_TYPES as OPERAND_TYPES
 from tilewright.targets import Target, as_target
 
 

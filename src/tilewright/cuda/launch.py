@@ -45,11 +45,16 @@ class LoadedKernel:
         if program.cluster_size == 1:
             arguments = self.function, program.threads, program.shared_bytes
             return self.device.sms * int(driver.call("cuOccupancyMaxActiveBlocksPerMultiprocessor", *arguments))
-        config = driver.library().CUlaunchConfig()
-        config.gridDimX, config.gridDimY, config.gridDimZ = *program.cluster, 1
-        config.blockDimX, config.blockDimY, config.blockDimZ = program.threads, 1, 1
-        config.sharedMemBytes = program.shared_bytes
+        config = _launch_config(program, (*program.cluster, 1))
         return int(driver.call("cuOccupancyMaxActiveClusters", self.function, config))
+
+
+def _launch_config(program: Program, grid: Grid) -> Any:
+    config = driver.library().CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = grid
+    config.blockDimX, config.blockDimY, config.blockDimZ = program.threads, 1, 1
+    config.sharedMemBytes = program.shared_bytes
+    return config
 
 
 @cache
@@ -108,13 +113,13 @@ class Launch:
     """A call with everything fixed but the stream and the tensors' addresses, which must stay as aligned."""
 
     def __init__(self, kernel: LoadedKernel, arguments: list[Argument], grid: Grid) -> None:
-        self._kernel = kernel
+        self._kernel, self._grid = kernel, grid
         tensors = [i for i, argument in enumerate(arguments) if isinstance(argument, TensorArgument)]
-        self._geometry = (kernel.function, *grid, kernel.program.threads, 1, 1, kernel.program.shared_bytes)
+        self._configs: dict[int, Any] = {}  # by stream
         self._is_empty = 0 in grid
         self._context = int(kernel.device.context)
         cu = driver.library()
-        self._launch, self._current_context = cu.cuLaunchKernel, cu.cuCtxGetCurrent
+        self._launch, self._current_context = cu.cuLaunchKernelEx, cu.cuCtxGetCurrent
         # The driver takes an array of pointers to the parameters. Nothing that it points at changes once
         # made, so threads can share a launch.
         self._calls: dict[tuple[int, ...], _Slot] = {}
@@ -140,6 +145,20 @@ class Launch:
         prepared = self._calls[addresses] = ctypes.addressof(pointers), (pointers, slots)
         return prepared
 
+    def _configure(self, stream: int) -> Any:
+        cu, program = driver.library(), self._kernel.program
+        config = _launch_config(program, self._grid)
+        config.hStream = stream
+        if program.target.has(Feature.DEPENDENT_LAUNCH):
+            early = cu.CUlaunchAttribute()
+            early.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            early.value.programmaticStreamSerializationAllowed = 1
+            config.attrs, config.numAttrs = [early], 1
+        if len(self._configs) >= _REMEMBERED_CALLS:
+            self._configs.clear()
+        self._configs[stream] = config
+        return config
+
     def _moved(self, index: int, parameter: Parameter, address: int) -> _Slot:
         if parameter.kind == "address":
             number = ctypes.c_uint64(address)
@@ -158,6 +177,7 @@ class Launch:
                 self(addresses, stream)
             return
         prepared = self._calls.get(addresses) or self._prepare(addresses)
-        (status,) = self._launch(*self._geometry, stream, prepared[0], 0)
+        config = self._configs.get(stream) or self._configure(stream)
+        (status,) = self._launch(config, self._kernel.function, prepared[0], 0)
         if status:
             raise driver.failure(f"Launching {self._kernel.program.name}", status)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from fractions import Fraction
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +12,7 @@ import numpy as np
 from tilewright import dtypes
 from tilewright.dtypes import DType
 from tilewright.isa.base import Instruction, Operands, Traits
+from tilewright.isa.fused import fused_multiply_add
 from tilewright.isa.machine import Array, Machine
 
 
@@ -22,24 +22,6 @@ class Function(NamedTuple):
     text: str
     meaning: Callable[..., Array]
     compares: bool = False
-
-
-def _fused_float64(a: float, b: float, c: float) -> float:
-    if not (math.isfinite(a) and math.isfinite(b)):
-        return a * b + c
-    if not math.isfinite(c):
-        return c
-    exact = Fraction(a) * Fraction(b) + Fraction(c)
-    if abs(exact) >= 2**1024 - 2**970:
-        return math.inf if exact > 0 else -math.inf
-    return float(exact) if exact else a * b + c
-
-
-def fused_multiply_add(a: Array, b: Array, c: Array) -> Array:
-    """`a * b + c`, rounded once. It is slow in float64, which has no wider type to work in."""
-    if a.dtype == np.float64:
-        return np.asarray(np.frompyfunc(_fused_float64, 3, 1)(a, b, c), np.float64)
-    return np.asarray(a.astype(np.float64) * b + c, np.float32)
 
 
 _ANY_TYPE = {
@@ -85,6 +67,8 @@ _FLOAT = _ANY_TYPE | {
     "floordiv": Function("floor_divide_float({0}, {1})", np.floor_divide),
     "mod": Function("floor_modulo_float({0}, {1})", np.mod),
     "pow": Function("pow{f}({0}, {1})", np.power),
+    "erf": Function("erf{f}({0})", lambda a: np.vectorize(math.erf, [a.dtype])(a)),
+    "reciprocal": Function("1 / {0}", np.reciprocal),
     "rsqrt": Function("rsqrt{f}({0})", lambda a: 1 / np.sqrt(a)),
     **{
         name: Function(name + "{f}({0})", getattr(np, name))

@@ -1,4 +1,4 @@
-"""Barriers for a block or a cluster, and fences between proxies."""
+"""Barriers for a block, a cluster or a stream of grids, and fences between proxies."""
 
 from __future__ import annotations
 
@@ -48,6 +48,22 @@ class SyncCluster(Instruction):
 
     def held(self, machine: Machine, *inputs: Array) -> Array:
         return machine.held_at_cluster_barrier()
+
+
+@dataclass(frozen=True)
+class AwaitEarlierGrids(Bare):
+    """A grid that was launched early waits here until those before it in the stream are done."""
+
+    traits = Traits(needs=Feature.DEPENDENT_LAUNCH)
+    opcode = "griddepcontrol.wait"
+
+
+@dataclass(frozen=True)
+class AllowNextGrid(Bare):
+    """Once every block has passed this, the next grid may start and set itself up."""
+
+    traits = Traits(needs=Feature.DEPENDENT_LAUNCH)
+    opcode = "griddepcontrol.launch_dependents"
 
 
 @dataclass(frozen=True)

@@ -93,6 +93,38 @@ class Widen(Instruction):
         return inputs[0].astype(np.float32)
 
 
+_PAIR_TO_F16 = """__device__ inline unsigned e4m3_pair_to_f16(unsigned high_bytes) {
+  unsigned size = (high_bytes & 0x7f007f00) >> 1;
+  unsigned nan = (size + 0x00800080) & 0x40004000;
+  unsigned pair = size | nan | (high_bytes & 0x80008000);
+  asm("mul.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(0x5c005c00));  // by 256, the ratio of the two biases
+  return pair;
+}"""
+
+
+@dataclass(frozen=True)
+class WidenToFloat16(Instruction):
+    """A word of four fp8 to two words of float16, exactly, with instructions that every target has."""
+
+    source: DType
+    traits = Traits(pure=True)
+    helpers = (_PAIR_TO_F16,)
+
+    @property
+    def opcode(self) -> str:
+        return f"cvt.f16x4.{self.source.short}x4"
+
+    def cuda(self, outputs: Operands, inputs: Operands) -> str:
+        finish = "e4m3_pair_to_f16" if self.source is dtypes.float8_e4m3fn else ""
+        return " ".join(
+            f"{result} = {finish}(__byte_perm({inputs[0][0]}, 0, {selector}));"
+            for result, selector in zip(outputs[0], ("0x1404", "0x3424"), strict=True)
+        )
+
+    def execute(self, machine: Machine | None, *inputs: Array) -> Array:
+        return reinterpret(reinterpret(inputs[0], self.source.numpy).astype(np.float16), np.uint32)
+
+
 _ROUND_BF16 = """__device__ inline unsigned short to_bf16(float value) {
   unsigned bits = __float_as_uint(value);
   return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;

@@ -99,6 +99,21 @@ class Store(_Access):
         machine.store(self.space, addresses, reinterpret(values, np.uint8).reshape(*addresses.shape, -1), active)
 
 
+@dataclass(frozen=True)
+class Prefetch(Instruction):
+    """Inputs: address, guard."""
+
+    cache: str
+
+    @property
+    def opcode(self) -> str:
+        return f"prefetch.global.{self.cache}"
+
+    def cuda(self, outputs: Operands, inputs: Operands) -> str:
+        asm = Asm()
+        return asm.statement(f"{self.opcode} [{asm.read('l', inputs[0])}];", guard=inputs[1][0])
+
+
 ATOMIC_TYPES = (dtypes.int32, dtypes.uint32, dtypes.int64, dtypes.uint64, dtypes.float32, dtypes.float64)
 
 

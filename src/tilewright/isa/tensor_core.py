@@ -15,8 +15,8 @@ import numpy as np
 
 from tilewright import dtypes
 from tilewright.dtypes import DType
-from tilewright.isa.arithmetic import fused_multiply_add
 from tilewright.isa.base import reinterpret
+from tilewright.isa.fused import fused_multiply_add
 from tilewright.isa.machine import Array, Machine
 
 _QUIET_FLOAT64 = np.uint64(1 << 51)

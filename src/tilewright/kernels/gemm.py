@@ -1,27 +1,30 @@
-"""`c = a @ b`, over any leading batch axes."""
+"""The one main loop of every matrix product. Its schedule, its step and its finish are arguments."""
 
 import tilewright as tw
+from tilewright.kernels.gemm_finishes import Finish, Inputs
+from tilewright.kernels.gemm_schedules import Pieces, Schedule
+from tilewright.kernels.gemm_steps import Step
 
 
 @tw.kernel(warps=8)
 def gemm(
-    a: tw.Tensor,
-    b: tw.Tensor,
-    c: tw.Tensor,
-    *,
-    m: int = 128,
-    n: int = 256,
-    k: int = 64,
-    stages: int | None = None,
-    split: tuple[int, int] | None = None,
-    band: int = 16,
-) -> None:
-    for *batch, i, j in tw.tasks(c.grid(m, n), band=band):
+    a: tw.Tensor, b: tw.Tensor, c: tw.Tensor, inputs: Inputs = (), scales: Inputs = (), pieces: Pieces | None = None,
+    *, m: int = 128, n: int = 256, k: int = 64, stages: int | None = None, split: tuple[int, int] | None = None,
+    transposed: bool = False, schedule: Schedule = Schedule(), step: Step = Step(), finish: Finish = Finish(),
+) -> None:  # fmt: skip
+    for task in tw.tasks(schedule.tasks(c, (m, n), pieces)):
+        *batch, i, j = place = schedule.place(c, (m, n), pieces, task)
+        first, steps = pieces.steps(task, tw.cdiv(a.shape[-1], k)) if pieces else (0, tw.cdiv(a.shape[-1], k))
 
-        def operands(step: tw.Value) -> tuple[tw.GlobalTile, tw.GlobalTile]:
-            return a.tile((m, k), (*batch, i, step)), b.tile((k, n), (*batch, step, j))
+        def operands(number: tw.Value) -> tuple[tw.GlobalTile, tw.GlobalTile]:
+            return a.tile((m, k), (*batch, i, first + number)), b.tile((k, n), (*batch, first + number, j))
 
-        total = tw.accumulator((m, n), warps=split)
-        for x, y in tw.stream(operands, tw.cdiv(a.shape[-1], k), stages=stages):
-            tw.mma(total, x, y)
-        tw.store(c.tile((m, n), (*batch, i, j)), total.astype(c.dtype))
+        finish.prefetch(c, (m, n), place, inputs)
+        total, depth = tw.accumulator((m, n), step.sum_type(a.dtype), warps=split, transposed=transposed), first
+        for x, y in tw.stream(operands, steps, stages=stages):
+            step.add(total, x, y, split, scales, (i, depth, j))
+            depth += 1
+        if pieces and pieces.includes(task):
+            pieces.keep(task, total)
+        else:
+            finish.store(c, place, total, inputs)

@@ -11,7 +11,7 @@ from tilewright.errors import InvalidTypeError, InvalidValueError
 from tilewright.ir.values import Registers
 from tilewright.isa.mma_sync import MmaSync, OperandName, accumulator_fragment
 from tilewright.language.trace import current
-from tilewright.language.values import Numeric, Value, apply, as_value, assign, snapshot, spread_over
+from tilewright.language.values import Numeric, Value, apply, as_value, assign, registers_of_part, snapshot, spread_over
 from tilewright.layouts.thread import Factor, ThreadLayout
 from tilewright.targets import Feature
 
@@ -44,6 +44,13 @@ class Accumulator(Value):
 
     def frozen(self) -> Value:
         return Value(snapshot(self.registers), self.layout)
+
+    def tile(self, shape: int | Sequence[int], index: int | Sequence[int]) -> Accumulator:
+        """A part that is an accumulator too: changing it changes the whole."""
+        registers, layout = registers_of_part(self.tile_layout("tile"), shape, index)
+        part = Accumulator(self.registers.pick(registers), layout, self.transposed)
+        part._may_store = self._may_store
+        return part
 
     def set(self, value: Numeric) -> None:
         self.check_may_change()
@@ -89,7 +96,15 @@ def accumulator(
     `warps=(down, across)` says how the scope's warps divide it; by default, by rows. `transposed` holds it as
     the product of the transposes, so that B takes A's place in the instruction.
     """
-    trace, element = current(), as_dtype(dtype)
+    total = unset_accumulator(shape, as_dtype(dtype), warps, transposed)
+    total.set(0)
+    return total
+
+
+def unset_accumulator(
+    shape: Sequence[int], element: DType, warps: tuple[int, int] | None, transposed: bool
+) -> Accumulator:
+    trace = current()
     count = trace.at.scope.warps
     if element not in (dtypes.float32, dtypes.float64, dtypes.int32):
         raise InvalidTypeError(f"An accumulator is float32, float64 or int32, not {element}.")
@@ -111,8 +126,5 @@ def accumulator(
     more = Factor(columns // least[1], 1, atom.shape[1]), Factor(rows // least[0], 0, least[0])
     owners = Factor(down, 0, atom.shape[0]), Factor(across, 1, columns // across)
     layout = replace(atom, shape=(rows, columns), registers=atom.registers + more, warps=owners)
-    total = Accumulator(
-        trace.variable(element, layout.register_count).whole, layout.T if transposed else layout, transposed
-    )
-    total.set(0)
-    return total
+    registers = trace.variable(element, layout.register_count).whole
+    return Accumulator(registers, layout.T if transposed else layout, transposed)

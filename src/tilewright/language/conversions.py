@@ -5,7 +5,7 @@ from __future__ import annotations
 from tilewright import dtypes
 from tilewright.dtypes import DType
 from tilewright.ir.values import Operand, Registers
-from tilewright.isa.convert import Bitcast, Cast, Narrow, Widen, pair_conversion
+from tilewright.isa.convert import Bitcast, Cast, Narrow, Widen, WidenToFloat16, pair_conversion
 from tilewright.language.trace import current
 
 
@@ -14,6 +14,11 @@ def convert(operand: Operand, result: DType) -> Operand:
     trace, source, count = current(), operand.dtype, operand.count
     if source is result:
         return operand
+    if source.is_narrow_float and result is dtypes.float16 and source.size == 1 and count % 4 == 0:
+        words = bitcast(operand, dtypes.uint32)
+        return bitcast(
+            trace.compute(WidenToFloat16(source), dtypes.uint32, count // 2, words, repeat=count // 4), result
+        )
     if source.is_narrow_float:
         return convert(trace.compute(Widen(source), dtypes.float32, count, operand, repeat=count), result)
     if not result.is_narrow_float:

@@ -7,6 +7,7 @@ from math import prod
 
 from tilewright.errors import InvalidTypeError, InvalidValueError
 from tilewright.ir.nodes import Publish
+from tilewright.ir.values import Operand
 from tilewright.isa.copy_async import CopyAsync
 from tilewright.isa.groups import Commit, WaitGroups
 from tilewright.isa.machine import Unit
@@ -20,9 +21,9 @@ from tilewright.language.shared_access import read_shared, shared_addresses, wri
 from tilewright.language.tensors import GlobalTile
 from tilewright.language.trace import current
 from tilewright.language.values import Index, Value, where
-from tilewright.language.vectors import widest_vectors
+from tilewright.language.vectors import runs_layout, widest_vectors
 from tilewright.layouts.memory import CHUNK
-from tilewright.layouts.thread import WARP, Factor, ThreadLayout
+from tilewright.layouts.thread import WARP, ThreadLayout
 from tilewright.targets import Feature
 
 MemoryTile = GlobalTile | SharedTile
@@ -33,8 +34,8 @@ def contiguous_axis(tile: MemoryTile) -> int:
     return tile.contiguous_axis if isinstance(tile, GlobalTile) else tile.memory.contiguous_axis
 
 
-def read(tile: MemoryTile, layout: ThreadLayout) -> Value:
-    return read_global(tile, layout) if isinstance(tile, GlobalTile) else read_shared(tile, layout)
+def read(tile: MemoryTile, layout: ThreadLayout, mask: Operand | None = None) -> Value:
+    return read_global(tile, layout, mask) if isinstance(tile, GlobalTile) else read_shared(tile, layout, mask)
 
 
 def check_copy(shared: object, tile: object, doing: str) -> None:
@@ -58,14 +59,7 @@ def pending_groups(pending: object) -> int:
 
 def chunk_layout(tile: GlobalTile) -> ThreadLayout:
     """Whole 16-byte chunks for each thread, even if that leaves some threads with copies."""
-    axis, length = tile.contiguous_axis, CHUNK // tile.dtype.size
-    chunks = [n // length if a == axis else n for a, n in enumerate(tile.shape)]
-    spread = ThreadLayout.spread(chunks, warp_count(), along=axis, vector=1)
-    registers, lanes, warps = (
-        tuple(f._replace(step=f.step * length) if f.axis == axis else f for f in factors)
-        for factors in (spread.registers, spread.lanes, spread.warps)
-    )
-    return ThreadLayout(tile.shape, (Factor(length, axis, 1), *registers), lanes, warps)
+    return runs_layout(tile.shape, tile.contiguous_axis, CHUNK // tile.dtype.size, warp_count())
 
 
 def _slab(tile: MemoryTile, shape: tuple[int, ...], index: list[Index]) -> MemoryTile:

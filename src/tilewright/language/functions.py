@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import overload
+from typing import Protocol, overload
 
-from tilewright.language.values import Index, Numeric, Value, apply, at_least_32_bits
+from tilewright import dtypes
+from tilewright.isa.approximate import Approximate
+from tilewright.language.trace import current
+from tilewright.language.values import Index, Numeric, Value, apply, as_value, at_least_32_bits
 
 
 def _unary(name: str, summary: str) -> Callable[[Numeric], Value]:
@@ -17,12 +20,32 @@ def _unary(name: str, summary: str) -> Callable[[Numeric], Value]:
     return function
 
 
+class _MayApproximate(Protocol):
+    def __call__(self, x: Numeric, *, fast: bool = False) -> Value: ...
+
+
+def _with_fast_form(name: str, summary: str) -> _MayApproximate:
+    def function(x: Numeric, *, fast: bool = False) -> Value:
+        value = as_value(x)
+        if not fast or value.dtype.size == 8:
+            return apply(name, value)
+        floats, count = value.astype(dtypes.float32).operand, value.operand.count
+        result = Value(current().compute(Approximate(name), dtypes.float32, count, floats, repeat=count), value.layout)
+        return result.astype(value.dtype) if value.dtype.is_float else result
+
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = f"{summary} With `fast`, float32 takes one instruction: 22 bits, and subnormals as zero."
+    return function
+
+
 exp = _unary("exp", "e to the power of `x`.")
-exp2 = _unary("exp2", "2 to the power of `x`.")
+exp2 = _with_fast_form("exp2", "2 to the power of `x`.")
 log = _unary("log", "The natural logarithm.")
-log2 = _unary("log2", "The logarithm to base 2.")
+log2 = _with_fast_form("log2", "The logarithm to base 2.")
 sqrt = _unary("sqrt", "The square root.")
-rsqrt = _unary("rsqrt", "One over the square root.")
+rsqrt = _with_fast_form("rsqrt", "One over the square root.")
+reciprocal = _with_fast_form("reciprocal", "One over `x`.")
+erf = _unary("erf", "The error function.")
 sin = _unary("sin", "The sine of an angle in radians.")
 cos = _unary("cos", "The cosine of an angle in radians.")
 tanh = _unary("tanh", "The hyperbolic tangent.")

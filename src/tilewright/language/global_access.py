@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
+from math import gcd
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from tilewright import dtypes
 from tilewright.dtypes import DType
+from tilewright.errors import InvalidTypeError, InvalidValueError
 from tilewright.ir.values import Operand
 from tilewright.isa.machine import Space
-from tilewright.isa.memory import Load, Store
+from tilewright.isa.memory import Load, Prefetch, Store
 from tilewright.language.conversions import bitcast
 from tilewright.language.loops import either
-from tilewright.language.scopes import is_first_copy, position_of, thread_index
+from tilewright.language.scopes import is_first_copy, position_of, thread_index, warp_count
 from tilewright.language.tensors import GlobalTile, store_guard
 from tilewright.language.trace import current
 from tilewright.language.values import Cell, Index, Value, as_value, constants, repeated
-from tilewright.language.vectors import Vectors, widest_vectors
+from tilewright.language.vectors import Vectors, runs_layout, widest_vectors
 from tilewright.layouts.thread import ThreadLayout
+
+_SECTOR_BYTES = 32
 
 
 class Places(NamedTuple):
@@ -64,14 +68,17 @@ def global_vectors(tile: GlobalTile, layout: ThreadLayout) -> Vectors:
     return widest_vectors(layout, tile.contiguous_axis, tile.dtype) if tile.starts_aligned else Vectors(layout, ())
 
 
-def read_global_units(tile: GlobalTile, vectors: Vectors, into: Cell) -> None:
+def read_global_units(tile: GlobalTile, vectors: Vectors, into: Cell, mask: Operand | None = None) -> None:
     """Loads the tile access by access, still packed as `vectors.unit` says."""
 
     def read(accesses: Vectors) -> None:
         unit, width = accesses.unit(tile.dtype)
         addresses, inside, _ = global_places(tile, accesses)
         count = addresses.operand.count
-        load, inputs = Load(Space.GLOBAL, unit, width), (addresses.operand, inside.operand)
+        load, inputs = (
+            Load(Space.GLOBAL, unit, width),
+            (addresses.operand, (inside & Value(mask) if mask else inside).operand),
+        )
         loaded: Operand = current().compute(
             load, unit, width * count, *inputs, repeat=count, tensor=tile.source.argument
         )
@@ -91,10 +98,10 @@ def unpacked(units: Value, dtype: DType, vectors: Vectors) -> Value:
     return Value(bitcast(units.operand, dtype).pick(vectors.inverse), vectors.layout)
 
 
-def read_global(tile: GlobalTile, layout: ThreadLayout) -> Value:
-    vectors = global_vectors(tile, layout)
+def read_global(tile: GlobalTile, layout: ThreadLayout, mask: Operand | None = None) -> Value:
+    vectors = Vectors(layout, ()) if mask else global_vectors(tile, layout)
     units = cell_for_units(tile, vectors)
-    read_global_units(tile, vectors, units)
+    read_global_units(tile, vectors, units, mask)
     return unpacked(units.get(), tile.dtype, vectors)
 
 
@@ -112,3 +119,18 @@ def write_global(tile: GlobalTile, layout: ThreadLayout, elements: Operand, mask
         current().run(Store(Space.GLOBAL, unit, width), *inputs, repeat=count, tensor=tile.source.argument)
 
     _by_vectors_where_whole(tile, Vectors(layout, ()) if mask else global_vectors(tile, layout), write)
+
+
+def prefetch(tile: GlobalTile, *, into: Literal["L1", "L2"] = "L2") -> None:
+    """Starts to bring a tile into that cache, for a later `load`. It changes nothing but speed."""
+    if not isinstance(tile, GlobalTile):
+        raise InvalidTypeError(f"prefetch takes a tile of a tensor, not {tile!r}.")
+    if into not in ("L1", "L2"):
+        raise InvalidValueError(f'into is "L1" or "L2", not {into!r}.')
+    axis = tile.contiguous_axis
+    layout = runs_layout(tile.shape, axis, gcd(_SECTOR_BYTES // tile.dtype.size, tile.shape[axis]), warp_count())
+    addresses, inside, _ = global_places(tile, widest_vectors(layout, axis, tile.dtype, _SECTOR_BYTES))
+    count = addresses.operand.count
+    current().run(
+        Prefetch(into), addresses.operand, repeated(inside & is_first_copy(layout.threads), count), repeat=count
+    )

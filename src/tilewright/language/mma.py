@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Literal
+
 from tilewright import dtypes
 from tilewright.dtypes import DType
 from tilewright.errors import InvalidTypeError, InvalidValueError, describe
@@ -9,7 +11,7 @@ from tilewright.isa.groups import WaitGroups
 from tilewright.isa.machine import Unit
 from tilewright.isa.mma_sync import MmaSync, all_mma_sync
 from tilewright.isa.special import PinRegisters
-from tilewright.language.accumulators import Accumulator, warp_fragment
+from tilewright.language.accumulators import Accumulator, unset_accumulator, warp_fragment
 from tilewright.language.copies import pending_groups
 from tilewright.language.mma_warp import Matrix, multiply_by_fma, multiply_by_warps
 from tilewright.language.mma_warpgroup import multiply_by_warpgroups, suits_wgmma
@@ -17,24 +19,33 @@ from tilewright.language.shared import SharedTile
 from tilewright.language.trace import current
 from tilewright.targets import Feature
 
+Precision = Literal["ieee", "tf32"]
+_DEEPEST_FLOAT64 = 8  # a deeper instruction is no faster, and its operands crowd the registers
+
 
 def _accumulator_type(operand: DType) -> DType:
     return dtypes.int32 if not operand.is_float else dtypes.float64 if operand.size == 8 else dtypes.float32
 
 
-def _check(total: Accumulator, a: Matrix, b: Matrix) -> None:
-    if not isinstance(total, Accumulator):
-        raise InvalidTypeError(
-            f"mma adds to a tw.accumulator, not {total!r}.", "`total *= x` keeps it one; `total = total * x` does not."
-        )
-    total.tile_layout("mma")
+def _check_operands(a: Matrix, b: Matrix) -> None:
     for operand in (a, b):
         if not isinstance(operand, Matrix):
             raise InvalidTypeError(
                 f"mma multiplies shared or register tiles, not {operand!r}.", "Stream, copy or load it first."
             )
+
+
+def _check(total: Accumulator, a: Matrix, b: Matrix, precision: Precision) -> None:
+    if not isinstance(total, Accumulator):
+        raise InvalidTypeError(
+            f"mma adds to a tw.accumulator, not {total!r}.", "`total *= x` keeps it one; `total = total * x` does not."
+        )
+    total.tile_layout("mma")
+    _check_operands(a, b)
     if not (len(a.shape) == len(b.shape) == 2 and a.shape[1] == b.shape[0] and (a.shape[0], b.shape[1]) == total.shape):
         raise InvalidValueError(f"mma cannot add {a.shape} @ {b.shape} to an accumulator of shape {total.shape}.")
+    if precision != "ieee" and (precision != "tf32" or a.dtype is not dtypes.float32):
+        raise InvalidValueError(f'precision is "ieee", or for float32 "tf32"; got {precision!r} for {a.dtype}.')
     may_mix = a.dtype.size == b.dtype.size == 1 and a.dtype.is_float == b.dtype.is_float
     if a.dtype is not b.dtype and not may_mix:
         raise InvalidTypeError(f"mma cannot multiply {a.dtype} by {b.dtype}.", "Convert one with astype.")
@@ -42,9 +53,15 @@ def _check(total: Accumulator, a: Matrix, b: Matrix) -> None:
         raise InvalidTypeError(f"{a.dtype} products add up in {_accumulator_type(a.dtype)}, not {total.dtype}.")
 
 
+def _is_fp8(dtype: DType) -> bool:
+    return dtype.is_float and dtype.size == 1
+
+
 def _warp_instructions(total: Accumulator, a: Matrix, b: Matrix) -> list[MmaSync]:
-    """Those that fit, the largest first. float32 stays off the tensor cores, which would cut it to tf32."""
+    """Those that fit, the largest first."""
     target, lanes = current().target, total.layout.lanes
+    # float16 holds every fp8 value exactly.
+    types = (dtypes.float16,) * 2 if _is_fp8(a.dtype) and not target.has(Feature.MMA_FP8) else (a.dtype, b.dtype)
     # Volta's instruction reads an operand along whichever axis is contiguous.
     orders = [
         ("row", "col")[1 - x.memory.contiguous_axis] if isinstance(x, SharedTile) else usual
@@ -53,9 +70,9 @@ def _warp_instructions(total: Accumulator, a: Matrix, b: Matrix) -> list[MmaSync
     fitting = [
         mma
         for mma in all_mma_sync()
-        if (mma.a, mma.b, mma.c, mma.d) == (a.dtype, b.dtype, total.dtype, total.dtype)
-        and a.dtype is not dtypes.float32
+        if (mma.a, mma.b, mma.c, mma.d) == (*types, total.dtype, total.dtype)
         and not mma.saturate
+        and (mma.a.size < 8 or mma.k <= _DEEPEST_FLOAT64)
         and target.has(mma.needs)
         and warp_fragment(mma, "c").lanes == lanes
         and (not mma.is_volta or [mma.a_order, mma.b_order] == orders)
@@ -63,20 +80,30 @@ def _warp_instructions(total: Accumulator, a: Matrix, b: Matrix) -> list[MmaSync
     return sorted(fitting, key=lambda mma: (-mma.m, -mma.k))
 
 
-def mma(total: Accumulator, a: Matrix, b: Matrix, *, overwrite: bool = False, manual: bool = False) -> None:
+def mma(
+    total: Accumulator,
+    a: Matrix,
+    b: Matrix,
+    *,
+    overwrite: bool = False,
+    precision: Precision = "ieee",
+    manual: bool = False,
+) -> None:
     """`total += a @ b`, or with `overwrite` `total = a @ b`. Operands are shared or register tiles, or their `.T`.
 
+    float32 goes to the tensor cores, which cut it to tf32, only with `precision="tf32"`.
     Where the instruction is asynchronous, the waits are placed for you; with `manual`, by `tw.mma_wait`.
     """
-    _check(total, a, b)
+    _check(total, a, b, precision)
     total.check_may_change()
     if total.transposed:
         total, a, b = Accumulator(total.registers, total.layout.T, False), b.T, a.T
-    if suits_wgmma(total, a, b):
+    on_tensor_cores = a.dtype is not dtypes.float32 or precision == "tf32"
+    if on_tensor_cores and suits_wgmma(total, a, b):
         return multiply_by_warpgroups(total, a, b, overwrite, manual)
     if overwrite:
         total.set(0)
-    instructions, depth = _warp_instructions(total, a, b), a.shape[1]
+    instructions, depth = _warp_instructions(total, a, b) if on_tensor_cores else [], a.shape[1]
     if not instructions:
         _warn_if_another_type_is_faster(a.dtype)
         return multiply_by_fma(total, a, b)
@@ -90,9 +117,24 @@ def mma(total: Accumulator, a: Matrix, b: Matrix, *, overwrite: bool = False, ma
     )
 
 
+def dot(
+    a: Matrix,
+    b: Matrix,
+    *,
+    warps: tuple[int, int] | None = None,
+    transposed: bool = False,
+    precision: Precision = "ieee",
+) -> Accumulator:
+    """`a @ b` in a new accumulator, with no time spent on zeroing it."""
+    _check_operands(a, b)
+    total = unset_accumulator((*a.shape[:1], *b.shape[1:]), _accumulator_type(a.dtype), warps, transposed)
+    mma(total, a, b, overwrite=True, precision=precision)
+    return total
+
+
 def _warn_if_another_type_is_faster(dtype: DType) -> None:
     target = current().target
-    if dtype.is_narrow_float and dtype is not dtypes.float16:
+    if dtype is dtypes.bfloat16:
         how = "has tensor cores for" if target.has(Feature.MMA_VOLTA) else "converts in one instruction"
         message = f"{target} has no {dtype} arithmetic, so it is multiplied as float32."
         hint = f"float16, which {target} {how}, is faster."

@@ -6,6 +6,7 @@ The operands' layouts are derived from the accumulator's, so a new instruction i
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from math import gcd
 
 import numpy as np
@@ -34,11 +35,26 @@ def operand_layout(total: ThreadLayout, repeats: Factors, fragment: ThreadLayout
     return ThreadLayout((total.shape[0], depth), registers, fragment.lanes, warps)
 
 
-def _in_steps(matrix: Matrix, layout_of: Callable[[int], ThreadLayout], step: int) -> Callable[[int], Value]:
+def _in_runs(layout: ThreadLayout, run: int) -> ThreadLayout:
+    """The same registers with the depth in another order, in which each thread has `run` neighbouring elements."""
+    along = [f for f in layout.registers + layout.lanes if f.axis == 1 and f.size == 2]
+    first = sorted((f for f in layout.registers if f in along), key=lambda f: f.step)[: run.bit_length() - 1]
+    order = first + sorted((f for f in along if f not in first), key=lambda f: f.step)
+    steps = dict(zip(order, sorted(f.step for f in along), strict=True))
+    registers, lanes = (
+        tuple(f._replace(step=steps.get(f, f.step)) for f in fs) for fs in (layout.registers, layout.lanes)
+    )
+    return replace(layout, registers=registers, lanes=lanes)
+
+
+def _in_steps(
+    matrix: Matrix, layout_of: Callable[[int], ThreadLayout], step: int, run: int = 1
+) -> Callable[[int], Value]:
     """Reads A, or B transposed, `step` columns at a time, so that only those need be in registers."""
     layout = layout_of(step)
     if isinstance(matrix, SharedTile):
-        return lambda number: read_shared(matrix.tile(layout.shape, (0, number)), layout)
+        held = _in_runs(layout, run)
+        return lambda number: Value(read_shared(matrix.tile(layout.shape, (0, number)), held).operand, layout)
     whole_layout = layout_of(matrix.shape[1])
     whole = relaid(matrix, whole_layout)
     return lambda number: whole.pick(
@@ -51,10 +67,14 @@ def multiply_by_warps(mma: MmaSync, total: Accumulator, a: Matrix, b: Matrix) ->
     repeats = total.layout.registers[len(c.registers) :]
     flipped = tuple(factor._replace(axis=1 - (factor.axis or 0)) for factor in repeats)
     fragments = warp_fragment(mma, "a"), warp_fragment(mma, "b").T
-    step = max(mma.k, gcd(depth, CHUNK // a.dtype.size))
+    step, run = max(mma.k, gcd(depth, CHUNK // a.dtype.size)), 1
+    # A sum may be taken in any order, if both operands agree. This one suits ldmatrix, and float64's banks.
+    rows_are_contiguous = all(isinstance(x, SharedTile) and x.memory.contiguous_axis == 1 for x in (a, b.T))
+    if rows_are_contiguous and (a.dtype is not mma.a or a.dtype.size == 8) and depth % 16 == 0:
+        step, run = 16, 4
     readers = (
-        _in_steps(a, lambda k: operand_layout(total.layout, repeats, fragments[0], k), step),
-        _in_steps(b.T, lambda k: operand_layout(total.layout.T, flipped, fragments[1], k), step),
+        _in_steps(a, lambda k: operand_layout(total.layout, repeats, fragments[0], k), step, run),
+        _in_steps(b.T, lambda k: operand_layout(total.layout.T, flipped, fragments[1], k), step, run),
     )
     corners = positions(repeats, 2)  # of each instruction's part of the accumulator
 
@@ -62,9 +82,8 @@ def multiply_by_warps(mma: MmaSync, total: Accumulator, a: Matrix, b: Matrix) ->
         assert operand.layout
         starts, which = np.unique(corners[:, axis], return_inverse=True)
         wanted = np.stack([starts, np.full_like(starts, k)], axis=1)[:, None] + fragments[axis].register_positions
-        packed = bitcast(
-            operand.operand.pick(operand.layout.registers_at(wanted.reshape(-1, 2))), operand_register(mma.a)
-        )
+        elements = operand.pick(operand.layout.registers_at(wanted.reshape(-1, 2))).astype(mma.b if axis else mma.a)
+        packed = bitcast(elements.operand, operand_register(mma.a))
         width = packed.count // len(starts)
         return Value(packed.pick((which[:, None] * width + np.arange(width)).ravel().tolist()))
 

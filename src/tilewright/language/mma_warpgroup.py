@@ -46,7 +46,6 @@ def suits_wgmma(total: Accumulator, a: Matrix, b: Matrix) -> bool:
         trace.target.has(Feature.WGMMA)
         and trace.at.scope.first_warp % WARPGROUP == 0
         and layout.warps[:2] == (Factor(2, 0, 16), Factor(2, 0, 32))
-        and a.dtype is not dtypes.float32
         and a.shape[1] * a.dtype.size % DEPTH_BYTES == 0
         and Wgmma(_columns(layout), a.dtype, b.dtype, total.dtype) in all_wgmma()
         and (not isinstance(b, SharedTile) or is_readable(b.T, _columns(layout)))

@@ -91,6 +91,11 @@ def cluster_rank() -> Index:
     return special("cluster_ctarank") if current().program.cluster_size > 1 else 0
 
 
+def cluster_shape() -> tuple[int, int]:
+    """The blocks along each side of a cluster, as Python ints."""
+    return current().program.cluster
+
+
 def position_of(index: Value, factors: Factors, rank: int) -> list[Index]:
     """How far along each axis the digits of a lane, warp or thread index move."""
     position: list[Index] = [0] * rank

@@ -66,9 +66,9 @@ def _as_matrices(tile: SharedTile, layout: ThreadLayout) -> _Matrices | None:
     return _Matrices(Vectors(layout, inner + more), 2 ** len(more), transposed, rows + more + unused + layout.warps)
 
 
-def read_shared(tile: SharedTile, layout: ThreadLayout) -> Value:
+def read_shared(tile: SharedTile, layout: ThreadLayout, mask: Operand | None = None) -> Value:
     trace = current()
-    matrices = _as_matrices(tile, layout) if trace.target.has(Feature.LDMATRIX) else None
+    matrices = _as_matrices(tile, layout) if trace.target.has(Feature.LDMATRIX) and not mask else None
     if matrices:
         vectors, unit, width = matrices.vectors, dtypes.uint32, matrices.number
         addresses = shared_addresses(tile, matrices.row_threads, vectors.starts).operand
@@ -77,7 +77,7 @@ def read_shared(tile: SharedTile, layout: ThreadLayout) -> Value:
             instruction, unit, width * addresses.count, *inputs, repeat=addresses.count, buffers=(tile.buffer,)
         )
     else:
-        vectors = widest_vectors(layout, tile.memory.contiguous_axis, tile.dtype)
+        vectors = Vectors(layout, ()) if mask else widest_vectors(layout, tile.memory.contiguous_axis, tile.dtype)
         unit, width = vectors.unit(tile.dtype)
         addresses = shared_addresses(tile, layout.threads, vectors.starts).operand
         count = addresses.count
@@ -86,7 +86,7 @@ def read_shared(tile: SharedTile, layout: ThreadLayout) -> Value:
             unit,
             width * count,
             addresses,
-            repeated(True, count),
+            mask or repeated(True, count),
             repeat=count,
             buffers=(tile.buffer,),
         )

@@ -1,35 +1,37 @@
 """Stores that go through shared memory, for layouts whose own accesses would be narrow and scattered.
 
-Each warp stages its own part, a slice at a time, and no warp waits for another. A slice leaves by TMA where
-it can, and otherwise by the warp's own coalesced stores.
+Each warp stages its own part, a slice at a time, and no warp waits for another, unless its rows are so short
+that neighbours must pool them. A slice leaves by TMA where it can, and otherwise by the warp's own coalesced stores.
 """
 
 from __future__ import annotations
 
 from dataclasses import replace
+from math import prod
 
 from tilewright.ir.allocate import spare_shared_bytes
 from tilewright.ir.values import Operand
 from tilewright.isa.groups import Commit, WaitGroups
 from tilewright.isa.machine import Unit
 from tilewright.isa.resources import Buffer
-from tilewright.isa.warp import SyncWarp
+from tilewright.isa.wgmma import WARPGROUP
 from tilewright.language.copies import copy
 from tilewright.language.global_access import global_vectors
 from tilewright.language.loops import when
-from tilewright.language.scopes import elected_lane, position_of, staged_stores, warp_index
+from tilewright.language.scopes import elected_lane, position_of, staged_stores, sync_threads, warp_index
 from tilewright.language.shared import SharedTile, buffer_address
 from tilewright.language.shared_access import write_shared
 from tilewright.language.tensors import GlobalTile, store_guard
 from tilewright.language.tma import Boxes, why_not_tma
 from tilewright.language.trace import Scope, current
+from tilewright.language.values import Cell, Value
 from tilewright.layouts.memory import SWIZZLE_WIDTHS, MemoryLayout
 from tilewright.layouts.thread import Factor, ThreadLayout, positions
 from tilewright.targets import Feature
 
 _SLICE_BYTES = 2048
-_SLICES = 2
-STAGING_BYTES_PER_WARP = _SLICES * _SLICE_BYTES
+_SLICES_WITH_TMA = (4, 2)  # for each warp, if they fit: they hold what the L2 cannot take at once
+STAGING_BYTES_PER_WARP = _SLICES_WITH_TMA[-1] * _SLICE_BYTES
 
 
 def _warp_slice(tile: GlobalTile, layout: ThreadLayout) -> ThreadLayout | None:
@@ -49,19 +51,51 @@ def _warp_slice(tile: GlobalTile, layout: ThreadLayout) -> ThreadLayout | None:
     return ThreadLayout(tuple(shape), registers, layout.lanes)
 
 
-def _staging_buffer() -> Buffer | None:
+def _pooled(part: ThreadLayout, layout: ThreadLayout, axis: int, size: int) -> ThreadLayout:
+    """With as many neighbouring warps as make the rows a cache line long. Each then sends some whole rows."""
+    shape, warps = list(part.shape), []
+    for factor in layout.warps:
+        is_whole = prod(part.shape) * size == _SLICE_BYTES and shape[axis] * size < SWIZZLE_WIDTHS[0]
+        if factor != Factor(2, axis, shape[axis]) or not is_whole or 2 ** len(warps) == WARPGROUP:
+            break
+        shape[axis] *= 2
+        warps.append(factor)
+    return replace(part, shape=tuple(shape), warps=tuple(warps))
+
+
+class _Staging:
+    """Rounds of slices, one for each warp, which are used in turn from one store to the next."""
+
+    def __init__(self, buffer: Buffer) -> None:
+        trace = current()
+        self.buffer, self.rounds = buffer, buffer.copies // trace.program.compute_warps
+        with trace.moved(body=trace.start.body, region=0):
+            self._round = Cell.holding(0, "staging")
+
+    def slot(self, warp: Value) -> Value:
+        return self._round.get() * current().program.compute_warps + warp if self.rounds > 1 else warp
+
+    def end_round(self) -> None:
+        """Each round is one group of TMA stores, if only an empty one, so that a wait can count back to its last use."""
+        if self.rounds > 1:
+            with when(elected_lane()):
+                current().run(Commit(Unit.TMA_STORE))
+            self._round.set((self._round.get() + 1) % self.rounds)
+
+
+def _staging() -> _Staging | None:
     trace = current()
 
-    def reserve() -> Buffer | None:
-        slices = _SLICES if trace.target.has(Feature.TMA) else 1
-        buffer = Buffer("store staging", _SLICE_BYTES, 1024, trace.line(), slices * trace.program.compute_warps)
-        trace.program.arena.buffers.append(buffer)
-        if spare_shared_bytes(trace.program) >= 0:
-            return buffer
-        trace.program.arena.buffers.remove(buffer)
+    def reserve() -> _Staging | None:
+        for rounds in _SLICES_WITH_TMA if trace.target.has(Feature.TMA) else (1,):
+            buffer = Buffer("store staging", _SLICE_BYTES, 1024, trace.line(), rounds * trace.program.compute_warps)
+            trace.program.arena.buffers.append(buffer)
+            if spare_shared_bytes(trace.program) >= 0:
+                return _Staging(buffer)
+            trace.program.arena.buffers.remove(buffer)
         return None
 
-    return trace.once(_staging_buffer, reserve)
+    return trace.once(_staging, reserve)
 
 
 def is_scattered(tile: GlobalTile, layout: ThreadLayout) -> bool:
@@ -73,46 +107,54 @@ def is_scattered(tile: GlobalTile, layout: ThreadLayout) -> bool:
     return layout.rank == 2 and run * tile.dtype.size < 64 and tile.axes[axis] == tile.source.type.unit_axis
 
 
-def try_staged_store(tile: GlobalTile, layout: ThreadLayout, elements: Operand, may_use_tma: bool) -> bool:
+def try_staged_store(
+    tile: GlobalTile, layout: ThreadLayout, elements: Operand, *, may_use_tma: bool, once: bool, may_sync: bool
+) -> bool:
     """Run once the whole kernel is known. Says whether it stored the tile."""
-    trace, part = current(), _warp_slice(tile, layout)
-    if part is None or part.shape[tile.contiguous_axis] * tile.dtype.size < SWIZZLE_WIDTHS[-1]:
+    trace, axis, part = current(), tile.contiguous_axis, _warp_slice(tile, layout)
+    if part is None or part.shape[axis] * tile.dtype.size < SWIZZLE_WIDTHS[-1]:
         return False
-    memory = MemoryLayout.for_tile(part.shape, tile.dtype.size, along=tile.contiguous_axis)
     # The swizzle keeps eight rows apart. Volta's lanes reach over sixteen, and would fight over banks.
-    if any(factor.step >= 8 for factor in part.lanes) or not (buffer := _staging_buffer()):
+    if any(factor.step >= 8 for factor in part.lanes) or not (staging := _staging()):
         return False
+    scope, warps = trace.at.scope, trace.program.compute_warps
+    in_step = may_sync and scope.first_warp % WARPGROUP == 0 and scope.warps * scope.groups % WARPGROUP == 0
+    part = _pooled(part, layout, axis, tile.dtype.size) if in_step else part
+    team = part.warp_count
+    sent = tuple(side if a == axis else side // team for a, side in enumerate(part.shape))
+    pooled, own = (MemoryLayout.for_tile(shape, tile.dtype.size, along=axis) for shape in (part.shape, sent))
     by_tma = may_use_tma and trace.target.has(Feature.TMA) and tile.on_grid and tile.source.type.ends_aligned
-    by_tma = by_tma and not why_not_tma(replace(tile, shape=part.shape), memory)
-    warps = trace.program.compute_warps
-    corner = position_of(warp_index(), layout.warps, 2)
+    by_tma = by_tma and not why_not_tma(replace(tile, shape=sent), own)
+    corner = position_of(warp_index() // team, layout.warps[len(part.warps) :], 2)
     with trace.changed(scope=Scope(0, warps)):
-        first_slot = warp_index() * (buffer.copies // warps)
-    with trace.changed(scope=Scope(0, 1, warps)):
-        for number, start in enumerate(positions(tuple(f for f in layout.registers if f not in part.registers), 2)):
-            address = buffer_address(buffer, first_slot + (number % _SLICES if by_tma else 0))
-            staged = SharedTile.whole(buffer, address, tile.dtype, memory)
-            origin = tile.position([c + step for c, step in zip(corner, start.tolist(), strict=True)])
-            destination = replace(tile, origin=tuple(origin), shape=part.shape)
-            # The first wait is for the last call's writes too, in case this one writes to the same place.
-            if trace.target.has(Feature.TMA) and (number == 0 or (by_tma and number >= _SLICES)):
-                trace.run(WaitGroups(Unit.TMA_STORE, _SLICES - 1 if number else 0, reads_only=number > 0))
-                trace.run(SyncWarp())
+        warp = warp_index()
+    member = warp % team if team > 1 else 0
+    corner[1 - axis] += member * sent[1 - axis]
+    starts = positions(tuple(f for f in layout.registers if f not in part.registers), 2)
+    for number, start in enumerate(starts):
+        address = buffer_address(staging.buffer, staging.slot(warp))
+        with trace.changed(scope=Scope(scope.first_warp, team, scope.groups * scope.warps // team)):
+            if number == 0 and not once and trace.target.has(Feature.TMA):
+                trace.run(WaitGroups(Unit.TMA_STORE, 0))  # the last call may have written to the same place
+            elif trace.target.has(Feature.TMA):
+                trace.run(WaitGroups(Unit.TMA_STORE, staging.rounds - 1, reads_only=True))
+            sync_threads()
+            staged = SharedTile.whole(staging.buffer, address - member * _SLICE_BYTES, tile.dtype, pooled)
             write_shared(staged, part, elements.pick(layout.registers_at(start + part.register_positions)))
-            trace.run(SyncWarp())
-            (_send_by_tma if by_tma else _send_by_threads)(destination, staged)
+            sync_threads()
+        origin = tile.position([c + step for c, step in zip(corner, start.tolist(), strict=True)])
+        with trace.changed(scope=Scope(0, 1, warps)):
+            destination = replace(tile, origin=tuple(origin), shape=sent)
+            (_send_by_tma if by_tma else copy)(destination, SharedTile.whole(staging.buffer, address, tile.dtype, own))
+        staging.end_round()
+    # Warps that pool their slices must agree on the round, so those that store alone go the whole way round.
+    for _ in range(0 if in_step else -len(starts) % staging.rounds):
+        staging.end_round()
     return True
 
 
 def _send_by_tma(destination: GlobalTile, staged: SharedTile) -> None:
     staged_stores().append(destination)
     rows, columns = (destination.origin[axis] for axis in destination.axes)
-    with when(elected_lane()):
-        with when(store_guard() & (rows >= 0) & (columns >= 0)):
-            Boxes.of(staged, destination).store()
-        current().run(Commit(Unit.TMA_STORE))
-
-
-def _send_by_threads(destination: GlobalTile, staged: SharedTile) -> None:
-    copy(destination, staged)
-    current().run(SyncWarp())
+    with when(elected_lane()), when(store_guard() & (rows >= 0) & (columns >= 0)):
+        Boxes.of(staged, destination).store()

@@ -58,21 +58,38 @@ def indices(tile: Value) -> tuple[Value, ...]:
     )
 
 
-def load(tile: MemoryTile, *, like: Like | None = None) -> Value:
-    """Reads a tile of global or shared memory into registers, laid out to go with `like`."""
+def _layout_to_go_with(mask: Value | None, tile: MemoryTile, like: Like | None, doing: str) -> ThreadLayout:
+    if like is None and isinstance(mask, Value) and mask.shape == tile.shape:
+        like = mask
+    return _layout(tile.shape, like, doing, contiguous_axis(tile))
+
+
+def _guard(mask: Value | None, layout: ThreadLayout) -> Operand | None:
+    return None if mask is None else spread_over(as_value(mask, dtypes.bool_), layout)
+
+
+def load(tile: MemoryTile, *, like: Like | None = None, mask: Value | None = None) -> Value:
+    """Reads a tile of global or shared memory into registers, laid out to go with `like`.
+
+    Where `mask` is false, nothing is read, and the element is zero.
+    """
     if not isinstance(tile, MemoryTile):
         raise InvalidTypeError(f"load takes a tile in memory, not {tile!r}.", "tensor.tile(shape, index) makes one.")
-    return read(tile, _layout(tile.shape, like, "load", contiguous_axis(tile)))
+    layout = _layout_to_go_with(mask, tile, like, "load")
+    return read(tile, layout, _guard(mask, layout))
 
 
-def store(tile: MemoryTile, value: Numeric, *, mask: Value | None = None) -> None:
-    """Writes a register tile, or one number everywhere, to global or shared memory; only where `mask` holds."""
+def store(tile: MemoryTile, value: Numeric, *, mask: Value | None = None, once: bool = False) -> None:
+    """Writes a register tile, or one number everywhere, to global or shared memory; only where `mask` holds.
+
+    `once` promises that the kernel stores these elements nowhere else, and does not read them afterwards.
+    The store may then go by TMA, whatever else is done to the tensor.
+    """
     if not isinstance(tile, MemoryTile):
         raise InvalidTypeError(f"store writes to a tile in memory, not {tile!r}.", "The destination comes first.")
     value = plain(value)
     if not isinstance(value, Value) or not value.layout:
-        like = mask if isinstance(mask, Value) and mask.shape == tile.shape else None
-        value = full(tile.shape, value, tile.dtype, like=_layout(tile.shape, like, "store", contiguous_axis(tile)))
+        value = full(tile.shape, value, tile.dtype, like=_layout_to_go_with(mask, tile, None, "store"))
     layout = value.tile_layout("store")
     if value.shape != tile.shape:
         raise InvalidValueError(f"A tile of shape {value.shape} cannot be stored in one of shape {tile.shape}.")
@@ -80,9 +97,8 @@ def store(tile: MemoryTile, value: Numeric, *, mask: Value | None = None) -> Non
         raise InvalidTypeError(
             f"A {value.dtype} tile cannot be stored as {tile.dtype}.", f"Use .astype(tw.{tile.dtype})."
         )
-    guard = None if mask is None else spread_over(as_value(mask, dtypes.bool_), layout)
     _sync_copies(tile, layout)
-    _write(tile, layout, value, guard)
+    _write(tile, layout, value, _guard(mask, layout), once)
     _sync_copies(tile, layout)
 
 
@@ -107,17 +123,21 @@ def _sync_copies(tile: MemoryTile, layout: ThreadLayout) -> None:
     trace.later(sync_if_read)
 
 
-def _write(tile: MemoryTile, layout: ThreadLayout, value: Value, guard: Operand | None) -> None:
+def _write(tile: MemoryTile, layout: ThreadLayout, value: Value, guard: Operand | None, once: bool) -> None:
     if isinstance(tile, SharedTile):
         return write_shared(tile, layout, value.operand, guard)
     if guard or not is_scattered(tile, layout):
         return write_global(tile, layout, value.operand, guard)
     trace, elements = current(), value.frozen().operand
     trace.check_visible(elements)
+    here = trace.add(Block())
 
     def choose() -> None:
         # TMA's writes are not ordered with a thread's own, so it is used only if nothing else touches the tensor.
-        if not try_staged_store(tile, layout, elements, may_use_tma=tile.source.argument not in _tensors_touched()):
+        may_use_tma = once or tile.source.argument not in _tensors_touched()
+        assert trace.uniformity
+        may_sync = not trace.uniformity.of_reaching(here) & Varies.IN_BLOCK
+        if not try_staged_store(tile, layout, elements, may_use_tma=may_use_tma, once=once, may_sync=may_sync):
             write_global(tile, layout, elements)
 
     trace.late_stores[tile.source.argument] += 1

@@ -14,7 +14,7 @@ from tilewright import dtypes
 from tilewright.dtypes import DType
 from tilewright.errors import Error, PerformanceWarning, ScopeError, SourceLine
 from tilewright.ir.program import Program
-from tilewright.isa.barriers import SyncBarrier, SyncCluster
+from tilewright.isa.barriers import AllowNextGrid, AwaitEarlierGrids, SyncBarrier, SyncCluster
 from tilewright.isa.groups import WaitGroups
 from tilewright.isa.machine import Unit
 from tilewright.isa.mbarrier import InitFence
@@ -127,6 +127,10 @@ def _set_up_and_wind_down() -> None:
             trace.run(SyncCluster(relaxed=True))  # the fence above has published the barriers
         elif all_barriers():
             trace.run(SyncBarrier((program.compute_warps + WARPGROUP * has_loader()) * WARP), int32(0))
+        if trace.target.has(Feature.DEPENDENT_LAUNCH):
+            # Nothing above touches global memory, so it overlaps with the end of the kernel before.
+            trace.run(AwaitEarlierGrids())
+            trace.run(AllowNextGrid())
     with trace.moved(body=program.epilogue):
         if staged_stores():
             trace.run(WaitGroups(Unit.TMA_STORE, 0, reads_only=True))

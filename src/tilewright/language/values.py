@@ -10,12 +10,12 @@ import numpy as np
 
 from tilewright import dtypes
 from tilewright.dtypes import DType, as_dtype
-from tilewright.errors import InvalidTypeError, InvalidValueError, UnsupportedError
+from tilewright.errors import InvalidTypeError, InvalidValueError, OutOfBoundsError, UnsupportedError
 from tilewright.ir.values import Constant, Operand, Registers
 from tilewright.isa.arithmetic import Elementwise, functions_for
 from tilewright.language import conversions
 from tilewright.language.trace import current
-from tilewright.layouts.thread import ThreadLayout
+from tilewright.layouts.thread import ThreadLayout, part_of
 
 Number: TypeAlias = bool | int | float
 Numeric: TypeAlias = "Value | bool | int | float"
@@ -109,6 +109,10 @@ class Value:
         axes = iter(range(self.layout.rank))
         return Value(self.frozen().operand, self.layout.with_axes([None if p is None else next(axes) for p in parts]))
 
+    def tile(self, shape: int | Sequence[int], index: int | Sequence[int]) -> Value:
+        """The part numbered `index`, when this tile is cut into parts of `shape`. No data moves."""
+        return self.pick(*registers_of_part(self.tile_layout("tile"), shape, index))
+
     def sum(self, axis: int | None = None, *, keepdims: bool = False) -> Value:
         """Narrow floats are summed in float32 and rounded back. Booleans and narrow integers give int32."""
         return _reduce("add", self, axis, keepdims)
@@ -193,6 +197,22 @@ class Value:
 
     def __repr__(self) -> str:
         return f"<{self.dtype} {f'tile {self.shape}' if self.layout else 'scalar'}>"
+
+
+def registers_of_part(
+    layout: ThreadLayout, shape: int | Sequence[int], index: int | Sequence[int]
+) -> tuple[list[int], ThreadLayout]:
+    sides, place = (tuple(given) if isinstance(given, Sequence) else (given,) for given in (shape, index))
+    if not all(isinstance(number, int) for number in sides + place) or min(sides) < 1:
+        raise InvalidTypeError(
+            f"A register tile's part takes a shape and an index of Python ints, not {shape} and {index}."
+        )
+    part = part_of(layout, sides)
+    if len(place) != len(sides) or not all(
+        0 <= i * side < n for i, side, n in zip(place, sides, layout.shape, strict=True)
+    ):
+        raise OutOfBoundsError(f"A tile of shape {layout.shape} has no part {place} of shape {sides}.")
+    return layout.registers_at(part.register_positions + np.multiply(place, sides)), part
 
 
 def _reduce(name: str, tile: Value, axis: int | None, keepdims: bool) -> Value:

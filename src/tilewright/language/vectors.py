@@ -54,3 +54,15 @@ def widest_vectors(layout: ThreadLayout, axis: int, dtype: DType, most_bytes: in
     while 2 ** (len(inner) + 1) * dtype.size <= most_bytes and Factor(2, axis, 2 ** len(inner)) in layout.registers:
         inner.append(Factor(2, axis, 2 ** len(inner)))
     return Vectors(layout, tuple(inner))
+
+
+def runs_layout(shape: tuple[int, ...], axis: int, length: int, warps: int) -> ThreadLayout:
+    """Whole runs of `length` elements for each thread, even if that leaves some threads with copies."""
+    spread = ThreadLayout.spread(
+        [n // length if a == axis else n for a, n in enumerate(shape)], warps, along=axis, vector=1
+    )
+    registers, lanes, warp_factors = (
+        tuple(f._replace(step=f.step * length) if f.axis == axis else f for f in factors)
+        for factors in (spread.registers, spread.lanes, spread.warps)
+    )
+    return ThreadLayout(shape, (Factor(length, axis, 1), *registers), lanes, warp_factors)

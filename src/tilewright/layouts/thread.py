@@ -242,6 +242,24 @@ class ThreadLayout(Layout):
         )
 
 
+def part_of(layout: ThreadLayout, shape: tuple[int, ...]) -> ThreadLayout:
+    """The layout of each part, when a tile is cut into parts of `shape` with no element changing its thread."""
+    least = tuple(max((f.size * f.step for f in layout.threads if f.axis == a), default=1) for a in range(layout.rank))
+    if len(shape) != layout.rank or any(
+        n % side or side % unit for n, side, unit in zip(layout.shape, shape, least, strict=True)
+    ):
+        raise InvalidValueError(
+            f"A register tile of shape {layout.shape} has no parts of shape {shape}.",
+            f"Each thread keeps its elements, so a part divides the tile and is a multiple of {least}.",
+        )
+    registers = [
+        Factor(shape[f.axis] // f.step, f.axis, f.step) if f.axis is not None and f.step == least[f.axis] else f
+        for f in layout.registers
+        if f.axis is None or f.step <= least[f.axis]
+    ]
+    return ThreadLayout(shape, tuple(registers), layout.lanes, layout.warps)
+
+
 def element_numbers(layout: ThreadLayout) -> Table:
     """`[thread, register]`: the row-major number of each element held."""
     return layout.owners() @ np.array([prod(layout.shape[axis + 1 :]) for axis in range(layout.rank)], np.int64)

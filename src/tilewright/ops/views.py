@@ -2,20 +2,38 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import replace
+from typing import TypeVar
 
 from tilewright.isa.resources import TensorArgument
 
+T = TypeVar("T", bound=TensorArgument)
 
-def with_axis(tensor: TensorArgument, at: int) -> TensorArgument:
+
+def with_axis(tensor: T, at: int) -> T:
     """With an axis of size 1 put before axis `at`."""
     shape, strides = tensor.shape, tensor.strides
     return replace(tensor, shape=(*shape[:at], 1, *shape[at:]), strides=(*strides[:at], 0, *strides[at:]))
 
 
-def broadcast_to(tensor: TensorArgument, shape: tuple[int, ...]) -> TensorArgument:
+def broadcast_to(tensor: T, shape: tuple[int, ...]) -> T:
     kept = (stride if size > 1 else 0 for size, stride in zip(tensor.shape, tensor.strides, strict=True))
     return replace(tensor, shape=shape, strides=(*[0] * (len(shape) - len(tensor.shape)), *kept))
+
+
+def without_repeats(tensor: T, axes: Iterable[int]) -> T:
+    """With size 1 along those of `axes` that it is broadcast along."""
+    shape = list(tensor.shape)
+    for axis in axes:
+        shape[axis] = shape[axis] if tensor.strides[axis] else min(shape[axis], 1)
+    return replace(tensor, shape=tuple(shape))
+
+
+def transposed(tensor: T) -> T:
+    """The last two axes swapped."""
+    shape, strides = tensor.shape, tensor.strides
+    return replace(tensor, shape=shape[:-2] + shape[:-3:-1], strides=strides[:-2] + strides[:-3:-1])
 
 
 def can_merge(tensor: TensorArgument, axis: int) -> bool:
@@ -24,14 +42,14 @@ def can_merge(tensor: TensorArgument, axis: int) -> bool:
     return 1 in (outer, inner) or tensor.strides[axis] == inner * tensor.strides[axis + 1]
 
 
-def merged(tensor: TensorArgument, axis: int) -> TensorArgument:
+def merged(tensor: T, axis: int) -> T:
     shape, strides = list(tensor.shape), list(tensor.strides)
     del strides[axis + (shape[axis + 1] == 1)]
     shape[axis : axis + 2] = [shape[axis] * shape[axis + 1]]
     return replace(tensor, shape=tuple(shape), strides=tuple(strides))
 
 
-def without_axis(tensor: TensorArgument, axis: int) -> TensorArgument:
+def without_axis(tensor: T, axis: int) -> T:
     shape, strides = tensor.shape, tensor.strides
     return replace(tensor, shape=shape[:axis] + shape[axis + 1 :], strides=strides[:axis] + strides[axis + 1 :])
 

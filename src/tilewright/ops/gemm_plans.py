@@ -1,0 +1,150 @@
+"""The launches of a matrix product: repack what the tensor cores cannot read, multiply, add up the pieces."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from math import prod
+from typing import Any
+
+from tilewright.kernels.gemm import gemm
+from tilewright.kernels.gemm_finishes import Epilogue, Finish, TriangleFinish
+from tilewright.kernels.gemm_pieces import add_pieces
+from tilewright.kernels.gemm_schedules import Pieces, Schedule
+from tilewright.kernels.gemm_steps import PromotedStep, Step
+from tilewright.kernels.repack import repack
+from tilewright.language.functions import cdiv
+from tilewright.layouts.memory import CHUNK
+from tilewright.ops import views
+from tilewright.ops.gemm_configs import Config, configs_for
+from tilewright.ops.gemm_costs import Choice, Problem, pick
+from tilewright.ops.plans import Plan, View
+from tilewright.runtime import arrays
+from tilewright.targets import Feature
+
+_WORTH_REPACKING = 2**24  # multiply-adds; below it, another launch costs more than slow loads do
+_MOST_SUMS = 192  # in a thread's registers, in both accumulators together
+
+
+@dataclass(frozen=True)
+class Product:
+    """Matrices over the same batch axes. Each of `inputs` is a number, or a view of `c`'s shape."""
+
+    a: View
+    b: View
+    c: View
+    inputs: tuple[Any, ...] = ()
+    scales: tuple[View, ...] = ()
+    schedule: Schedule = Schedule()
+    step: Step = Step()
+    finish: Finish = Finish()
+
+    @classmethod
+    def with_epilogues(
+        cls, a: View, b: View, c: View, epilogues: list[tuple[Epilogue, tuple[Any, ...]]], **others: Any
+    ) -> Product:
+        """Broadcasts the operands' batches, and each epilogue's inputs against `c`."""
+        a, b = (views.broadcast_to(x, (*c.shape[:-2], *x.shape[-2:])) for x in (a, b))
+        inputs = [views.broadcast_to(x, c.shape) if isinstance(x, View) else x for _, given in epilogues for x in given]
+        finish = Finish(tuple((function, len(given)) for function, given in epilogues))
+        return cls(a, b, c, tuple(inputs), finish=finish, **others)
+
+
+def plan_product(plan: Plan, product: Product) -> None:
+    if 0 in product.c.shape:
+        return
+    product = _with_fast_operands(plan, _with_few_batch_axes(product))
+    target, dtype = plan.place.target, product.a.dtype
+    configs = configs_for(target, dtype, product.step.precision == "tf32", isinstance(product.step, PromotedStep))
+    if isinstance(product.finish, TriangleFinish):
+        configs = tuple(config for config in configs if config.group[0] == config.group[1])
+    launch_product(plan, product, pick(problem_of(plan, product), configs, plan.place.sms))
+
+
+def problem_of(plan: Plan, product: Product) -> Problem:
+    *batch, m, n = product.c.shape
+    dtype = product.a.dtype
+    sizes = dtype.size, product.step.sum_type(dtype).size
+    return Problem(prod(batch), m, n, product.a.shape[-1], *sizes, 6e6 / dtype.size, product.schedule.count)
+
+
+def _with_few_batch_axes(product: Product) -> Product:
+    """Merges those that the strides allow, and into the rows where one B serves them all."""
+    for axis in reversed(range(len(product.c.shape) - 2)):
+        a, b, c = product.a, product.b, product.c
+        with_rows = [a, c, *(x for x in product.inputs if isinstance(x, View))]
+        if c.shape[axis] * c.shape[axis + 1] > arrays.LONGEST_AXIS or not all(
+            views.can_merge(x, axis) for x in with_rows
+        ):
+            continue
+        if axis == len(c.shape) - 3 and b.strides[axis] == 0 and not isinstance(product.finish, TriangleFinish):
+            b = views.without_axis(b, axis)
+        elif axis < len(c.shape) - 3 and views.can_merge(b, axis):
+            b = views.merged(b, axis)
+        else:
+            continue
+        inputs = tuple(views.merged(x, axis) if isinstance(x, View) else x for x in product.inputs)
+        product = replace(product, a=views.merged(a, axis), b=b, c=views.merged(c, axis), inputs=inputs)
+    return product
+
+
+def _with_fast_operands(plan: Plan, product: Product) -> Product:
+    a, b, (m, n) = product.a, views.transposed(product.b), product.c.shape[-2:]
+    if prod(a.shape) * n < _WORTH_REPACKING:
+        return product
+    # Tensor cores transpose only 16-bit elements as they read them.
+    by_wgmma = product.step.precision == "tf32" and plan.place.target.has(Feature.WGMMA)
+    needs_rows = a.dtype.size == 1 or by_wgmma
+    fast_a = _repacked(plan, a, needs_rows) if n > 16 else a
+    fast_b = fast_a if b == a else _repacked(plan, b, needs_rows) if m > 16 else b
+    return replace(product, a=fast_a, b=views.transposed(fast_b))
+
+
+def _repacked(plan: Plan, operand: View, needs_rows: bool) -> View:
+    """`operand` itself if it can be loaded 16 bytes at a time; with `needs_rows`, along its last axis."""
+    kind, last = arrays.type_of(operand), len(operand.shape) - 1
+    if kind.aligned and (kind.unit_axis == last or (kind.unit_axis == last - 1 and not needs_rows)):
+        return operand
+    if kind.unit_axis == last - 1 and not needs_rows:
+        return views.transposed(_repacked(plan, views.transposed(operand), True))
+    distinct = views.without_repeats(operand, range(last - 1))
+    unit = 8 * CHUNK // operand.dtype.size  # rows that start on a cache line load fastest
+    padded = plan.scratch((*distinct.shape[:-1], cdiv(distinct.shape[-1], unit) * unit), operand.dtype)
+    copy = replace(padded, shape=distinct.shape)
+    plan.launch(repack, distinct, copy)
+    return views.broadcast_to(copy, operand.shape)
+
+
+def _step_for(config: Config, step: Step) -> Step:
+    if not isinstance(step, PromotedStep):
+        return step
+    sums = config.m * config.n // (32 * prod(config.split))
+    return replace(step, rows=config.m // 2 if 2 * sums > _MOST_SUMS else config.m)
+
+
+def launch_product(plan: Plan, product: Product, choice: Choice) -> None:
+    config, finish, schedule = choice.config, product.finish, product.schedule
+    inputs = tuple(views.without_repeats(x, (-2, -1)) if isinstance(x, View) else x for x in product.inputs)
+    if isinstance(finish, TriangleFinish):
+        finish = replace(finish, side=config.group[0])
+    else:
+        varies = tuple((x.shape[-2] > 1, x.shape[-1] > 1) if isinstance(x, View) else (False, False) for x in inputs)
+        finish = replace(finish, varies=varies)
+    pieces: Any = None
+    if choice.cut:
+        shape = choice.cut, choice.pieces * config.group[0], config.group[1]
+        pieces = Pieces._make(
+            (plan.scratch(shape, product.step.sum_type(product.a.dtype)), choice.whole, choice.pieces, choice.length)
+        )
+    loads_tiles = any(isinstance(x, View) for x in inputs) or (
+        isinstance(finish, TriangleFinish) and inputs[1] is not None
+    )
+    plan.launch(
+        gemm,
+        *(product.a, product.b, product.c, inputs, product.scales, pieces),
+        schedule=schedule,
+        step=_step_for(config, product.step),
+        finish=replace(finish, part=config.part) if loads_tiles else finish,
+        **config.keywords(),
+    )
+    if pieces:
+        plan.launch(add_pieces, product.c, inputs, pieces, group=config.group, schedule=schedule, finish=finish)

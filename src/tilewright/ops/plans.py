@@ -1,0 +1,145 @@
+"""Plans: an op's checks and choices are made once, and a call like an earlier one only allocates and launches."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from tilewright.dtypes import DType
+from tilewright.errors import InvalidTypeError
+from tilewright.isa.resources import TensorArgument
+from tilewright.runtime import arrays
+from tilewright.runtime.kernel import REMEMBERED_SHAPES, Kernel, Prepared
+from tilewright.runtime.nesting import flattened
+from tilewright.runtime.places import chosen, place_for
+
+_NUMBERS = (bool, int, float, np.generic)
+
+
+@dataclass(frozen=True)
+class View(TensorArgument):
+    """A view of the plan's array number `slot`: the given ones come first, then those that it allocates."""
+
+    slot: int
+
+
+class Plan:
+    """A planner gets one, with views of the call's arrays, and says what to allocate and launch."""
+
+    def __init__(self, op: str, given: dict[str, Any]) -> None:
+        described = {name: arrays.describe(array, name) for name, array in given.items()}
+        if len({arrays.is_torch(array) for array in given.values()}) > 1:
+            raise InvalidTypeError(f"{op} takes all torch tensors or all NumPy arrays, not some of each.")
+        self.place = place_for({name: each.device for name, each in described.items()})
+        self.views = {
+            name: View(tensor.address, tensor.shape, tensor.strides, tensor.dtype, slot)
+            for slot, (name, (tensor, _)) in enumerate(described.items())
+        }
+        self.runs_users_code = False  # whose globals may change, and must then be traced again
+        self._device = next(iter(described.values())).device
+        self._names, self._first_arrays = list(given), list(given.values())
+        self._addresses = [view.address for view in self.views.values()]
+        self._allocators: list[Callable[[], Any]] = []
+        self._results: list[int] = []
+        self._written: set[int] = set()
+        self._launches: list[tuple[Prepared, list[tuple[int, int]]]] = []  # with each tensor's slot and offset
+
+    def scratch(self, shape: Sequence[int], dtype: DType, order: Sequence[int] | None = None) -> View:
+        """New memory that holds garbage. It is torch's, so it is safe on any stream and in a CUDA graph.
+
+        `order` lists the axes from the outermost in memory to the contiguous one.
+        """
+        self._allocators.append(_allocator(self._first_arrays[0], tuple(shape), dtype, order))
+        self._first_arrays.append(self._allocators[-1]())
+        tensor = arrays.describe(self._first_arrays[-1], "scratch").tensor
+        self._addresses.append(tensor.address)
+        return View(tensor.address, tensor.shape, tensor.strides, dtype, len(self._addresses) - 1)
+
+    def result(self, shape: Sequence[int], dtype: DType, order: Sequence[int] | None = None) -> View:
+        """As `scratch`, but the call returns it."""
+        self._results.append(len(self._addresses))
+        return self.scratch(shape, dtype, order)
+
+    def launch(self, kernel: Kernel, /, *arguments: Any, **keywords: Any) -> None:
+        prepared = kernel.prepare(arguments, self.place, **keywords)
+        leaves: list[Any] = []
+        flattened(arguments, leaves)
+        self._written |= {leaves[i].slot for i in prepared.specialisation.written if leaves[i].slot < len(self._names)}
+        places = [(leaf.slot, leaf.address - self._addresses[leaf.slot]) for leaf in leaves if isinstance(leaf, View)]
+        self._launches.append((prepared, places))
+
+    def is_stale(self) -> bool:
+        return any(prepared.specialisation.watch.changed() for prepared, _ in self._launches)
+
+    def run_first(self) -> list[Any]:
+        held, self._first_arrays = self._first_arrays, []
+        return self._run(held, self._addresses)
+
+    def repeat(self, given: list[Any], addresses: list[int]) -> list[Any]:
+        for allocate in self._allocators:
+            given.append(allocate())
+            addresses.append(given[-1].data_ptr())
+        return self._run(given, addresses)
+
+    def _run(self, held: list[Any], addresses: list[int]) -> list[Any]:
+        for slot in self._written:
+            arrays.note_write(held[slot], self._names[slot])
+        stream = arrays.current_stream(self._device)
+        for prepared, places in self._launches:
+            prepared.launch(tuple([addresses[slot] + offset for slot, offset in places]), stream)
+        return [held[slot] for slot in self._results]
+
+
+def _allocator(like: Any, shape: tuple[int, ...], dtype: DType, order: Sequence[int] | None) -> Callable[[], Any]:
+    if order is not None and list(order) != sorted(order):
+        permuted, back = _allocator(like, tuple(shape[axis] for axis in order), dtype, None), np.argsort(order).tolist()
+        return (lambda: permuted().permute(back)) if arrays.is_torch(like) else lambda: permuted().transpose(back)
+    if not arrays.is_torch(like):
+        return lambda: np.empty(shape, dtype.numpy)
+    # empty_like is torch's quickest way to allocate. Like a broadcast model, it gives a contiguous result.
+    model = arrays.empty(like, shape if prod(shape) <= 1 else (), dtype).expand(shape)
+    empty_like = sys.modules["torch"].empty_like
+    return lambda: empty_like(model)
+
+
+_plans: dict[Hashable, Plan] = {}
+
+
+def run_planned(op: str, planner: Callable[..., None], given: dict[str, Any], *constants: Hashable) -> list[Any]:
+    """Runs `planner(plan, views, *constants)` and what it plans, and gives the results.
+
+    `given` has arrays, numbers and None by name. `views` is the same with a `View` for each array.
+    The planner must not depend on their addresses, beyond how each is aligned to 16 bytes.
+    """
+    torch = sys.modules.get("torch")
+    key: list[Any] | None = [planner, constants, chosen.get()]
+    tensors, addresses = [], []
+    assert key
+    for each in given.values():
+        if each is None:
+            key.append(None)
+        elif torch and isinstance(each, torch.Tensor) and each.is_cuda and each.layout is torch.strided:
+            tensors.append(each)
+            addresses.append(each.data_ptr())
+            key += each.shape, each.stride(), each.dtype, addresses[-1] & 15, each.get_device(), each.is_neg()
+        elif isinstance(each, _NUMBERS):
+            key.append(repr(each))
+        else:
+            key = None  # the simulator's time hides the planner's
+            break
+    plan = _plans.get(tuple(key)) if key else None
+    if plan and not (plan.runs_users_code and plan.is_stale()):
+        return plan.repeat(tensors, addresses)
+    plan = Plan(op, {name: each for name, each in given.items() if not (each is None or isinstance(each, _NUMBERS))})
+    planner(plan, given | plan.views, *constants)
+    results = plan.run_first()
+    if key:
+        if len(_plans) >= REMEMBERED_SHAPES:
+            _plans.clear()
+        _plans[tuple(key)] = plan
+    return results
