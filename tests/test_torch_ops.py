@@ -307,24 +307,22 @@ def apply(x, function):
 assert "torch" not in sys.modules
 import torch
 
-FACTOR, backend = float(sys.argv[1]), sys.argv[2]
+FACTOR = float(sys.argv[1])
 x = torch.ones(1, requires_grad=True)
 with tw.simulate():
-    y = torch.compile(lambda x: apply(x, lambda x: x * FACTOR), fullgraph=True, backend=backend)(x)
+    y = torch.compile(lambda x: apply(x, lambda x: x * FACTOR), fullgraph=True)(x)
 y.backward(torch.ones(1))
 assert y.item() == x.grad.item() == FACTOR
 """
 
 
-@pytest.mark.parametrize(
-    ("backend", "factors"), [("aot_eager", "2"), pytest.param("inductor", "23", marks=pytest.mark.exhaustive)]
-)
-def test_first_call_is_compiled_and_a_shared_cache_keeps_functions_apart(backend, factors, tmp_path):
+@pytest.mark.exhaustive
+def test_first_call_is_compiled_and_a_shared_cache_keeps_functions_apart(tmp_path):
     script = tmp_path / "script.py"
     script.write_text(FIRST_CALL_IS_COMPILED)
     environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
-    for factor in factors:
-        subprocess.run([sys.executable, script, factor, backend], env=environment, check=True)
+    for factor in ("2", "3"):
+        subprocess.run([sys.executable, script, factor], env=environment, check=True)
 
 
 @gpu

@@ -9,9 +9,9 @@ import sys
 import weakref
 from collections.abc import Callable, Mapping
 from types import ModuleType
-from typing import Any, Generic, Literal, ParamSpec, TypedDict, TypeVar, Unpack, overload
+from typing import Any, Generic, Literal, ParamSpec, TypedDict, TypeVar, Unpack, cast, overload
 
-from tilewright.errors import InvalidTypeError, InvalidValueError, UnsupportedError
+from tilewright.errors import Error, InvalidTypeError, InvalidValueError, UnsupportedError
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -83,16 +83,19 @@ class Op(Generic[P, R]):
         torch = sys.modules.get("torch")
         if torch is None:
             return self.function(*args, **kwargs)
-        result: R
         if torch.compiler.is_dynamo_compiling():
             from tilewright.runtime.pytorch.dynamo import call_in_graph
 
-            result = call_in_graph(self.serial, args, kwargs)
-        elif _eager().is_plain(args, kwargs):
-            result = self.function(*args, **kwargs)
-        else:
-            result = _eager().call(self, self.bound(args, kwargs))
-        return result
+            return cast(R, call_in_graph(self.serial, args, kwargs))
+        eager = _eager()
+        if eager.is_plain(args, kwargs):
+            try:
+                return self.function(*args, **kwargs)
+            except Error:
+                # Kernels refuse meta tensors. Looking for them beforehand would slow every call.
+                if not eager.has_meta_tensors(args, kwargs):
+                    raise
+        return cast(R, eager.call(self, self.bound(args, kwargs)))
 
     def as_torch_op(self, /, *args: P.args, **kwargs: P.kwargs) -> tuple[Any, tuple[Any, ...]]:
         """The `torch.ops` operator for this call, and its arguments: what `torch.library.opcheck` takes."""

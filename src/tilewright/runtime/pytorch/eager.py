@@ -41,7 +41,7 @@ def is_plain(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     for value in (*args, *kwargs.values()) if kwargs else args:
         kind = type(value)
         if kind in ORDINARY:
-            if (value.requires_grad and is_grad_enabled()) or value.is_meta:
+            if value.requires_grad and is_grad_enabled():
                 return False
         elif kind in NEVER_TENSORS:
             continue
@@ -51,6 +51,10 @@ def is_plain(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         elif isinstance(value, _MAY_HOLD_TENSORS):
             return False
     return True
+
+
+def has_meta_tensors(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    return any(tensor.is_meta for tensor in emptied((args, kwargs))[1])
 
 
 def call(op: Op[..., Any], arguments: dict[str, Any]) -> Any:
