@@ -166,6 +166,11 @@ class Release(Node):
 
 
 @dataclass(eq=False)
+class LastRelease(Compound):
+    """Waits for a loop's last MMAs and gives their stage back. It may be put off until their result is needed."""
+
+
+@dataclass(eq=False)
 class Publish(Node):
     """Ordinary writes to `buffer` are done. Becomes a proxy fence if TMA or wgmma reads that buffer."""
 

@@ -31,7 +31,7 @@ from tilewright.ir.slicing import copied, dependencies
 from tilewright.ir.uniformity import Uniformity
 from tilewright.ir.values import Constant, Operand, Registers, Variable
 from tilewright.isa.arithmetic import Elementwise
-from tilewright.isa.barriers import SyncBarrier
+from tilewright.isa.barriers import AwaitEarlierGrids, SyncBarrier
 from tilewright.isa.base import Instruction, Varies
 from tilewright.isa.machine import Space
 from tilewright.isa.memory import Load
@@ -98,7 +98,19 @@ def _loader_body(program: Program, sections: list[LoaderSection], working: int) 
         return node.body if isinstance(node, LoaderSection | Role) else None
 
     rewrite(body, change)
+    if program.target.has(Feature.DEPENDENT_LAUNCH):
+        _await_earlier_grids(body)
     return body
+
+
+def _await_earlier_grids(body: Body) -> None:
+    """Just before its loads, so that the loader works out its first task meanwhile. Repeating the wait is free."""
+    for at, node in enumerate(body):
+        if isinstance(node, Op) and node.instruction.traits.reads is Space.GLOBAL:
+            return body.insert(at, Op(AwaitEarlierGrids(), (), (), line=node.line))
+        for inner in node.bodies:
+            _await_earlier_grids(inner)
+    return None
 
 
 def _check_repeatable(node: Node, uniformity: Uniformity, written: set[int]) -> None:

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import partial
+from itertools import takewhile
 from typing import NamedTuple
 
 from tilewright.ir.nodes import (
@@ -16,6 +18,7 @@ from tilewright.ir.nodes import (
     Body,
     Exit,
     If,
+    LastRelease,
     Loop,
     MmaGroup,
     Node,
@@ -32,7 +35,7 @@ from tilewright.isa.barriers import ProxyFence
 from tilewright.isa.groups import WaitGroups
 from tilewright.isa.machine import Space, Unit
 from tilewright.isa.resources import Buffer
-from tilewright.isa.special import PinRegisters
+from tilewright.isa.special import CheckIndex, PinRegisters
 
 
 @dataclass(frozen=True)
@@ -127,7 +130,26 @@ def _conflicts(node: Node, state: dict[_Resource, _Age]) -> list[_Resource]:
     return [*node.variables(), *overwritten]
 
 
+def _put_off_last_releases(program: Program) -> None:
+    """Arithmetic and loads that follow a loop, such as an epilogue's addresses, then run under its last MMAs."""
+    totals = {node.accumulator for node in walk(program.body) if isinstance(node, MmaGroup)}
+
+    def may_pass(node: Node, busy: set[Variable | None]) -> bool:
+        if not isinstance(node, Op) or not busy.isdisjoint(node.variables()):
+            return False
+        traits = node.instruction.traits
+        only_reads = traits.reads is Space.GLOBAL and not traits.writes
+        return traits.pure or only_reads or isinstance(node.instruction, CheckIndex)
+
+    for body in [program.body, *(inner for node in walk(program.body) for inner in node.bodies)]:
+        for release in [node for node in body if isinstance(node, LastRelease)]:
+            start, busy = body.index(release), totals | {o.variable for node in walk(release.body) for o in node.writes}
+            passed = list(takewhile(partial(may_pass, busy=busy), body[start + 1 :]))
+            body[start : start + 1 + len(passed)] = passed + release.body
+
+
 def place_waits(program: Program) -> None:
+    _put_off_last_releases(program)
     analysis = _Analysis()
     if any(isinstance(node, MmaGroup) for node in walk(program.body)):
         analysis.visit(program.body, {})

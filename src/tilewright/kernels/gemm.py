@@ -14,16 +14,19 @@ def gemm(
 ) -> None:  # fmt: skip
     for task in tw.tasks(schedule.tasks(c, (m, n), pieces)):
         *batch, i, j = place = schedule.place(c, (m, n), pieces, task)
-        first, steps = pieces.steps(task, tw.cdiv(a.shape[-1], k)) if pieces else (0, tw.cdiv(a.shape[-1], k))
+        first, stride = pieces.steps(task) if pieces else (0, 1)
 
         def operands(number: tw.Value) -> tuple[tw.GlobalTile, tw.GlobalTile]:
-            return a.tile((m, k), (*batch, i, first + number)), b.tile((k, n), (*batch, first + number, j))
+            depth = first + number * stride
+            return a.tile((m, k), (*batch, i, depth)), b.tile((k, n), (*batch, depth, j))
 
         finish.prefetch(c, (m, n), place, inputs)
         total, depth = tw.accumulator((m, n), step.sum_type(a.dtype), warps=split, transposed=transposed), first
-        for x, y in tw.stream(operands, steps, stages=stages):
+        for x, y in tw.stream(operands, tw.cdiv(tw.cdiv(a.shape[-1], k) - first, stride), stages=stages):
             step.add(total, x, y, split, scales, (i, depth, j))
-            depth += 1
+            depth += stride
+        # Worked out again here, it hides under the last MMAs, and only a loader needs it before the first.
+        place = schedule.place(c, (m, n), pieces, task)
         if pieces and pieces.includes(task):
             pieces.keep(task, total)
         else:

@@ -39,7 +39,7 @@ class Finish:
 
     epilogues: tuple[tuple[Epilogue, int], ...] = ()
     varies: tuple[tuple[bool, bool], ...] = ()  # for each input: whether down the rows, and whether along them
-    part: Shape | None = None  # finished at a time, so that the inputs fit in registers
+    part: Shape | None = None  # finished at a time, so that the first stores start early and inputs fit in registers
 
     def _input_tiles(self, shape: Shape, place: Place, inputs: Inputs) -> list[Any]:
         *batch, i, j = place
@@ -52,25 +52,40 @@ class Finish:
 
     def prefetch(self, c: tw.Tensor, shape: Shape, place: Place, inputs: Inputs) -> None:
         for tile in self._input_tiles(shape, place, inputs):
-            if isinstance(tile, tw.GlobalTile):
-                tw.prefetch(tile, into="L1" if 1 in tile.shape else "L2")
+            if isinstance(tile, tw.GlobalTile) and tile.shape == shape:
+                tw.prefetch(tile)
 
     def store(self, c: tw.Tensor, place: Place, total: tw.Value, inputs: Inputs) -> None:
         (m, n), (*batch, i, j) = total.shape, place
         part = self.part or (m, n)
         down, across = m // part[0], n // part[1]
+        early = self._loaded_early(total, place, inputs)
         for u in range(down):
             for v in range(across):
-                self._store_part(c, (*batch, i * down + u, j * across + v), total.tile(part, (u, v)), inputs)
+                given = tuple(_part_of(x, part, (u, v)) for x in early)
+                self._store_part(c, (*batch, i * down + u, j * across + v), total.tile(part, (u, v)), given)
+
+    def _loaded_early(self, total: tw.Value, place: Place, inputs: Inputs) -> Inputs:
+        """Vectors are loaded whole, under the last MMAs, unless they would crowd the registers."""
+        if not self.varies or sum(along for _, along in self.varies) > 1 or (True, True) in self.varies:
+            return inputs
+        return tuple(_loaded(tile, total) for tile in self._input_tiles(total.shape, place, inputs))
 
     def _store_part(self, c: tw.Tensor, place: Place, value: tw.Value, inputs: Inputs) -> None:
         shape = value.shape
-        left = [_loaded(tile, value) for tile in self._input_tiles((shape[0], shape[1]), place, inputs)]
+        left = [_loaded(tile, value) for tile in self._input_tiles(shape, place, inputs)]
         for epilogue, count in self.epilogues:
             value, left = epilogue(value, *left[:count]), left[count:]
             if not isinstance(value, tw.Value) or value.shape != shape:
                 raise InvalidTypeError(f"An epilogue must return a tile of the shape that it is given, not {value!r}.")
         tw.store(c.tile(shape, place), value.astype(c.dtype), once=True)
+
+
+def _part_of(given: Any, part: Shape, index: Shape) -> Any:
+    if not isinstance(given, tw.Value) or not given.shape:
+        return given
+    sides = [min(side, whole) for side, whole in zip(part, given.shape, strict=True)]
+    return given.tile(sides, [i if whole > 1 else 0 for i, whole in zip(index, given.shape, strict=True)])
 
 
 def _loaded(given: Any, like: tw.Value) -> Any:

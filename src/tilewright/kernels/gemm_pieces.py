@@ -1,26 +1,28 @@
 """Adds up the pieces of the tiles that a product cut along the depth, always in the same order, and finishes them."""
 
-from math import gcd
 from typing import Any
 
 import tilewright as tw
 from tilewright.kernels.gemm_finishes import Finish, Inputs
 from tilewright.kernels.gemm_schedules import Pieces, Schedule, Shape
+from tilewright.layouts import Factor, ThreadLayout
 
 _IN_FLIGHT = 8
+_PART = 16, 32
+# Four by four in each thread, so that a mirror's stores fill whole sectors too.
+_LAYOUT = ThreadLayout(_PART, (Factor(4, 1, 1), Factor(4, 0, 1)), (Factor(8, 1, 4), Factor(4, 0, 4)))
 
 
-@tw.kernel(warps=4)
+@tw.kernel(warps=1)
 def add_pieces(
     c: tw.Tensor, inputs: Inputs, pieces: Pieces, *, group: Shape, schedule: Schedule, finish: Finish
 ) -> None:
-    part = gcd(group[0], 16), gcd(group[1], 32)
-    down, across = group[0] // part[0], group[1] // part[1]
+    down, across = group[0] // _PART[0], group[1] // _PART[1]
     for number, u, v in tw.tasks((pieces.sums.shape[0], down, across)):
         *batch, row, column = schedule.place_of_group(c, group, pieces.first + number)
         total: Any = 0
         for first in range(0, pieces.each, _IN_FLIGHT):
             # Past the last piece, these are zeros.
-            tiles = [pieces.sums.tile(part, (number, (first + i) * down + u, v)) for i in range(_IN_FLIGHT)]
-            total = sum([tw.load(tile) for tile in tiles], total)
+            tiles = [pieces.sums.tile(_PART, (number, (first + i) * down + u, v)) for i in range(_IN_FLIGHT)]
+            total = sum([tw.load(tile, like=_LAYOUT) for tile in tiles], total)
         finish.store(c, (*batch, row * down + u, column * across + v), total, inputs)

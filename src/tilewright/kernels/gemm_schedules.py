@@ -14,7 +14,7 @@ import tilewright as tw
 Index = tw.Value | int
 Place = tuple[Index, ...]  # the batch indices, then the tile's row and column
 Task = tuple[tw.Value, ...]  # a number, then the block's row and column in its cluster
-Shape = tuple[int, int]
+Shape = tuple[int, ...]
 
 BAND = 8
 
@@ -41,11 +41,9 @@ def lower_triangle(number: tw.Value, rows: tw.Value, columns: tw.Value) -> tuple
     top = _triangle_row(number) // BAND * BAND
     within, height = number - triangle_count(top), tw.minimum(rows - top, BAND)
     column, row = divmod(within, height)
-    if column >= top:
-        rest = within - top * height
-        row = _triangle_row(rest)
-        column = top + rest - triangle_count(row)
-    return top + row, column
+    rest = tw.maximum(within - top * height, 0)
+    last_row, is_left = _triangle_row(rest), column < top
+    return top + tw.where(is_left, row, last_row), tw.where(is_left, column, top + rest - triangle_count(last_row))
 
 
 class Pieces(NamedTuple):
@@ -54,7 +52,6 @@ class Pieces(NamedTuple):
     sums: tw.Tensor  # [group, piece * rows of a group, columns of a group]
     first: tw.Value  # the first group that is cut
     each: tw.Value  # how many pieces a group has
-    length: tw.Value  # of a piece, in steps
 
     def includes(self, task: Task) -> tw.Value:
         return task[0] >= self.first
@@ -63,10 +60,9 @@ class Pieces(NamedTuple):
         """The piece and the cut group. Neighbouring tasks are at the same depth, and so share operands."""
         return divmod(tw.maximum(task[0] - self.first, 0), tw.maximum(self.sums.shape[0], 0))
 
-    def steps(self, task: Task, steps: Index) -> tuple[Index, Index]:
-        """The task's first step, and how many it has."""
-        first = self.locate(task)[0] * self.length
-        return first, tw.where(self.includes(task), tw.minimum(self.length, steps - first), steps)
+    def steps(self, task: Task) -> tuple[Index, Index]:
+        """The task's first step, and its stride: pieces take turns, so together they read memory in order."""
+        return self.locate(task)[0], tw.where(self.includes(task), self.each, 1)
 
     def keep(self, task: Task, total: tw.Value) -> None:
         piece, group = self.locate(task)

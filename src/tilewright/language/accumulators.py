@@ -10,6 +10,7 @@ from tilewright.dtypes import DType, as_dtype
 from tilewright.errors import InvalidTypeError, InvalidValueError
 from tilewright.ir.values import Registers
 from tilewright.isa.mma_sync import MmaSync, OperandName, accumulator_fragment
+from tilewright.isa.special import PinRegisters
 from tilewright.language.trace import current
 from tilewright.language.values import Numeric, Value, apply, as_value, assign, registers_of_part, snapshot, spread_over
 from tilewright.layouts.thread import Factor, ThreadLayout
@@ -98,7 +99,13 @@ def accumulator(
     """
     total = unset_accumulator(shape, as_dtype(dtype), warps, transposed)
     total.set(0)
+    if current().target.has(Feature.WGMMA):
+        pin(total.registers)  # or NVRTC zeroes it twice: once for a loop, and once in case that does not run
     return total
+
+
+def pin(registers: Registers) -> None:
+    current().run(PinRegisters(registers.dtype), registers, into=(registers,), repeat=registers.count)
 
 
 def unset_accumulator(

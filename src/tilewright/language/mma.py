@@ -10,8 +10,7 @@ from tilewright.errors import InvalidTypeError, InvalidValueError, describe
 from tilewright.isa.groups import WaitGroups
 from tilewright.isa.machine import Unit
 from tilewright.isa.mma_sync import MmaSync, all_mma_sync
-from tilewright.isa.special import PinRegisters
-from tilewright.language.accumulators import Accumulator, unset_accumulator, warp_fragment
+from tilewright.language.accumulators import Accumulator, pin, unset_accumulator, warp_fragment
 from tilewright.language.copies import pending_groups
 from tilewright.language.mma_warp import Matrix, multiply_by_fma, multiply_by_warps
 from tilewright.language.mma_warpgroup import multiply_by_warpgroups, suits_wgmma
@@ -147,5 +146,4 @@ def mma_wait(*totals: Accumulator, pending: int = 0) -> None:
     if trace.target.has(Feature.WGMMA):
         trace.run(WaitGroups(Unit.WGMMA, groups))
         for total in totals:
-            registers = total.registers
-            trace.run(PinRegisters(total.dtype), registers, into=(registers,), repeat=registers.count)
+            pin(total.registers)

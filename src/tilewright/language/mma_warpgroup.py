@@ -12,9 +12,8 @@ from tilewright.ir.values import Operand, Registers
 from tilewright.isa.groups import Commit
 from tilewright.isa.machine import Unit
 from tilewright.isa.mma_sync import operand_fragment
-from tilewright.isa.special import PinRegisters
 from tilewright.isa.wgmma import ADDRESS_MASK, DEPTH_BYTES, WARPGROUP, Wgmma, WgmmaFence, all_wgmma, descriptor_fields
-from tilewright.language.accumulators import Accumulator
+from tilewright.language.accumulators import Accumulator, pin
 from tilewright.language.conversions import bitcast
 from tilewright.language.mma_warp import Matrix, operand_layout
 from tilewright.language.scopes import position_of, warp_index
@@ -104,7 +103,7 @@ def multiply_by_warpgroups(total: Accumulator, a: Matrix, b: Matrix, overwrite: 
     group = trace.add(Block() if manual else MmaGroup([], total.registers.variable, in_flight, tuple(buffers)))
     with trace.changed(body=group.body):
         for registers in (total.registers, *(variable.whole for variable in in_flight)):
-            trace.run(PinRegisters(registers.dtype), registers, into=(registers,), repeat=registers.count)
+            pin(registers)
         trace.run(WgmmaFence())
         for (number, _, start), a_operand in zip(steps, a_operands, strict=True):
             part = total.registers.pick(range(number * n // 2, (number + 1) * n // 2))

@@ -9,7 +9,7 @@ from __future__ import annotations
 from functools import cached_property
 
 from tilewright.errors import InvalidValueError, UnsupportedError
-from tilewright.ir.nodes import AwaitReads, LoaderSection, Node, Release, Rendezvous, ops
+from tilewright.ir.nodes import AwaitReads, LastRelease, LoaderSection, Node, Release, Rendezvous, ops
 from tilewright.ir.program import Arena
 from tilewright.isa.base import Varies
 from tilewright.isa.machine import Space
@@ -179,6 +179,8 @@ class LoaderRing(Ring):
             return self._lagging.set(slot)
 
     def flush(self) -> None:
-        current().add(AwaitReads(self.buffer, lagging=True))
-        self._give_back_lagging()
-        self._lagging.set(_NO_STAGE)
+        trace = current()
+        with trace.inside(trace.add(LastRelease()).body):
+            trace.add(AwaitReads(self.buffer, lagging=True))
+            self._give_back_lagging()
+            self._lagging.set(_NO_STAGE)

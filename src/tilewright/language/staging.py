@@ -30,8 +30,8 @@ from tilewright.layouts.thread import Factor, ThreadLayout, positions
 from tilewright.targets import Feature
 
 _SLICE_BYTES = 2048
-_SLICES_WITH_TMA = (4, 2)  # for each warp, if they fit: they hold what the L2 cannot take at once
-STAGING_BYTES_PER_WARP = _SLICES_WITH_TMA[-1] * _SLICE_BYTES
+_ROUNDS_WITH_TMA = 2
+STAGING_BYTES_PER_WARP = _ROUNDS_WITH_TMA * _SLICE_BYTES
 
 
 def _warp_slice(tile: GlobalTile, layout: ThreadLayout) -> ThreadLayout | None:
@@ -76,7 +76,7 @@ class _Staging:
         return self._round.get() * current().program.compute_warps + warp if self.rounds > 1 else warp
 
     def end_round(self) -> None:
-        """Each round is one group of TMA stores, if only an empty one, so that a wait can count back to its last use."""
+        """Each round is one group of TMA stores, if only an empty one, so that a wait can count back to it."""
         if self.rounds > 1:
             with when(elected_lane()):
                 current().run(Commit(Unit.TMA_STORE))
@@ -87,12 +87,12 @@ def _staging() -> _Staging | None:
     trace = current()
 
     def reserve() -> _Staging | None:
-        for rounds in _SLICES_WITH_TMA if trace.target.has(Feature.TMA) else (1,):
-            buffer = Buffer("store staging", _SLICE_BYTES, 1024, trace.line(), rounds * trace.program.compute_warps)
-            trace.program.arena.buffers.append(buffer)
-            if spare_shared_bytes(trace.program) >= 0:
-                return _Staging(buffer)
-            trace.program.arena.buffers.remove(buffer)
+        rounds = _ROUNDS_WITH_TMA if trace.target.has(Feature.TMA) else 1
+        buffer = Buffer("store staging", _SLICE_BYTES, 1024, trace.line(), rounds * trace.program.compute_warps)
+        trace.program.arena.buffers.append(buffer)
+        if spare_shared_bytes(trace.program) >= 0:
+            return _Staging(buffer)
+        trace.program.arena.buffers.remove(buffer)
         return None
 
     return trace.once(_staging, reserve)

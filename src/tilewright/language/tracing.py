@@ -127,8 +127,9 @@ def _set_up_and_wind_down() -> None:
             trace.run(SyncCluster(relaxed=True))  # the fence above has published the barriers
         elif all_barriers():
             trace.run(SyncBarrier((program.compute_warps + WARPGROUP * has_loader()) * WARP), int32(0))
-        if trace.target.has(Feature.DEPENDENT_LAUNCH):
-            # Nothing above touches global memory, so it overlaps with the end of the kernel before.
+    if trace.target.has(Feature.DEPENDENT_LAUNCH):
+        # The prologue touches no global memory, so it overlaps with the end of the kernel before.
+        with trace.moved(body=trace.start.body):
             trace.run(AwaitEarlierGrids())
             trace.run(AllowNextGrid())
     with trace.moved(body=program.epilogue):

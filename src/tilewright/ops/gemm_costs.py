@@ -34,26 +34,26 @@ class Choice(NamedTuple):
 def choices(problem: Problem, config: Config, sms: int) -> Iterator[Choice]:
     groups = problem.batch * problem.groups(cdiv(problem.m, config.group[0]), cdiv(problem.n, config.group[1]))
     yield Choice(config, groups)
-    slots, steps = _slots(config, sms), cdiv(problem.k, config.k)
-    cut = groups % slots
-    for wanted in sorted({waves * slots // cut for waves in (1, 2, 3)}) if cut and steps else ():
+    at_once, steps = slots(config, sms), cdiv(problem.k, config.k)
+    cut = groups % at_once
+    for wanted in sorted({waves * at_once // cut for waves in (1, 2, 3)}) if cut and steps else ():
         length = cdiv(steps, wanted)
         pieces = cdiv(steps, length)
         if pieces > 1 and cut * pieces * prod(config.group) * problem.sum_size <= SCRATCH_BYTES:
             yield Choice(config, groups - cut, cut, pieces, length)
 
 
-def _slots(config: Config, sms: int) -> int:
+def slots(config: Config, sms: int) -> int:
     return max(sms * config.blocks_per_sm // prod(config.cluster), 1)
 
 
 def microseconds(problem: Problem, choice: Choice, sms: int) -> float:
     config = choice.config
-    slots = _slots(config, sms)
+    at_once = slots(config, sms)
     step = config.m * config.n * config.k * config.blocks_per_sm / config.speed / problem.rate
-    time = cdiv(choice.whole, slots) * (cdiv(problem.k, config.k) * step + 1)
+    time = cdiv(choice.whole, at_once) * (cdiv(problem.k, config.k) * step + 1)
     if choice.cut:
-        time += cdiv(choice.cut * choice.pieces, slots) * (choice.length * step + 1) + 8
+        time += cdiv(choice.cut * choice.pieces, at_once) * (choice.length * step + 1) + 8
     return time
 
 

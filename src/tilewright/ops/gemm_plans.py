@@ -16,7 +16,7 @@ from tilewright.language.functions import cdiv
 from tilewright.layouts.memory import CHUNK
 from tilewright.ops import views
 from tilewright.ops.gemm_configs import Config, configs_for
-from tilewright.ops.gemm_costs import Choice, Problem, pick
+from tilewright.ops.gemm_costs import Choice, Problem, pick, slots
 from tilewright.ops.plans import Plan, View
 from tilewright.runtime import arrays
 from tilewright.targets import Feature
@@ -133,17 +133,16 @@ def launch_product(plan: Plan, product: Product, choice: Choice) -> None:
     if choice.cut:
         shape = choice.cut, choice.pieces * config.group[0], config.group[1]
         pieces = Pieces._make(
-            (plan.scratch(shape, product.step.sum_type(product.a.dtype)), choice.whole, choice.pieces, choice.length)
+            (plan.scratch(shape, product.step.sum_type(product.a.dtype)), choice.whole, choice.pieces)
         )
-    loads_tiles = any(isinstance(x, View) for x in inputs) or (
-        isinstance(finish, TriangleFinish) and inputs[1] is not None
-    )
     plan.launch(
         gemm,
         *(product.a, product.b, product.c, inputs, product.scales, pieces),
         schedule=schedule,
         step=_step_for(config, product.step),
-        finish=replace(finish, part=config.part) if loads_tiles else finish,
+        finish=replace(finish, part=config.part),
+        # Tasks of two lengths need every SM, where equal ones may do as well with fewer.
+        grid=(slots(config, plan.place.sms) * config.cluster[0], config.cluster[1]) if pieces and choice.whole else None,
         **config.keywords(),
     )
     if pieces:
