@@ -24,6 +24,7 @@ _serials = itertools.count()
 class Options(TypedDict, total=False):
     backward: Callable[[Any, Any, Any], Mapping[str, Any]]
     save: Callable[..., Any]
+    decompose: Callable[..., Any]
     autocast: Precision | Mapping[str, Precision]
     mutates: str | tuple[str, ...]
     fake: Callable[..., Any]
@@ -48,6 +49,7 @@ class Op(Generic[P, R]):
         *,
         backward: Callable[[Any, Any, Any], Mapping[str, Any]] | None = None,
         save: Callable[..., Any] | None = None,
+        decompose: Callable[..., Any] | None = None,
         autocast: Precision | Mapping[str, Precision] | None = None,
         mutates: str | tuple[str, ...] = (),
         fake: Callable[..., Any] | None = None,
@@ -58,7 +60,7 @@ class Op(Generic[P, R]):
             )
         functools.update_wrapper(self, function)
         self.function: Callable[P, R] = function
-        self.backward, self.save, self.fake = backward, save, fake
+        self.backward, self.save, self.decompose, self.fake = backward, save, decompose, fake
         self._signature = inspect.signature(function)
         parameters = self._signature.parameters
         for parameter in parameters.values():
@@ -132,6 +134,7 @@ def op(function: Callable[..., Any] | None = None, /, **options: Unpack[Options]
     `save(result, **arguments)` gave, or else all the arguments. `autocast` is "low" or "float32", or a dict of
     those by name. `mutates` names the arguments that are written to. `fake(**arguments)` stands in for the function
     on tensors that have no data; without it the function itself runs, with its launches skipped.
+    Where a gradient is needed, `decompose(**arguments)` may give the result by other ops, or else NotImplemented.
     """
     if unknown := sorted(options.keys() - Options.__annotations__.keys()):
         raise InvalidTypeError(f"tw.op has no option `{unknown[0]}`.", f"It has {', '.join(Options.__annotations__)}.")

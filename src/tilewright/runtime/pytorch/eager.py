@@ -67,6 +67,8 @@ def call(op: Op[..., Any], arguments: dict[str, Any]) -> Any:
     if not tensors and any(isinstance(leaf, np.ndarray) for leaf in leaves(arguments)):
         return op.function(**arguments)
     _refuse_transforms(op, tensors)
+    if op.decompose and needs_gradient(tensors) and (result := op.decompose(**arguments)) is not NotImplemented:
+        return result
     if _len_torch_dispatch_stack() or _is_tracing() or not are_ordinary(tensors):
         entry, operands = registered(op, arguments)
         return entry.result(entry.operator(*operands), operands)
