@@ -48,6 +48,8 @@ class Machine:
         storages = {}
 
         def upload(array):
+            if type(array) is tuple:
+                return tuple(map(upload, array))
             if not isinstance(array, np.ndarray):
                 return array
             owner, dtype = _owner(array), getattr(torch, as_dtype(array.dtype).name)
@@ -63,10 +65,17 @@ class Machine:
             result = function(*map(upload, args), **{name: upload(value) for name, value in kwargs.items()})
         for owner, storage in storages.values():
             _bytes_of(owner)[:] = storage.cpu().numpy()
-        if result is None:
-            return None
-        dtype = as_dtype(result.dtype).numpy
-        return result.contiguous().view(-1).view(torch.uint8).cpu().numpy().view(dtype).reshape(result.shape)
+        return _downloaded(result)
+
+
+def _downloaded(result):
+    import torch
+
+    if result is None or isinstance(result, tuple):
+        return result and tuple(map(_downloaded, result))
+    flat = torch.empty(result.numel(), dtype=result.dtype, device=result.device)
+    flat.view(result.shape).copy_(result)
+    return flat.view(torch.uint8).cpu().numpy().view(as_dtype(result.dtype).numpy).reshape(result.shape)
 
 
 def on(*targets):

@@ -1,37 +1,18 @@
 import warnings
 
-import ml_dtypes
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from machines import Machine, on, poisoned, random, relative_error
+from products import BF16, EVERY_TARGET, LOWERINGS, TRANSPOSES, assert_product, assert_refused, force, operands
 
 import tilewright as tw
 from tilewright import ops
 from tilewright.kernels.gemm import gemm
 from tilewright.ops.gemm_configs import configs_for
-from tilewright.targets import TARGETS, as_target
-
-BF16 = ml_dtypes.bfloat16
-EVERY_TARGET = [target.name for target in TARGETS.values()]
-LOWERINGS = ["sm_90", "sm_80", "sm_75"]
-TRANSPOSES = ["nn", "nt", "tn", "tt"]
-
-
-def operands(m, n, k, transposes="nn", dtype=np.float16):
-    a = random((m, k), dtype, 1) if transposes[0] == "n" else random((k, m), dtype, 1).T
-    b = random((k, n), dtype, 2) if transposes[1] == "n" else random((n, k), dtype, 2).T
-    return a, b
-
-
-def assert_product(result, a, b):
-    exact = a.astype(np.float64) @ b.astype(np.float64)
-    assert result.shape == exact.shape
-    # Every element is the exact product, rounded once, but for float32's error in the sum.
-    last_place = float(ml_dtypes.finfo(result.dtype).eps)
-    np.testing.assert_allclose(result.astype(np.float64), exact, rtol=last_place, atol=2e-6 * a.shape[-1] + 1e-6)
+from tilewright.targets import as_target
 
 
 @on(*EVERY_TARGET)
@@ -67,7 +48,8 @@ PRODUCTS_IN_ONE = {"sm_60": 32, "sm_61": 32, "sm_70": 4 * 8 * 8 * 4, "sm_75": 16
 
 @pytest.mark.parametrize("target", INSTRUCTIONS)
 @pytest.mark.parametrize("transposes", TRANSPOSES)
-def test_instructions_all_do_useful_work_without_bank_conflicts(target, transposes):
+def test_instructions_all_do_useful_work_without_bank_conflicts(target, transposes, monkeypatch):
+    force(monkeypatch, config=0)
     a, b = operands(256, 256, 64, transposes)
     with tw.simulate(target, sms=2) as run:
         assert_product(ops.matmul(a, b), a, b)
@@ -211,7 +193,12 @@ def test_backward_runs_where_forward_ran(left, right):
     assert run.instructions.total() > forward
 
 
-HALF = np.ones((4, 4), np.float16)
+HALF, BYTES = np.ones((4, 4), np.float16), np.ones((4, 4), np.int8)
+
+
+class Unhashable(list):
+    def __call__(self, x):
+        return x
 
 
 @pytest.mark.parametrize(
@@ -224,19 +211,38 @@ HALF = np.ones((4, 4), np.float16)
         (lambda: ops.matmul(HALF.astype(complex), HALF), TypeError, "complex128"),
         (lambda: ops.matmul([[1.0]], HALF), TypeError, "`a` must be a torch tensor or a NumPy array, not list"),
         (lambda: ops.matmul(torch.ones(4, 4).half(), HALF), TypeError, "not some of each"),
-        (lambda: ops.matmul(torch.ones(4, 4, device="meta").half(), HALF), ValueError, "`a` is on meta"),
         (lambda: ops.matmul(torch.eye(4).half().to_sparse(), torch.eye(4).half()), TypeError, "sparse"),
         (lambda: ops.matmul(HALF, HALF, out_dtype="int32"), TypeError, "not int32"),
         (lambda: ops.matmul(HALF, HALF, out=HALF[:3].copy()), ValueError, r"`out` has shape \(3, 4\)"),
         (lambda: ops.matmul(HALF, HALF, out=HALF.copy(), out_dtype="f32"), TypeError, "`out` is float16"),
         (lambda: ops.matmul(HALF, HALF, out=np.broadcast_to(HALF[0], (4, 4))), ValueError, "broadcast view"),
         (lambda: ops.matmul(np.broadcast_to(HALF[0], (2**31, 4)), HALF), ValueError, "elements at most"),
+        (lambda: ops.matmul(HALF, 2.0), TypeError, "`b` must be a torch tensor or a NumPy array, not float"),
+        (lambda: ops.matmul(None, None), TypeError, "was given none"),
+        (lambda: ops.matmul(HALF, HALF, out=0), TypeError, "`out` must be a torch tensor"),
+        (lambda: ops.matmul(*[HALF.astype("float8_e5m2")] * 2), TypeError, "scaled_matmul multiplies fp8"),
+        (lambda: ops.matmul(HALF, HALF, bias=1.0), TypeError, "`bias` must be a torch tensor"),
+        (lambda: ops.matmul(HALF, HALF, bias=np.ones(4)), TypeError, "bias of a float16 product .* not float64"),
+        (lambda: ops.matmul(BYTES, BYTES, bias=HALF), TypeError, "is int32, not float16"),
+        (lambda: ops.matmul(HALF, HALF, bias=HALF[0, :3]), ValueError, r"`bias` has shape \(3,\)"),
+        (lambda: ops.matmul(HALF, HALF, bias=HALF[None]), ValueError, "does not broadcast"),
+        (lambda: ops.matmul(HALF, HALF, activation=["relu"]), ValueError, "activation is None, 'relu'"),
+        (lambda: ops.matmul(BYTES, BYTES, activation="gelu"), ValueError, "only activation of an int8 product"),
+        (lambda: ops.matmul(HALF, HALF, precision="high"), ValueError, "precision is 'ieee' or 'tf32'"),
+        (lambda: ops.matmul(np.eye(4), np.eye(4), precision="tf32"), ValueError, "these are float64"),
+        (lambda: ops.matmul(HALF, HALF, epilogue="relu"), TypeError, "epilogue must be a function"),
+        (lambda: ops.matmul(HALF, HALF, epilogue=Unhashable()), TypeError, "must be hashable"),
+        (lambda: ops.matmul(HALF, HALF, epilogue=tw.maximum), TypeError, "called with the product and 0"),
+        (lambda: ops.matmul(HALF, HALF, epilogue=lambda x: x.sum(0)), TypeError, "must return a tile of the shape"),
+        (lambda: ops.matmul(HALF, HALF, epilogue_inputs=[HALF]), ValueError, "no epilogue to take them"),
+        (lambda: ops.matmul(HALF, HALF, epilogue=tw.maximum, epilogue_inputs=HALF), TypeError, "a tuple or list"),
+        (lambda: ops.matmul(HALF, HALF, epilogue=tw.maximum, epilogue_inputs=[None]), TypeError, "not None"),
+        (lambda: ops.matmul(HALF, HALF, epilogue=tw.maximum, epilogue_inputs=["1"]), TypeError, r"inputs\[0\]` must"),
+        (lambda: ops.matmul(HALF, HALF, schedule=lambda n: n), TypeError, "a number, rows and columns"),
     ],
 )
 def test_bad_arguments(call, kind, message):
-    with tw.simulate("sm_90"), pytest.raises(kind, match=message) as caught:
-        call()
-    assert isinstance(caught.value, tw.Error)
+    assert_refused(call, kind, message)
 
 
 def test_cpu_arrays_outside_the_simulator():
@@ -250,4 +256,4 @@ def test_new_sizes_trace_nothing_new(monkeypatch):
         for m in range(1, 60, 3):
             a, b = operands(m, 16, 8)
             assert_product(ops.matmul(a, b), a, b)
-    assert len(gemm._specialisations) == 1
+    assert len(gemm._specialisations) <= len(configs_for(as_target("sm_90"), tw.float16))

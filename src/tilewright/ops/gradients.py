@@ -1,53 +1,115 @@
-"""The ops' backward passes for torch's autograd. Imported only once a tensor needs a gradient."""
+"""The backward pass of `matmul`. It is made of ops, so it can be traced, and differentiated again."""
 
 from __future__ import annotations
 
+from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
-import torch
+from tilewright import ops  # matmul, which is defined with these functions
+from tilewright.dtypes import as_dtype
+from tilewright.errors import UnsupportedError
+from tilewright.kernels.activations import ACTIVATIONS, activate
+from tilewright.ops.arguments import RESULT_TYPES, records_gradients, refuse_gradients
+from tilewright.runtime.arrays import LONGEST_AXIS
+from tilewright.runtime.op import op
 
-from tilewright.errors import InvalidValueError
-from tilewright.ops.matrix_product import matmul
-from tilewright.runtime.places import choosing, chosen
+# Past this depth, multiplying again takes longer than writing an activation's input and reading it back.
+DEEPEST_RECOMPUTED = 1024
 
 
-def _summed_product(a: torch.Tensor, b: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
-    """`a @ b`, summed over the batch axes that `like` was broadcast along, by making them part of the depth."""
-    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    kept = (1,) * (len(batch) + 2 - like.ndim) + like.shape[:-2]
-    summed = [axis for axis, size in enumerate(kept) if size != batch[axis]]
+def _activated_backward(saved: Any, wanted: Any, gradient: Any) -> dict[str, Any]:
+    x, factors, name = saved.x, saved.factors, saved.activation
+    if len(factors) == 2:
+        raise UnsupportedError(f"matmul's {name} has two derivatives, and this needs a third.")
+    return {
+        "x": _activated(x, (*factors, gradient), name) if wanted.x else None,
+        "factors": [_activated(x, (gradient,), name) if is_wanted else None for is_wanted in wanted.factors],
+    }
 
-    def folded(x: torch.Tensor) -> torch.Tensor:
+
+@op(backward=_activated_backward)
+def _activated(x: Any, factors: tuple[Any, ...], activation: str) -> Any:
+    """The activation, differentiated once for each factor, times those."""
+    out = x.new_empty(x.shape)
+    rows = (1, x.numel()) if x.numel() <= LONGEST_AXIS else (-1, x.shape[-1])
+    flat = tuple(factor.reshape(rows) for factor in factors)
+    activate(x.reshape(rows), flat, out.view(rows), function=ACTIVATIONS[activation][len(factors)])
+    return out
+
+
+def matmul_in_steps(a: Any, b: Any, *, activation: Any, out: Any, epilogue: Any, **others: Any) -> Any:
+    """Where that makes the backward pass quicker, the activation is a step of its own, which keeps its input."""
+    if epilogue is not None and out is None:
+        inputs = others["epilogue_inputs"] if isinstance(others["epilogue_inputs"], tuple | list) else ()
+        named = {f"epilogue_inputs[{number}]": each for number, each in enumerate(inputs)}
+        refuse_gradients("matmul with an epilogue", {"a": a, "b": b, "bias": others["bias"]} | named)
+    is_deep = getattr(a, "ndim", 0) > 0 and a.shape[-1] > DEEPEST_RECOMPUTED
+    if out is None and is_deep and isinstance(activation, str) and activation in ("gelu", "silu"):
+        return _activated(ops.matmul(a, b, **others), (), activation)
+    return NotImplemented
+
+
+def matmul_saved(result: Any, a: Any, b: Any, bias: Any, activation: Any, **others: Any) -> SimpleNamespace:
+    if others["epilogue"] is not None:
+        raise UnsupportedError("A tensor requires a gradient, and matmul with an epilogue has none.")
+    kept = result if activation == "relu" else None
+    return SimpleNamespace(a=a, b=b, bias=bias, result=kept, activation=activation, precision=others["precision"])
+
+
+def matmul_backward(saved: Any, wanted: Any, gradient: Any) -> dict[str, Any]:
+    a, b, precision = saved.a, saved.b, saved.precision
+    if saved.activation:
+        gradient = _before_activation(saved, gradient)
+    found = {"bias": _summed_to(saved.bias, gradient)} if wanted.bias else {}
+    left, right, gradient = a, b, gradient.to(a.dtype)
+    if b.ndim == 1:
+        right, gradient = b.unsqueeze(1), gradient.unsqueeze(-1)
+    if a.ndim == 1:
+        left, gradient = a.unsqueeze(0), gradient.unsqueeze(-2)
+    batch = gradient.shape[:-2]
+    if wanted.a:
+        found["a"] = _summed_product(gradient, right.mT, left, batch, precision).reshape(a.shape)
+    if wanted.b:
+        found["b"] = _summed_product(left.mT, gradient, right, batch, precision).reshape(b.shape)
+    return found
+
+
+def _before_activation(saved: Any, gradient: Any) -> Any:
+    if saved.activation == "relu":  # whose result is positive where its input is
+        return _activated(saved.result, (gradient,), "relu")
+    same = {"bias": saved.bias, "out_dtype": gradient.dtype, "precision": saved.precision}
+    if records_gradients():  # for a second derivative, which an epilogue lacks
+        return _activated(ops.matmul(saved.a, saved.b, **same), (gradient,), saved.activation)
+    slope = ACTIVATIONS[saved.activation].slope
+    return ops.matmul(saved.a, saved.b, **same, epilogue=slope, epilogue_inputs=(gradient,))
+
+
+def _broadcast_axes(shape: Any, whole: Any) -> list[int]:
+    padded = (1,) * (len(whole) - len(shape)) + tuple(shape)
+    return [axis for axis, size in enumerate(padded) if size != whole[axis]]
+
+
+def _summed_to(like: Any, x: Any) -> Any:
+    """`x`, summed over the axes that `like` was broadcast along: its product with a row of ones."""
+    summed = _broadcast_axes(like.shape, x.shape)
+    if not summed:
+        return x.reshape(like.shape)
+    terms = x.movedim(summed, list(range(len(summed)))).flatten(0, len(summed) - 1)
+    terms = terms.reshape(terms.shape[0], like.numel())
+    dtype = like.dtype if as_dtype(like.dtype) in RESULT_TYPES[as_dtype(x.dtype)] else None
+    return ops.matmul(x.new_ones(terms.shape[0]), terms, out_dtype=dtype).reshape(like.shape)
+
+
+def _summed_product(a: Any, b: Any, like: Any, batch: Any, precision: str) -> Any:
+    """`a @ b` in `like`'s order in memory. The batch axes that `like` was broadcast along become part of the depth."""
+    if like.stride(-2) == 1 and like.stride(-1) != 1:
+        return _summed_product(b.mT, a.mT, like.mT, batch, precision).mT
+    summed = _broadcast_axes(like.shape[:-2], batch)
+
+    def folded(x: Any) -> Any:
         beside_depth = list(range(-1 - len(summed), -1))
         return x.expand(*batch, -1, -1).movedim(summed, beside_depth).flatten(-1 - len(summed))
 
-    product: torch.Tensor = matmul(folded(a), folded(b.mT).mT)
-    return product.reshape(like.shape)
-
-
-class _Matmul(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, a: torch.Tensor, b: torch.Tensor, out_dtype: object) -> Any:
-        context.save_for_backward(a, b)
-        context.choice = chosen.get()  # the backward pass runs later, and on another thread
-        return matmul(a, b, out_dtype=out_dtype)
-
-    @staticmethod
-    def backward(context: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        a, b = context.saved_tensors
-        left, right, gradient = a, b, gradients[0].to(a.dtype)
-        if b.ndim == 1:
-            right, gradient = b.unsqueeze(1), gradient.unsqueeze(-1)
-        if a.ndim == 1:
-            left, gradient = a.unsqueeze(0), gradient.unsqueeze(-2)
-        with choosing(context.choice):
-            of_a = _summed_product(gradient, right.mT, left).reshape(a.shape) if context.needs_input_grad[0] else None
-            of_b = _summed_product(left.mT, gradient, right).reshape(b.shape) if context.needs_input_grad[1] else None
-        return of_a, of_b, None
-
-
-def matmul_with_gradients(a: torch.Tensor, b: torch.Tensor, out_dtype: object, out: object) -> Any:
-    if out is not None:
-        raise InvalidValueError("An operand requires a gradient, and matmul with out= records none.")
-    return _Matmul.apply(a, b, out_dtype)  # type: ignore[no-untyped-call]
+    if summed:
+        a, b = folded(a), folded(b.mT).mT
+    return ops.matmul(a, b, precision=precision)

@@ -2,34 +2,52 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Sequence
-from typing import Any
+from itertools import zip_longest
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tilewright import dtypes
-from tilewright.dtypes import DType, as_dtype
+from tilewright.dtypes import DType
 from tilewright.errors import InvalidTypeError, InvalidValueError
 from tilewright.kernels import gemm_finishes
+from tilewright.kernels.activations import ACTIVATIONS
 from tilewright.kernels.gemm_finishes import Epilogue
 from tilewright.kernels.gemm_schedules import Schedule
 from tilewright.kernels.gemm_steps import Step
-from tilewright.ops import views
+from tilewright.ops import arguments, gradients, views
+from tilewright.ops.arguments import RESULT_TYPES, check_choice, check_tensors, listed
 from tilewright.ops.gemm_plans import Product, plan_product
-from tilewright.ops.outputs import apart_from, check_output, needs_gradient
+from tilewright.ops.outputs import apart_from, check_output
 from tilewright.ops.plans import Plan, View, run_planned
-
-NARROW_RESULTS = (dtypes.float16, dtypes.bfloat16, dtypes.float32)
-RESULT_TYPES = {  # by the operands' type, the default first
-    dtypes.float16: NARROW_RESULTS,
-    dtypes.bfloat16: (dtypes.bfloat16, dtypes.float16, dtypes.float32),
-    dtypes.float32: (dtypes.float32,),
-    dtypes.float64: (dtypes.float64,),
-    dtypes.int8: (dtypes.int32,),
-}
-ACTIVATIONS = {"relu": gemm_finishes.relu, "gelu": gemm_finishes.gelu, "silu": gemm_finishes.silu}
+from tilewright.runtime import arrays
+from tilewright.runtime.op import op
 
 
+class _Settings(NamedTuple):
+    activation: Any = None
+    out_dtype: object = None
+    precision: Any = "ieee"
+    epilogue: Any = None
+    schedule: Any = None
+
+
+def _fake(a: Any, b: Any, bias: Any, out: Any, epilogue_inputs: Any, **settings: Any) -> Any:
+    given = {"a": a, "b": b, "bias": bias, "out": out} | _named(epilogue_inputs)
+    shape, dtype = _checked_result(arguments.outlined(given), _Settings(**settings))
+    return arrays.empty(a, shape, dtype) if out is None else out
+
+
+@op(
+    backward=gradients.matmul_backward,
+    save=gradients.matmul_saved,
+    decompose=gradients.matmul_in_steps,
+    autocast={"a": "low", "b": "low", "bias": "low"},
+    mutates="out",
+    fake=_fake,
+)
 def matmul(
     a: Any,
     b: Any,
@@ -43,69 +61,114 @@ def matmul(
     epilogue_inputs: Sequence[Any] = (),
     schedule: Callable[..., Any] | None = None,
 ) -> Any:
-    """`epilogue(activation(a @ b + bias), *epilogue_inputs)`, with `a @ b` as `torch.matmul` does it."""
-    given = {"a": a, "b": b, "bias": bias}
-    for number, each in enumerate(epilogue_inputs):
-        given[f"epilogue_inputs[{number}]"] = each
-    if needs_gradient(given.values()):
-        from tilewright.ops.gradients import matmul_with_gradients  # needs torch
+    """`epilogue(activation(a @ b + bias), *epilogue_inputs)`, with `a @ b` as `torch.matmul` does it.
 
-        return matmul_with_gradients(a, b, out_dtype, out)
+    `activation` is "relu", "gelu" or "silu". float32 is cut to tf32 only with `precision="tf32"`.
+    `schedule(number, rows, columns)` gives the row and column of the tile that is computed `number`th.
+    """
+    given = {"a": a, "b": b, "bias": bias, "out": None}
+    if type(epilogue_inputs) is not tuple or epilogue_inputs:
+        given |= _named(epilogue_inputs)
     if out is not None:
         given = apart_from(out, "out", given)
-    given["out"] = out
-    results = run_planned("matmul", _plan, given, activation, out_dtype, precision, epilogue, schedule)
+        given["out"] = out
+    results = run_planned("matmul", plan_matmul, given, activation, out_dtype, precision, epilogue, schedule)
     return results[0] if out is None else out
 
 
-def _plan(
-    plan: Plan,
-    given: dict[str, Any],
-    activation: str | None,
-    out_dtype: object,
-    precision: Any,
-    epilogue: Epilogue | None,
-    schedule: Callable[..., Any] | None,
-) -> None:
-    a, b, bias, *inputs, out = given.values()
-    shape, dtype = _result_shape(a.shape, b.shape), _result_type(a, b, out_dtype, out, epilogue is not None)
-    if precision not in ("ieee", "tf32"):
-        raise InvalidValueError(f'precision is "ieee" or "tf32", not {precision!r}.')
-    if activation is not None and (activation not in ACTIVATIONS or not (a.dtype.is_float or activation == "relu")):
-        raise InvalidValueError(f"activation is relu, or for floats gelu or silu; got {activation!r} for {a.dtype}.")
-    if inputs and not epilogue:
-        raise InvalidValueError("There are epilogue_inputs, but no epilogue to take them.")
-    if out:
-        check_output("out", out, shape)
+def _named(epilogue_inputs: object) -> dict[str, Any]:
+    if not isinstance(epilogue_inputs, tuple | list):
+        raise InvalidTypeError(f"epilogue_inputs is a tuple or list, not {type(epilogue_inputs).__name__}.")
+    return {f"epilogue_inputs[{number}]": each for number, each in enumerate(epilogue_inputs)}
 
-    def as_matrices(x: Any, name: str = "") -> Any:
+
+def plan_matmul(plan: Plan, given: dict[str, Any], *constants: Any) -> None:
+    settings = _Settings(*constants)
+    shape, dtype = _checked_result(given, settings)
+    a, b, bias, out, *inputs = given.values()
+
+    def as_matrices(x: Any) -> Any:
         if not isinstance(x, View):
-            return x
-        if len(x.shape) > len(shape) or any(n not in (1, m) for n, m in zip(x.shape[::-1], shape[::-1], strict=False)):
-            raise InvalidValueError(
-                f"`{name}` has shape {x.shape}, which does not broadcast to the product's, {shape}."
-            )
+            return np.float64(x) if type(x) is float and a.dtype is dtypes.float64 else x
         x = views.broadcast_to(x, shape)
         x = views.with_axis(x, len(x.shape)) if len(b.shape) == 1 else x
         return views.with_axis(x, len(x.shape) - 1) if len(a.shape) == 1 else x
 
     epilogues: list[tuple[Epilogue, tuple[Any, ...]]] = []
-    if bias is not None:
-        epilogues.append((gemm_finishes.add, (as_matrices(bias, "bias"),)))
-    if activation:
-        epilogues.append((ACTIVATIONS[activation], ()))
-    if epilogue:
-        epilogues.append((epilogue, tuple(map(as_matrices, inputs, list(given)[3:]))))
-    plan.runs_users_code = bool(epilogue or schedule)
+    if bias:
+        epilogues.append((gemm_finishes.add, (as_matrices(bias),)))
+    if settings.activation:
+        epilogues.append((ACTIVATIONS[settings.activation].function, ()))
+    if settings.epilogue is not None:
+        epilogues.append((settings.epilogue, tuple(map(as_matrices, inputs))))
+    plan.runs_users_code = settings.epilogue is not None or settings.schedule is not None
     product = Product.with_epilogues(
         views.with_axis(a, 0) if len(a.shape) == 1 else a,
         views.with_axis(b, 1) if len(b.shape) == 1 else b,
         as_matrices(out or plan.result(shape, dtype)),
         epilogues,
-        schedule=Schedule(schedule) if schedule else Schedule(),
-        step=Step(precision if a.dtype is dtypes.float32 else "ieee"),
+        schedule=Schedule() if settings.schedule is None else Schedule(settings.schedule),
+        step=Step(settings.precision if a.dtype is dtypes.float32 else "ieee"),
     )
     plan_product(plan, product)
+
+
+def _checked_result(given: dict[str, Any], settings: _Settings) -> tuple[tuple[int, ...], DType]:
+    a, b, bias, out, *inputs = given.values()
+    check_tensors(a=a, b=b, **{name: given[name] for name in ("bias", "out") if given[name] is not None})
+    if a.dtype is not b.dtype or a.dtype not in RESULT_TYPES:
+        hint = "scaled_matmul multiplies fp8." if a.dtype in arguments.FP8 else ""
+        raise InvalidTypeError(
+            f"matmul takes two operands of one type ({listed(RESULT_TYPES)}), not {a.dtype} and {b.dtype}.", hint
+        )
+    _check_settings(settings, a.dtype, len(inputs))
+    shape = _result_shape(a.shape, b.shape)
+    dtype = arguments.result_type(settings.out_dtype, out, "out", RESULT_TYPES[a.dtype][0])
+    if settings.epilogue is None:
+        arguments.check_product_type(a.dtype, dtype)
+    if bias and bias.dtype not in RESULT_TYPES[a.dtype]:
+        raise InvalidTypeError(f"The bias of a {a.dtype} product is {listed(RESULT_TYPES[a.dtype])}, not {bias.dtype}.")
+    if out:
+        check_output("out", out, shape)
+    for name, each in [("bias", bias), *list(given.items())[4:]]:
+        if each is None and name != "bias":
+            raise InvalidTypeError(f"`{name}` must be a tensor or a number, not None.")
+        if isinstance(each, View) and not arguments.broadcasts_to(each.shape, shape):
+            raise InvalidValueError(
+                f"`{name}` has shape {each.shape}, which does not broadcast to the product's, {shape}."
+            )
+    return shape, dtype
+
+
+def _check_settings(settings: _Settings, operand: DType, inputs: int) -> None:
+    check_choice("activation", settings.activation, (None, *ACTIVATIONS))
+    check_choice("precision", settings.precision, ("ieee", "tf32"))
+    if not operand.is_float and settings.activation not in (None, "relu"):
+        raise InvalidValueError(f"The only activation of an {operand} product is relu, not {settings.activation}.")
+    # tf32 holds every 16-bit float, so there it is met as it is. Autocast makes such calls.
+    if settings.precision == "tf32" and operand not in arguments.NARROW_RESULTS:
+        raise InvalidValueError(f'precision="tf32" is for float32 operands, and these are {operand}.')
+    if settings.epilogue is not None:
+        _check_function("epilogue", settings.epilogue, 1 + inputs, f"the product and {inputs} epilogue_inputs")
+    elif inputs:
+        raise InvalidValueError("There are epilogue_inputs, but no epilogue to take them.")
+    if settings.schedule is not None:
+        _check_function("schedule", settings.schedule, 3, "a number, rows and columns")
+
+
+def _check_function(name: str, function: Any, count: int, takes: str) -> None:
+    if not callable(function):
+        raise InvalidTypeError(f"{name} must be a function, not {type(function).__name__}.")
+    try:
+        hash(function)
+    except TypeError as error:
+        raise InvalidTypeError(f"{name} is a constant of the kernel, so it must be hashable ({error}).") from None
+    try:
+        inspect.signature(function).bind(*range(count))
+    except TypeError as error:
+        raise InvalidTypeError(f"{name} is called with {takes}: {error}.") from None
+    except ValueError:
+        pass  # a built-in function that shows no signature
 
 
 def _result_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
@@ -114,21 +177,7 @@ def _result_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
     depth = b[-2] if len(b) > 1 else b[0]
     if a[-1] != depth:
         raise InvalidValueError(f"matmul cannot multiply {a} by {b}: `a` has {a[-1]} columns and `b` has {depth} rows.")
-    try:
-        batch = np.broadcast_shapes(a[:-2], b[:-2])
-    except ValueError:
-        raise InvalidValueError(f"The batch axes of {a} and {b} do not broadcast.") from None
+    batch = [m if n == 1 else n for n, m in zip_longest(a[-3::-1], b[-3::-1], fillvalue=1)][::-1]
+    if not arguments.broadcasts_to(b[:-2], batch):
+        raise InvalidValueError(f"The batch axes of {a} and {b} do not broadcast.")
     return (*batch, *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))
-
-
-def _result_type(a: View, b: View, out_dtype: object, out: View | None, has_epilogue: bool) -> DType:
-    if a.dtype is not b.dtype or a.dtype not in RESULT_TYPES:
-        types = ", ".join(map(str, RESULT_TYPES))
-        raise InvalidTypeError(f"matmul takes two operands of one type ({types}), not {a.dtype} and {b.dtype}.")
-    allowed = RESULT_TYPES[a.dtype]
-    dtype = as_dtype(out_dtype) if out_dtype is not None else out.dtype if out else allowed[0]
-    if out and out.dtype is not dtype:
-        raise InvalidTypeError(f"`out` is {out.dtype}, but out_dtype is {dtype}.")
-    if dtype not in allowed and not has_epilogue:
-        raise InvalidTypeError(f"A product of {a.dtype} is {' or '.join(map(str, allowed))}, not {dtype}.")
-    return dtype

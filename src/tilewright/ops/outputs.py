@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -23,6 +22,8 @@ def check_output(name: str, tensor: TensorArgument, shape: tuple[int, ...]) -> N
 
 def apart_from(out: Any, name: str, inputs: dict[str, Any]) -> dict[str, Any]:
     """The inputs, with a copy in place of each that may share memory with `out`."""
+    if _in_other_storages(out, inputs.values()):
+        return inputs
     written = arrays.describe(out, name).tensor
 
     def kept(key: str, each: Any) -> Any:
@@ -34,5 +35,16 @@ def apart_from(out: Any, name: str, inputs: dict[str, Any]) -> dict[str, Any]:
     return {key: kept(key, each) for key, each in inputs.items()}
 
 
-def needs_gradient(given: Iterable[Any]) -> bool:
-    return any(getattr(each, "requires_grad", False) for each in given) and sys.modules["torch"].is_grad_enabled()
+def _in_other_storages(out: Any, inputs: Iterable[Any]) -> bool:
+    """A quick answer for the usual call."""
+    try:
+        written = out.untyped_storage()
+        start = written.data_ptr()
+        for each in inputs:
+            if each is not None and type(each) is not float:
+                read = each.untyped_storage()
+                if -read.nbytes() < read.data_ptr() - start < written.nbytes():
+                    return False
+    except (AttributeError, RuntimeError):  # not a strided torch tensor
+        return False
+    return True

@@ -32,6 +32,8 @@ class Plan:
     """A planner gets one, with views of the call's arrays, and says what to allocate and launch."""
 
     def __init__(self, op: str, given: dict[str, Any]) -> None:
+        if not given:
+            raise InvalidTypeError(f"{op} takes torch tensors or NumPy arrays, and was given none.")
         described = {name: arrays.describe(array, name) for name, array in given.items()}
         if len({arrays.is_torch(array) for array in given.values()}) > 1:
             raise InvalidTypeError(f"{op} takes all torch tensors or all NumPy arrays, not some of each.")
@@ -132,7 +134,10 @@ def run_planned(op: str, planner: Callable[..., None], given: dict[str, Any], *c
         else:
             key = None  # the simulator's time hides the planner's
             break
-    plan = _plans.get(tuple(key)) if key else None
+    try:
+        plan = _plans.get(tuple(key)) if key else None
+    except TypeError:  # an unhashable constant, which the planner can name
+        plan = key = None
     if plan and not (plan.runs_users_code and plan.is_stale()):
         return plan.repeat(tensors, addresses)
     plan = Plan(op, {name: each for name, each in given.items() if not (each is None or isinstance(each, _NUMBERS))})

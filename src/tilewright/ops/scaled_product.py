@@ -6,68 +6,91 @@ from dataclasses import replace
 from typing import Any
 
 from tilewright import dtypes
-from tilewright.dtypes import as_dtype
+from tilewright.dtypes import DType, as_dtype
 from tilewright.errors import InvalidTypeError, InvalidValueError
 from tilewright.kernels import gemm_finishes
 from tilewright.kernels.gemm_steps import SCALE_BLOCK, PromotedStep, Step
 from tilewright.language.functions import cdiv
-from tilewright.ops import views
+from tilewright.ops import arguments, views
+from tilewright.ops.arguments import FP8, NARROW_RESULTS, check_choice, check_tensors, listed
 from tilewright.ops.gemm_plans import Product, plan_product
-from tilewright.ops.matrix_product import NARROW_RESULTS
 from tilewright.ops.plans import Plan, View, run_planned
+from tilewright.runtime import arrays
+from tilewright.runtime.op import op
 
-FP8 = (dtypes.float8_e4m3fn, dtypes.float8_e5m2)
 _SHORT_SUMS = (89, 90)  # these targets' tensor cores keep 13 bits of an fp8 sum
 
 
+def _fake(out_dtype: object, fast_accum: object, **given: Any) -> Any:
+    return arrays.empty(given["a"], *_checked_result(arguments.outlined(given), out_dtype, fast_accum))
+
+
+@op(decompose=lambda **given: arguments.refuse_gradients("scaled_matmul", given), fake=_fake)
 def scaled_matmul(a: Any, b: Any, scale_a: Any, scale_b: Any, *, out_dtype: object, fast_accum: bool = False) -> Any:
-    """`(a * scale_a) @ (b * scale_b)` for fp8 matrices. The scales' shapes say which elements each applies to."""
+    """`(a * scale_a) @ (b * scale_b)` for fp8 matrices. The scales' shapes say which elements each applies to.
+
+    `fast_accum` leaves the whole sum to the tensor cores, which on Ada and Hopper keep only 13 bits of it.
+    """
     given = {"a": a, "b": b, "scale_a": scale_a, "scale_b": scale_b}
-    return run_planned("scaled_matmul", _plan, given, out_dtype, fast_accum)[0]
+    return run_planned("scaled_matmul", plan_scaled_matmul, given, out_dtype, fast_accum)[0]
 
 
-def _plan(plan: Plan, given: dict[str, Any], out_dtype: object, fast_accum: bool) -> None:
+def plan_scaled_matmul(plan: Plan, given: dict[str, Any], out_dtype: object, fast_accum: bool = False) -> None:
+    shape, dtype = _checked_result(given, out_dtype, fast_accum)
     a, b, scale_a, scale_b = given.values()
-    if a.dtype not in FP8 or b.dtype not in FP8:
-        raise InvalidTypeError(f"scaled_matmul takes {FP8[0]} or {FP8[1]}, not {a.dtype} and {b.dtype}.")
-    if len(a.shape) != 2 or len(b.shape) != 2 or a.shape[1] != b.shape[0]:
-        raise InvalidValueError(f"scaled_matmul multiplies [m, k] by [k, n], not {a.shape} by {b.shape}.")
-    if (dtype := as_dtype(out_dtype)) not in NARROW_RESULTS:
-        raise InvalidTypeError(f"scaled_matmul gives float16, bfloat16 or float32, not {dtype}.")
     (m, k), n = a.shape, b.shape[1]
     of_a, span_a = _by_rows(scale_a, "scale_a", m, k, is_transposed=False)
     of_b, span_b = _by_rows(scale_b, "scale_b", n, k, is_transposed=True)
-    c = plan.result((m, n), dtype)
+    c = plan.result(shape, dtype)
     if not (span_a or span_b):
         step = Step() if fast_accum or plan.place.target.capability not in _SHORT_SUMS else PromotedStep()
         of_b = views.transposed(of_b) if isinstance(of_b, View) else of_b
         return plan_product(plan, Product.with_epilogues(a, b, c, [(gemm_finishes.scale, (of_a, of_b))], step=step))
     if not (isinstance(of_a, View) and isinstance(of_b, View)):
         raise InvalidTypeError("Beside block scales, the other scale must be a tensor too.")
+    if fast_accum:
+        raise InvalidValueError("fast_accum does not go with block scales: each block is scaled and added in float32.")
     of_a = views.broadcast_to(of_a, (cdiv(m, span_a or 1), cdiv(k, SCALE_BLOCK)))
     of_b = views.broadcast_to(of_b, (cdiv(n, span_b or 1), cdiv(k, SCALE_BLOCK)))
     step = PromotedStep(scale_spans=(span_a or 1, span_b or 1))
     return plan_product(plan, Product(a, b, c, scales=(of_a, views.transposed(of_b)), step=step))
 
 
+def _checked_result(given: dict[str, Any], out_dtype: object, fast_accum: object) -> tuple[tuple[int, ...], DType]:
+    a, b = given["a"], given["b"]
+    check_tensors(a=a, b=b)
+    check_choice("fast_accum", fast_accum, (False, True))
+    if a.dtype not in FP8 or b.dtype not in FP8:
+        raise InvalidTypeError(
+            f"scaled_matmul takes {listed(FP8)}, not {a.dtype} and {b.dtype}.", "ops.quantise makes those."
+        )
+    if len(a.shape) != 2 or len(b.shape) != 2 or a.shape[1] != b.shape[0]:
+        raise InvalidValueError(f"scaled_matmul multiplies [m, k] by [k, n], not {a.shape} by {b.shape}.")
+    if out_dtype is None or as_dtype(out_dtype) not in NARROW_RESULTS:
+        raise InvalidTypeError(f"The out_dtype of scaled_matmul is {listed(NARROW_RESULTS)}, not {out_dtype}.")
+    return (a.shape[0], b.shape[1]), as_dtype(out_dtype)
+
+
 def _by_rows(scale: Any, name: str, rows: int, depth: int, *, is_transposed: bool) -> tuple[Any, int | None]:
     """The scale as `[rows, blocks]` or a number, and for block scales how many rows share one."""
     if not isinstance(scale, View):
-        if scale is None:
-            raise InvalidTypeError(f"`{name}` must be a float32 tensor or a number, not None.")
-        return float(scale), None
+        if scale is None or isinstance(scale, bool):
+            raise InvalidTypeError(f"`{name}` must be a float32 tensor or a number, not {scale}.")
+        return arguments.as_float(f"`{name}`", scale), None
     if scale.dtype is not dtypes.float32:
         raise InvalidTypeError(f"`{name}` must be float32, not {scale.dtype}.")
     if len(scale.shape) <= 2 and set(scale.shape) <= {1}:
         return replace(scale, shape=(1, 1), strides=(0, 0)), None
     blocks = cdiv(depth, SCALE_BLOCK)
-    spans: dict[tuple[int, ...], int | None] = {
+    spans: dict[tuple[int, ...], int | None] = {  # where two shapes are equal, so are their meanings
         (cdiv(rows, SCALE_BLOCK), blocks): SCALE_BLOCK,
         (rows, blocks): 1,
         (rows, 1): None,
     }
     order = -1 if is_transposed else 1
     if scale.shape[::order] not in spans:
-        shapes = ", ".join(str(shape[::order]) for shape in reversed(spans))
-        raise InvalidValueError(f"`{name}` has shape {scale.shape}; for these operands it is one element, or {shapes}.")
+        shapes = listed(shape[::order] for shape in reversed(spans))
+        raise InvalidValueError(
+            f"`{name}` has shape {scale.shape}; for these operands it has one element, or shape {shapes}."
+        )
     return views.transposed(scale) if is_transposed else scale, spans[scale.shape[::order]]

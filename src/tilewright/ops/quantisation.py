@@ -1,0 +1,118 @@
+"""`quantise`: makes an operand of `scaled_matmul`, and its scales."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from tilewright import dtypes
+from tilewright.dtypes import DType, as_dtype
+from tilewright.errors import InvalidTypeError, InvalidValueError
+from tilewright.kernels import quantise as kernels
+from tilewright.kernels.gemm_steps import SCALE_BLOCK
+from tilewright.kernels.quantise import MOST_PARTS, Shape
+from tilewright.language.functions import cdiv
+from tilewright.ops import arguments, views
+from tilewright.ops.arguments import FP8, NARROW_RESULTS, check_choice, check_tensors, listed
+from tilewright.ops.plans import Plan, View, run_planned
+from tilewright.runtime import arrays
+from tilewright.runtime.op import op
+from tilewright.targets import Feature
+
+# How many rows and columns share a scale. None stands for all of them.
+_GROUPS: dict[object, tuple[int | None, int | None]] = {
+    "tensor": (None, None),
+    "row": (1, None),
+    "column": (None, 1),
+    (1, SCALE_BLOCK): (1, SCALE_BLOCK),
+    (SCALE_BLOCK, 1): (SCALE_BLOCK, 1),
+    (SCALE_BLOCK, SCALE_BLOCK): (SCALE_BLOCK, SCALE_BLOCK),
+}
+_TILE_ELEMENTS = 8192
+
+
+class _Result(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: DType
+    order: Shape  # the axes in memory, the contiguous one last
+
+
+def _fake(x: Any, dtype: object, per: object, column_major: object) -> Any:
+    results = _checked_results(arguments.outlined({"x": x})["x"], dtype, per, column_major)
+    return tuple(
+        arrays.empty(x, tuple(shape[axis] for axis in order), element).permute(order)
+        for shape, element, order in results
+    )
+
+
+@op(decompose=lambda **given: arguments.refuse_gradients("quantise", given), fake=_fake)
+def quantise(
+    x: Any, dtype: object = "e4m3", *, per: str | tuple[int, int] = "tensor", column_major: bool | None = None
+) -> tuple[Any, Any]:
+    """A matrix as fp8 values and float32 scales, whose product is nearly `x`.
+
+    There is a scale `per` "tensor", "row" or "column", or for each block of (1, 128), (128, 1) or (128, 128).
+    By default the values lie in memory along their rows or columns if the scales' groups do, and else as `x` does.
+    """
+    values, scales = run_planned("quantise", plan_quantise, {"x": x}, dtype, per, column_major)
+    return values, scales
+
+
+def plan_quantise(
+    plan: Plan, given: dict[str, Any], dtype: object, per: object = "row", column_major: object = None
+) -> None:
+    x = given["x"]
+    out, scales = (plan.result(*result) for result in _checked_results(x, dtype, per, column_major))
+    if 0 in scales.shape:
+        return
+    rows, columns = _GROUPS[per]
+    if columns == 1 or (rows == columns and _is_column_major(x)):
+        x, out, scales = map(views.transposed, (x, out, scales))
+        rows, columns = columns, rows
+    along = 0 if _is_column_major(out) else 1
+    # Ragged loads, transposes and conversion in software each need more registers.
+    is_light = arrays.type_of(x).ends_aligned and x.dtype.size == 2 and x.strides[1] == along == 1
+    blocks = 3 if is_light and plan.place.target.has(Feature.FP8) else 2
+    if rows and columns:
+        tile = max(rows, _TILE_ELEMENTS // columns), columns
+        launch = {"blocks_per_sm": blocks} if rows == 1 else {"blocks_per_sm": blocks - 1, "warps": 16}
+        plan.launch(kernels.quantise_blocks, x, out, scales, tile=tile, along=along, by_rows=rows == 1, **launch)
+    elif rows:
+        plan.launch(kernels.quantise_rows, x, out, scales, tile=_tile_for(x, out), along=along, blocks_per_sm=blocks)
+    else:
+        tile = _tile_for(x, out)
+        tiles = cdiv(x.shape[0], tile[0]) * cdiv(x.shape[1], tile[1])
+        grid = min(max(tiles, 1), blocks * plan.place.sms, MOST_PARTS)  # an empty matrix has a scale too
+        parts, same = plan.scratch((grid,), dtypes.float32), {"tile": tile, "grid": grid, "blocks_per_sm": blocks}
+        plan.launch(kernels.find_largest, x, parts, **same)
+        plan.launch(kernels.quantise_whole, x, out, scales, parts, along=along, **same)
+
+
+def _is_column_major(x: View) -> bool:
+    return bool(x.strides[0] == 1 and x.strides[1] != 1)
+
+
+def _tile_for(x: View, out: View) -> Shape:
+    """Long rows, unless one side runs down the columns, which then need whole sectors."""
+    width = 1024 if x.shape[1] > 512 and not (_is_column_major(x) or _is_column_major(out)) else 256
+    return _TILE_ELEMENTS // width, width
+
+
+def _checked_results(x: Any, dtype: object, per: object, column_major: object) -> tuple[_Result, _Result]:
+    check_tensors(x=x)
+    if x.dtype not in NARROW_RESULTS:
+        raise InvalidTypeError(f"quantise takes {listed(NARROW_RESULTS)}, not {x.dtype}.")
+    if len(x.shape) != 2:
+        raise InvalidValueError(f"quantise takes a matrix, not shape {x.shape}.")
+    if as_dtype(dtype) not in FP8:
+        raise InvalidTypeError(f"quantise gives {listed(FP8)}, not {as_dtype(dtype)}.")
+    check_choice("per", per, _GROUPS)
+    check_choice("column_major", column_major, (None, False, True))
+    rows, columns = group = _GROUPS[per]
+    if column_major is None:
+        column_major = _is_column_major(x) if rows == columns else columns == 1
+    counts = tuple((size + side - 1) // side if side else 1 for size, side in zip(x.shape, group, strict=True))
+    # A step of the product reads the scales of one block along the depth, so those lie together.
+    return (
+        _Result(x.shape, as_dtype(dtype), (1, 0) if column_major else (0, 1)),
+        _Result(counts, dtypes.float32, (1, 0) if rows == 1 else (0, 1)),
+    )
