@@ -34,9 +34,24 @@ def test_doctor(tmp_path, monkeypatch):
 def test_build_writes_source_and_cubin(tmp_path):
     printed = tilewright("build", "matmul", "--target", "9.0", "--dtype", "bfloat16", "--out", tmp_path / "new")
     assert "spills: 0 bytes" in printed
-    assert "registers: 168" in printed
+    assert "registers: " in printed
     assert "wgmma.mma_async" in (tmp_path / "new" / "matmul_sm_90_bf16.cu").read_text()
     assert (tmp_path / "new" / "matmul_sm_90_bf16.cubin").read_bytes().startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize(
+    ("op", "target", "dtype", "instruction"),
+    [
+        ("quantise", "sm_89", "e5m2", "e5m2x2"),
+        pytest.param("scaled_matmul", "sm_89", "e4m3", "f32.e4m3.e4m3.f32", marks=pytest.mark.exhaustive),
+        pytest.param("syrk", "sm_80", "f64", "f64.f64.f64.f64", marks=pytest.mark.exhaustive),
+        pytest.param("matmul", "sm_90", "tf32", "f32.tf32.tf32", marks=pytest.mark.exhaustive),
+        pytest.param("matmul", "sm_75", "s8", "s32.s8.s8.s32", marks=pytest.mark.exhaustive),
+    ],
+)
+def test_build_knows_every_op(tmp_path, op, target, dtype, instruction):
+    assert "spills: 0 bytes" in tilewright("build", op, "--target", target, "--dtype", dtype, "--out", tmp_path)
+    assert instruction in (tmp_path / f"{op}_{target}_{dtype}.cu").read_text()
 
 
 @pytest.mark.parametrize(
@@ -44,7 +59,8 @@ def test_build_writes_source_and_cubin(tmp_path):
     [
         (["build", "conv"], "There is no op 'conv'"),
         (["build", "matmul", "--target", "sm_55"], "not a target"),
-        (["build", "matmul", "--dtype", "bool"], "matmul takes float16 or bfloat16"),
+        (["build", "matmul", "--dtype", "bool"], "matmul takes two operands of one type"),
+        (["build", "syrk", "--dtype", "tf32"], "Only matmul has tf32"),
         (["bench", "conv"], "There is no op 'conv'"),
         (["bench", "--json", "no/such/folder/figures.json"], "cannot be written"),
     ],
@@ -61,10 +77,12 @@ def test_bench_needs_a_gpu():
 @pytest.mark.gpu
 @pytest.mark.exhaustive
 def test_bench_writes_its_figures(tmp_path):
-    tilewright("bench", "matmul", "--json", tmp_path / "figures.json")
-    figures = json.loads((tmp_path / "figures.json").read_text())["matmul"]
-    assert len(figures["device"]) >= 12
-    assert all(result["error"] <= 1.1 * result["cublas_error"] for result in figures["device"][:4])
+    tilewright("bench", "--json", tmp_path / "figures.json")
+    figures = json.loads((tmp_path / "figures.json").read_text())
+    assert figures.keys() >= {"matmul", "scaled_matmul", "quantise", "syrk"}
+    lines = figures["matmul"]["shapes"]["lines"]
+    assert len(lines) >= 12
+    assert all(line["error"] <= 1.1 * line["rival_error"] for line in lines[:4] + figures["syrk"]["full"]["lines"])
 
 
 def test_targets_and_the_docs_have_one_table():

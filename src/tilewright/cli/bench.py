@@ -3,38 +3,21 @@
 from __future__ import annotations
 
 import json
-from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from tilewright import __version__
-from tilewright.cli.bench_matmul import LARGE_SHAPES, OTHER_SHAPES, measure_host, measure_matmul
+from tilewright.cli.bench_fp8 import bench_quantise, bench_scaled_matmul
+from tilewright.cli.bench_matmul import bench_matmul
+from tilewright.cli.bench_syrk import bench_syrk
 from tilewright.cli.gpu import torch_with_gpu
-from tilewright.cli.output import print_table
-from tilewright.cuda import driver, nvrtc
+from tilewright.cuda import nvrtc
 from tilewright.errors import InvalidValueError
-from tilewright.targets import Feature, nearest_target
 
-_OLDER_PROGRAMS = ((80, "bfloat16"), (75, "float16"))
-
-
-def _matmul(torch: Any) -> dict[str, Any]:
-    native = nearest_target(driver.device(torch.cuda.current_device()).capability)
-    dtype = "bfloat16" if native.has(Feature.BF16) else "float16"
-    results = [measure_matmul(torch, shape, dtype) for shape in LARGE_SHAPES + OTHER_SHAPES]
-    for capability, older_dtype in _OLDER_PROGRAMS:
-        if native.capability > capability and native.shared_bytes >= nearest_target(capability).shared_bytes:
-            results += [measure_matmul(torch, shape, older_dtype, f"sm_{capability}") for shape in LARGE_SHAPES[:2]]
-    print_table(results[0].headings, [result.cells() for result in results])
-    host = measure_host(torch, dtype)
-    times = [(name, f"{s:.2f} s" if s > 1e-3 else f"{s * 1e6:.1f} us") for name, s in host.items()]
-    print_table(["on the host", "time"], times)
-    return {"device": [asdict(result) for result in results], "host_seconds": host}
-
-
-_OPS = {"matmul": _matmul}
+# Each takes torch, prints its tables, and gives its figures for the JSON file.
+_OPS = {"matmul": bench_matmul, "scaled_matmul": bench_scaled_matmul, "quantise": bench_quantise, "syrk": bench_syrk}
 
 
 def bench(

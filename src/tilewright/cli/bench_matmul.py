@@ -6,18 +6,23 @@ import os
 import subprocess
 import sys
 import tempfile
-from contextlib import nullcontext
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import tilewright as tw
 from tilewright import ops
-from tilewright.cli.timing import check_error, device_seconds, host_seconds
+from tilewright.cli.comparisons import Comparison, compare, report
+from tilewright.cli.gpu import native_target, sixteen_bit_type
+from tilewright.cli.output import print_table
+from tilewright.cli.timing import host_seconds
 from tilewright.errors import CudaError
+from tilewright.targets import Feature, as_target
 
 Shape = tuple[int, int, int]
 
 LARGE_SHAPES = [(4096, 4096, 4096), (8192, 8192, 8192), (8192, 14336, 4096), (8192, 4096, 14336)]
+ODD_N, ODD_K = (4096, 50257, 768), (4096, 768, 50257)  # a vocabulary's layer, forward and backward
 OTHER_SHAPES = [
     (4096, 4096, 512),
     (1024, 1024, 1024),
@@ -26,56 +31,119 @@ OTHER_SHAPES = [
     (128, 8192, 8192),
     (4000, 3000, 5000),
     (512, 512, 65536),
-    (4096, 50257, 768),
+    ODD_N,
 ]
-_MOST_CALLS = 16
+FURTHER_SHAPES = [
+    (1, 4096, 14336),
+    (64, 14336, 4096),
+    (512, 4096, 4096),
+    (1536, 1536, 1536),
+    (3072, 3072, 3072),
+    (768, 3072, 16384),
+    (16384, 2304, 768),
+    (5120, 13824, 5120),
+]
+_OLDER_PROGRAMS = (("sm_80", "bfloat16"), ("sm_75", "float16"))
 
 
-@dataclass(frozen=True)
-class MatmulResult:
-    shape: Shape
-    dtype: str
-    program: str
-    tflops: float
-    cublas_tflops: float
-    ratio: float
-    error: float
-    cublas_error: float
+def bench_matmul(torch: Any) -> dict[str, Any]:
+    native, dtype = native_target(torch), sixteen_bit_type(torch)
+    usual = [measure_matmul(torch, shape, dtype) for shape in LARGE_SHAPES + OTHER_SHAPES if shape != ODD_N]
+    odd = [measure_matmul(torch, ODD_N, dtype), measure_matmul(torch, ODD_K, dtype, transposed=False)]
+    figures = {"shapes": report("x @ w.T, as m x n x k; the last is x @ w", "cuBLAS", usual + odd, mean_of=len(usual))}
+    further = [measure_matmul(torch, shape, dtype) for shape in FURTHER_SHAPES]
+    figures["further_shapes"] = report("Further shapes", "cuBLAS", further, mean_of=len(further))
+    cube = LARGE_SHAPES[0]
+    types = [measure_matmul(torch, cube, name) for name in ("float32", "float64")]
+    if native.has(Feature.MMA_AMPERE):  # torch has neither of these before
+        types += [measure_matmul(torch, cube, "float32", precision="tf32"), _measure_int8(torch, cube)]
+    figures["types"] = report("Other types, and a fused layer", "torch", [*types, _measure_layer(torch, cube, dtype)])
+    if older := [
+        measure_matmul(torch, shape, older_dtype, name)
+        for name, older_dtype in _OLDER_PROGRAMS
+        if native.capability > as_target(name).capability and native.shared_bytes >= as_target(name).shared_bytes
+        for shape in LARGE_SHAPES[:2]
+    ]:
+        figures["older_programs"] = report("Older targets' programs", "cuBLAS", older)
+    host = measure_host(torch, dtype)
+    times = [(name, f"{s:.2f} s" if s > 1e-3 else f"{s * 1e6:.1f} us") for name, s in host.items()]
+    print_table(["on the host", "time"], times)
+    return figures | {"host_seconds": host}
 
-    headings = ("m x n x k", "type", "program", "TFLOP/s", "cuBLAS", "ratio", "error", "cuBLAS's error")
 
-    def cells(self) -> list[str]:
-        speeds = f"{self.tflops:.0f}", f"{self.cublas_tflops:.0f}", f"{self.ratio:.3f}"
-        errors = f"{self.error:.3e}", f"{self.cublas_error:.3e}"
-        return [" x ".join(map(str, self.shape)), self.dtype, self.program, *speeds, *errors]
+def _normal(torch: Any, dtype: str, *shape: int) -> Any:
+    return torch.randn(shape, dtype=getattr(torch, dtype), device="cuda")
 
 
-def measure_matmul(torch: Any, shape: Shape, dtype: str, target: str | None = None) -> MatmulResult:
-    """`x @ w.T` on normal random inputs: checked, then timed over enough sets of inputs to miss the L2."""
+def _flops(shape: Shape) -> int:
+    return 2 * shape[0] * shape[1] * shape[2]
+
+
+@contextmanager
+def _torch_precision(torch: Any, precision: str) -> Iterator[None]:
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("high" if precision == "tf32" else "highest")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)
+
+
+def measure_matmul(
+    torch: Any, shape: Shape, dtype: str, target: str | None = None, *, transposed: bool = True, precision: str = "ieee"
+) -> Comparison:
+    """`x @ w.T`, or `x @ w`, on normal random inputs."""
     m, n, k = shape
-    element = getattr(torch, dtype)
-    cache_bytes = torch.cuda.get_device_properties().L2_cache_size
-    sets = min(max(tw.cdiv(3 * cache_bytes, (m + n) * k * element.itemsize), 2), _MOST_CALLS)
-    inputs = [
-        (torch.randn(m, k, dtype=element, device="cuda"), torch.randn(n, k, dtype=element, device="cuda").T)
-        for _ in range(sets)
-    ]
+    rounding = 2**-9 if precision == "tf32" else torch.finfo(getattr(torch, dtype)).eps
+    in_the_sum = k**0.5 * 2.0 ** (-52 if dtype == "float64" else -23)
+    with tw.target(target) if target else nullcontext(), _torch_precision(torch, precision):
+        return compare(
+            torch,
+            shape,
+            ("tf32" if precision == "tf32" else dtype) + (f", {target}" if target else ""),
+            inputs=lambda: (
+                _normal(torch, dtype, m, k),
+                _normal(torch, dtype, n, k).T if transposed else _normal(torch, dtype, k, n),
+            ),
+            ours=lambda a, b: ops.matmul(a, b, precision=precision),
+            rival=torch.mm,
+            exact=lambda a, b: a.double() @ b.double(),
+            allowed_error=rounding + in_the_sum,
+            flops=_flops(shape),
+        )
 
-    def ours(call: int) -> Any:
-        with tw.target(target) if target else nullcontext():
-            return ops.matmul(*inputs[call % sets])
 
-    def cublas(call: int) -> Any:
-        return torch.mm(*inputs[call % sets])
+def _measure_int8(torch: Any, shape: Shape) -> Comparison:
+    def integers(rows: int) -> Any:
+        return torch.randint(-128, 128, (rows, shape[2]), dtype=torch.int8, device="cuda")
 
-    exact = inputs[0][0].double() @ inputs[0][1].double()
-    error, cublas_error = (float((rival(0) - exact).norm() / exact.norm()) for rival in (ours, cublas))
-    check_error(error, torch.finfo(element).eps, f"matmul at {shape}")
-    del exact
-    work = 2 * m * n * k
-    seconds, cublas_seconds = device_seconds(torch, [ours, cublas], 4 if work > 5e11 else _MOST_CALLS)
-    speeds = work / seconds / 1e12, work / cublas_seconds / 1e12, cublas_seconds / seconds
-    return MatmulResult(shape, dtype, target or "native", *speeds, error, cublas_error)
+    return compare(
+        torch,
+        shape,
+        "int8",
+        inputs=lambda: (integers(shape[0]), integers(shape[1]).T),
+        ours=ops.matmul,
+        rival=torch._int_mm,
+        exact=lambda a, b: a.double() @ b.double(),
+        allowed_error=0,
+        flops=_flops(shape),
+    )
+
+
+def _measure_layer(torch: Any, shape: Shape, dtype: str) -> Comparison:
+    """Against torch's two kernels. cuBLAS's own fused gelu is the tanh approximation."""
+    (m, n, k), gelu = shape, torch.nn.functional.gelu
+    return compare(
+        torch,
+        shape,
+        f"{dtype}, bias + gelu",
+        inputs=lambda: (_normal(torch, dtype, m, k), _normal(torch, dtype, n, k).T / k**0.5, _normal(torch, dtype, n)),
+        ours=lambda a, b, bias: ops.matmul(a, b, bias=bias, activation="gelu"),
+        rival=lambda a, b, bias: gelu(torch.addmm(bias, a, b)),
+        exact=lambda a, b, bias: gelu(a.double() @ b.double() + bias),
+        allowed_error=torch.finfo(getattr(torch, dtype)).eps,
+        flops=_flops(shape),
+    )
 
 
 _FIRST_CALL = """

@@ -2,46 +2,90 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 import typer
 
-from tilewright.cuda.nvrtc import Binary
+from tilewright import dtypes
+from tilewright.cuda.nvrtc import Binary, compile_program
 from tilewright.dtypes import DType, as_dtype
-from tilewright.errors import InvalidTypeError, InvalidValueError
-from tilewright.kernels.gemm import gemm
-from tilewright.ops.gemm_configs import configs_for
-from tilewright.ops.matrix_product import RESULT_TYPES as OPERAND_TYPES
-from tilewright.targets import Target, as_target
+from tilewright.errors import InvalidValueError
+from tilewright.ops.matrix_product import plan_matmul
+from tilewright.ops.plans import Plan
+from tilewright.ops.quantisation import plan_quantise
+from tilewright.ops.scaled_product import plan_scaled_matmul
+from tilewright.ops.symmetric_product import plan_syrk
+from tilewright.runtime.kernel import Kernel
+from tilewright.runtime.places import simulate
+from tilewright.targets import as_target
+
+_SIDE = 8192  # the arrays are never touched, so they take no memory
 
 
-def _matmul(target: Target, dtype: DType) -> Binary:
-    """The configuration for large `x @ w.T`."""
-    if dtype not in OPERAND_TYPES:
-        raise InvalidTypeError(f"matmul takes {' or '.join(map(str, OPERAND_TYPES))}, not {dtype}.")
-    example = np.empty((64, 64), dtype.numpy)
-    return gemm.build(target, example, example.T, example, **configs_for(target, dtype)[0].keywords())
+class _Compilation(Plan):
+    """Compiles the first kernel that an op would launch."""
+
+    binary: Binary | None = None
+
+    def launch(self, kernel: Kernel, /, *arguments: Any, grid: object = None, **keywords: Any) -> None:
+        target = self.place.target
+        self.binary = self.binary or compile_program(kernel.program(arguments, target, **keywords), target.capability)
 
 
-_OPS = {"matmul": _matmul}
+def _compiled(planner: Callable[..., None], given: dict[str, Any], *constants: Any) -> Binary:
+    plan = _Compilation("build", {name: array for name, array in given.items() if array is not None})
+    planner(plan, given | plan.views, *constants)
+    assert plan.binary
+    return plan.binary
+
+
+def _matrix(dtype: DType, columns: int = _SIDE) -> np.ndarray[Any, Any]:
+    return np.empty((_SIDE, columns), dtype.numpy)
+
+
+def _matmul(dtype: DType, precision: str = "ieee") -> Binary:
+    given = {"a": _matrix(dtype), "b": _matrix(dtype).T, "bias": None, "out": None}
+    return _compiled(plan_matmul, given, None, None, precision)
+
+
+def _scaled_matmul(dtype: DType) -> Binary:
+    scales = _matrix(dtypes.float32, 1)
+    given = {"a": _matrix(dtype), "b": _matrix(dtype).T, "scale_a": scales, "scale_b": scales.T}
+    return _compiled(plan_scaled_matmul, given, dtypes.bfloat16)
+
+
+# What builds each op for large operands, and the type that it has by default.
+_OPS: dict[str, tuple[Callable[[DType], Binary], str]] = {
+    "matmul": (_matmul, "bf16"),
+    "scaled_matmul": (_scaled_matmul, "e4m3"),
+    "quantise": (lambda dtype: _compiled(plan_quantise, {"x": _matrix(dtypes.bfloat16)}, dtype), "e4m3"),
+    "syrk": (lambda dtype: _compiled(plan_syrk, {"a": _matrix(dtype), "c": None}), "bf16"),
+}
 
 
 def build(
     op: Annotated[str, typer.Argument(metavar="OP", help=f"One of: {', '.join(_OPS)}.")],
     target: Annotated[str, typer.Option(help="Such as sm_90.")] = "sm_90",
-    dtype: Annotated[str, typer.Option(help="Such as bf16 or float16.")] = "bf16",
+    dtype: Annotated[
+        str | None, typer.Option(help="Such as float16, f64, int8, tf32 or e5m2. By default bf16, or for fp8 e4m3.")
+    ] = None,
     out: Annotated[Path, typer.Option(help="The folder to write to.")] = Path("build"),
 ) -> None:
     """Write an op's CUDA source and cubin, and show its registers, shared memory and spills. Needs no GPU."""
     if op not in _OPS:
         raise InvalidValueError(f"There is no op {op!r}.", f"The ops are: {', '.join(_OPS)}.")
-    built_for, element = as_target(target), as_dtype(dtype)
-    binary = _OPS[op](built_for, element)
+    built_for, (compiled, default) = as_target(target), _OPS[op]
+    if dtype == "tf32" and op != "matmul":
+        raise InvalidValueError(f"Only matmul has tf32; {op} does not.")
+    type_name = "tf32" if dtype == "tf32" else as_dtype(dtype or default).short
+    with simulate(built_for):  # which only names the target
+        binary = _matmul(dtypes.float32, "tf32") if dtype == "tf32" else compiled(as_dtype(type_name))
     out.mkdir(parents=True, exist_ok=True)
     for suffix, content in (("cu", binary.source.encode()), ("cubin", binary.cubin)):
-        path = out / f"{op}_{built_for}_{element.short}.{suffix}"
+        path = out / f"{op}_{built_for}_{type_name}.{suffix}"
         path.write_bytes(content)
         typer.echo(f"wrote {path}")
     typer.echo(f"registers: {binary.registers}")

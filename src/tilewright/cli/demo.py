@@ -11,11 +11,11 @@ import typer
 import tilewright as tw
 from tilewright import ops
 from tilewright.cli.bench_matmul import measure_matmul
-from tilewright.cli.gpu import torch_with_gpu
+from tilewright.cli.comparisons import report
+from tilewright.cli.gpu import sixteen_bit_type, torch_with_gpu
 from tilewright.cli.output import print_table
 from tilewright.cli.timing import check_error
 from tilewright.errors import CudaError
-from tilewright.targets import Feature, nearest_target
 
 _SIMULATED_SHAPE = (300, 264, 200)
 
@@ -36,11 +36,9 @@ def _simulated(target: str) -> list[object]:
 
 
 def _on_gpu(torch: Any) -> None:
-    major, minor = torch.cuda.get_device_capability()
-    dtype = "bfloat16" if nearest_target(10 * major + minor).has(Feature.BF16) else "float16"
-    typer.echo(f"Running on the GPU ({torch.cuda.get_device_name()}): {dtype} matmul, checked against float64.")
-    results = [measure_matmul(torch, (side, side, side), dtype) for side in (4096, 8192)]
-    print_table(results[0].headings, [result.cells() for result in results])
+    typer.echo(f"Running on the GPU ({torch.cuda.get_device_name()}).")
+    lines = [measure_matmul(torch, (side, side, side), sixteen_bit_type(torch)) for side in (4096, 8192)]
+    report("matmul, checked against float64", "cuBLAS", lines)
 
 
 def demo() -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from tilewright.cuda import driver, nvrtc
 from tilewright.errors import CudaError
+from tilewright.targets import Feature, Target, nearest_target
 
 INSTALL_TORCH = "pip install torch"
 
@@ -21,3 +22,11 @@ def torch_with_gpu() -> Any:
     if not torch.cuda.is_available():
         raise CudaError(f"torch {torch.__version__} cannot use the GPU.", "Install a CUDA build that suits the driver.")
     return torch
+
+
+def native_target(torch: Any) -> Target:
+    return nearest_target(driver.device(torch.cuda.current_device()).capability)
+
+
+def sixteen_bit_type(torch: Any) -> str:
+    return "bfloat16" if native_target(torch).has(Feature.BF16) else "float16"

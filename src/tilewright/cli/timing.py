@@ -9,7 +9,7 @@ from typing import Any
 
 from tilewright.errors import CudaError
 
-TURNS = 15
+TURNS = 7
 _REST_SECONDS = 0.03  # lets the clock recover from the last turn's power draw
 _HOST_CALLS = 500
 

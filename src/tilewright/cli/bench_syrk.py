@@ -1,0 +1,39 @@
+"""syrk against `a @ a.T` in 16 bits, where cuBLAS has no SYRK, and against its SYRK in float32 and float64."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tilewright import ops
+from tilewright.cli.comparisons import Comparison, compare, report
+from tilewright.cli.cublas import lower_syrk
+from tilewright.cli.gpu import sixteen_bit_type
+
+SHAPES = [(4096, 4096), (8192, 2048)]
+
+
+def bench_syrk(torch: Any) -> dict[str, Any]:
+    full = [_measure(torch, shape, sixteen_bit_type(torch)) for shape in SHAPES]
+    lower = [_measure(torch, shape, dtype) for dtype in ("float32", "float64") for shape in SHAPES]
+    return {
+        "full": report("syrk, both triangles, as n x k; the work counted is one triangle's", "a @ a.T", full),
+        "lower": report("syrk, the lower triangle", "cuBLAS SYRK", lower),
+    }
+
+
+def _measure(torch: Any, shape: tuple[int, int], dtype: str) -> Comparison:
+    (n, k), element = shape, getattr(torch, dtype)
+    is_full = element.itemsize == 2
+    c = torch.zeros(n, n, dtype=element, device="cuda")
+    return compare(
+        torch,
+        shape,
+        dtype,
+        inputs=lambda: (torch.randn(shape, dtype=element, device="cuda"),),
+        ours=ops.syrk if is_full else lambda a: ops.syrk(a, c, uplo="lower"),
+        rival=lambda a: a @ a.T if is_full else lower_syrk(torch, a, c),
+        exact=lambda a: a.double() @ a.double().T,
+        allowed_error=torch.finfo(element).eps * (1 if is_full else k**0.5),
+        flops=n * (n + 1) * k,
+        checked=lambda result: result if is_full else result.tril(),
+    )
