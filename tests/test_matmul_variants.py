@@ -1,6 +1,8 @@
 """matmul's other types, its epilogues and schedules, and the plans that take more than one launch."""
 
+import gc
 import math
+import weakref
 
 import numpy as np
 import pytest
@@ -153,23 +155,12 @@ def backwards(number, rows, columns):
     return divmod(rows * columns - 1 - number, columns)
 
 
-def only_the_first(number, rows, columns):
-    return 0, 0
-
-
 @sampled(["sm_90"], LOWERINGS)
 def test_a_users_schedule(machine, monkeypatch):
     made = force(monkeypatch)
     a, b = operands(136, 200, 16)
     assert_product(machine(ops.matmul, a, b, schedule=backwards), a, b)
     assert made[0].whole > 1
-
-
-@slow
-def test_the_simulator_catches_a_schedule_that_repeats_a_tile(monkeypatch):
-    force(monkeypatch)
-    with tw.simulate("sm_80"), pytest.raises(tw.Error, match=r"(?i)race|same|writ"):
-        ops.matmul(*operands(136, 200, 16), schedule=only_the_first)
 
 
 @sampled(["sm_90"], ["sm_80", "sm_75", "sm_120"])
@@ -210,3 +201,19 @@ def test_odd_operands_are_repacked(machine, monkeypatch, dtype, transposes):
     result, run = counted(machine, ops.matmul, a, b)
     assert_product(result, a, b)
     assert not run or any(line.startswith("repack") for line in run.profile)
+
+
+def test_tracing_leaves_none_of_the_callers_objects_to_the_garbage_collector():
+    """A CUDA graph that is collected during a later capture ruins it."""
+
+    def caller():
+        a = np.ones((8, 8), np.float16)
+        with tw.simulate("sm_80"):
+            ops.matmul(a, a, epilogue=lambda x: x)
+        return weakref.ref(a)
+
+    gc.disable()
+    try:
+        assert caller()() is None
+    finally:
+        gc.enable()

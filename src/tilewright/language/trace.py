@@ -67,7 +67,7 @@ class Trace:
         self.start = Block()  # set-up that each role repeats for itself
         program.body.append(self.start)
         self.at = Position(program.body, Scope(0, program.compute_warps), program.arena)
-        self._root = root
+        self._root: FrameType | None = root
         self._regions = 0
         self._nodes = 0
         self._deferred: list[tuple[Position, Callable[[], None]]] = []
@@ -77,6 +77,10 @@ class Trace:
         self.late_stores: Counter[int] = Counter()
         self.warnings: dict[object, str] = {}  # given once the trace has succeeded, one for each key
         self.uniformity: Uniformity | None = None  # known once the author's code has run
+
+    def end(self) -> None:
+        """Lets go of the caller's frames. Their tensors and CUDA graphs must not be left to the garbage collector."""
+        self._root = None
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
         """One thing of its kind for the whole kernel."""

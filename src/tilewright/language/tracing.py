@@ -52,6 +52,7 @@ def trace_kernel(
             continue
         finally:
             active.reset(token)
+            trace.end()
         for text in trace.warnings.values():
             warnings.warn(text, PerformanceWarning, stacklevel=1)
         return trace.program
