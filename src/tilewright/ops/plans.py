@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from math import prod
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from tilewright.runtime.nesting import flattened
 from tilewright.runtime.places import chosen, place_for
 
 _NUMBERS = (bool, int, float, np.generic)
+Picker = Callable[[list[int]], tuple[int, ...]]  # a launch's addresses, from those of the plan's arrays
 
 
 @dataclass(frozen=True)
@@ -49,15 +50,16 @@ class Plan:
         self._allocators: list[Callable[[], Any]] = []
         self._results: list[int] = []
         self._written: set[int] = set()
-        self._launches: list[tuple[Prepared, list[tuple[int, int]]]] = []  # with each tensor's slot and offset
+        self._launches: list[tuple[Prepared, Picker]] = []
 
     def scratch(self, shape: Sequence[int], dtype: DType, order: Sequence[int] | None = None) -> View:
         """New memory that holds garbage. It is torch's, so it is safe on any stream and in a CUDA graph.
 
         `order` lists the axes from the outermost in memory to the contiguous one.
         """
-        self._allocators.append(_allocator(self._first_arrays[0], tuple(shape), dtype, order))
-        self._first_arrays.append(self._allocators[-1]())
+        self._first_arrays.append(_empty(self._first_arrays[0], tuple(shape), dtype, order))
+        if self._device is not None:  # a simulated plan runs only once
+            self._allocators.append(_allocator(self._first_arrays[-1]))
         tensor = arrays.describe(self._first_arrays[-1], "scratch").tensor
         self._addresses.append(tensor.address)
         return View(tensor.address, tensor.shape, tensor.strides, dtype, len(self._addresses) - 1)
@@ -73,7 +75,7 @@ class Plan:
         flattened(arguments, leaves)
         self._written |= {leaves[i].slot for i in prepared.specialisation.written if leaves[i].slot < len(self._names)}
         places = [(leaf.slot, leaf.address - self._addresses[leaf.slot]) for leaf in leaves if isinstance(leaf, View)]
-        self._launches.append((prepared, places))
+        self._launches.append((prepared, _picker(places)))
 
     def is_stale(self) -> bool:
         return any(prepared.specialisation.watch.changed() for prepared, _ in self._launches)
@@ -92,21 +94,40 @@ class Plan:
         for slot in self._written:
             arrays.note_write(held[slot], self._names[slot])
         stream = arrays.current_stream(self._device)
-        for prepared, places in self._launches:
-            prepared.launch(tuple([addresses[slot] + offset for slot, offset in places]), stream)
+        for prepared, pick in self._launches:
+            prepared.launch(pick(addresses), stream)
         return [held[slot] for slot in self._results]
 
 
-def _allocator(like: Any, shape: tuple[int, ...], dtype: DType, order: Sequence[int] | None) -> Callable[[], Any]:
-    if order is not None and list(order) != sorted(order):
-        permuted, back = _allocator(like, tuple(shape[axis] for axis in order), dtype, None), np.argsort(order).tolist()
-        return (lambda: permuted().permute(back)) if arrays.is_torch(like) else lambda: permuted().transpose(back)
+def _empty(like: Any, shape: tuple[int, ...], dtype: DType, order: Sequence[int] | None) -> Any:
+    if order is None:
+        return arrays.empty(like, shape, dtype)
+    permuted, back = arrays.empty(like, tuple(shape[axis] for axis in order), dtype), np.argsort(order).tolist()
     if not arrays.is_torch(like):
-        return lambda: np.empty(shape, dtype.numpy)
-    # empty_like is torch's quickest way to allocate. Like a broadcast model, it gives a contiguous result.
-    model = arrays.empty(like, shape if prod(shape) <= 1 else (), dtype).expand(shape)
-    empty_like = sys.modules["torch"].empty_like
-    return lambda: empty_like(model)
+        return permuted.transpose(back)
+    return permuted.permute(back).detach()  # to autograd it is then no view
+
+
+def _allocator(first: Any) -> Callable[[], Any]:
+    """Makes more CUDA tensors like `first`. Inductor's function takes half the time of torch's public ones."""
+    torch = sys.modules["torch"]
+    quick = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+    current_device, device = torch._C._cuda_getDevice, first.get_device()
+    shape, strides, dtype = tuple(first.shape), first.stride(), first.dtype
+
+    def allocate() -> Any:
+        if quick and current_device() == device:
+            return quick(shape, strides, dtype)
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+    return allocate
+
+
+def _picker(places: list[tuple[int, int]]) -> Picker:
+    """From each tensor's slot and offset."""
+    if len(places) > 1 and not any(offset for _, offset in places):
+        return itemgetter(*(slot for slot, _ in places))
+    return lambda addresses: tuple([addresses[slot] + offset for slot, offset in places])
 
 
 _plans: dict[Hashable, Plan] = {}
@@ -118,26 +139,27 @@ def run_planned(op: str, planner: Callable[..., None], given: dict[str, Any], *c
     `given` has arrays, numbers and None by name. `views` is the same with a `View` for each array.
     The planner must not depend on their addresses, beyond how each is aligned to 16 bytes.
     """
-    torch = sys.modules.get("torch")
-    key: list[Any] | None = [planner, constants, chosen.get()]
+    tensor_type = getattr(sys.modules.get("torch"), "Tensor", ())
+    parts: list[Any] = [planner, constants, chosen.get()]
     tensors, addresses = [], []
-    assert key
-    for each in given.values():
-        if each is None:
-            key.append(None)
-        elif torch and isinstance(each, torch.Tensor) and each.is_cuda and each.layout is torch.strided:
-            tensors.append(each)
-            addresses.append(each.data_ptr())
-            key += each.shape, each.stride(), each.dtype, addresses[-1] & 15, each.get_device(), each.is_neg()
-        elif isinstance(each, _NUMBERS):
-            key.append(repr(each))
-        else:
-            key = None  # the simulator's time hides the planner's
-            break
+    key = plan = None
     try:
-        plan = _plans.get(tuple(key)) if key else None
-    except TypeError:  # an unhashable constant, which the planner can name
-        plan = key = None
+        for each in given.values():
+            if each is None:
+                parts.append(None)
+            elif isinstance(each, tensor_type) and each.is_cuda:
+                address = each.data_ptr()
+                tensors.append(each)
+                addresses.append(address)
+                parts += each.shape, each.stride(), each.dtype, address & 15, each.get_device(), each.is_neg()
+            elif isinstance(each, _NUMBERS):
+                parts.append(repr(each))
+            else:
+                break  # the simulator's time hides the planner's
+        else:
+            plan = _plans.get(key := tuple(parts))
+    except (RuntimeError, TypeError):  # a sparse or nested tensor, or an unhashable constant: the checks will name it
+        key = None
     if plan and not (plan.runs_users_code and plan.is_stale()):
         return plan.repeat(tensors, addresses)
     plan = Plan(op, {name: each for name, each in given.items() if not (each is None or isinstance(each, _NUMBERS))})
@@ -146,5 +168,5 @@ def run_planned(op: str, planner: Callable[..., None], given: dict[str, Any], *c
     if key:
         if len(_plans) >= REMEMBERED_SHAPES:
             _plans.clear()
-        _plans[tuple(key)] = plan
+        _plans[key] = plan
     return results
