@@ -83,10 +83,15 @@ def test_first_and_second_derivatives_in_float64(slow_random, activation, order)
 
 def test_a_deep_product_keeps_the_input_of_its_activation(slow_random):
     depth = DEEPEST_RECOMPUTED + 8
-    a, b, bias = slow_random(8, depth), slow_random(depth, 8), slow_random(8)
-    ours, reference = linear("gelu")
-    assert "activated" in ours(a, b, bias).grad_fn.name()
-    assert_same_gradients(lambda a, *rest: ours(a / 32, *rest), lambda a, *rest: reference(a / 32, *rest), a, b, bias)
+    a, b, bias = (x.half() for x in (slow_random(8, depth) / 32, slow_random(depth, 8), slow_random(8)))
+    assert "activated" in linear("gelu")[0](a, b, bias).grad_fn.name()
+    assert_same_gradients(*linear("gelu"), a, b, bias, tolerance=2e-3)
+
+
+@pytest.mark.parametrize("activation", ["gelu", "silu"])
+def test_second_derivatives_of_a_fused_layer(slow_random, activation):
+    inputs = (slow_random(*shape, dtype=torch.half) for shape in ((16, 8), (8, 16), (16,)))
+    assert_same_gradients(*linear(activation), *inputs, order=2, tolerance=5e-3)
 
 
 @pytest.mark.parametrize(

@@ -48,6 +48,13 @@ def test_every_order_in_memory(machine, per, order, column_major):
     assert machine.is_gpu or result[0].flags["F" if column_major else "C"]
 
 
+@sampled([], ["sm_90"])
+@pytest.mark.parametrize("width", [1, 4096, 8192, 8200])
+def test_short_and_long_rows(machine, width):
+    x = random((9, width), np.float16)
+    assert_quantised(machine(ops.quantise, x, per="row"), x, "row")
+
+
 @sampled(["sm_80"], ["sm_90"])
 def test_strided_and_broadcast_views_and_extreme_magnitudes(machine):
     x = random((8, 90)) * np.float32([[1e-44], [1e-38], [1e-30], [1], [1e30], [5e37], [0], [-0.0]])

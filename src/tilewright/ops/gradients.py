@@ -13,7 +13,7 @@ from tilewright.ops.arguments import RESULT_TYPES, records_gradients, refuse_gra
 from tilewright.runtime.arrays import LONGEST_AXIS
 from tilewright.runtime.op import op
 
-# Past this depth, multiplying again takes longer than writing an activation's input and reading it back.
+# Past this depth, or in a wider type than 16 bits, multiplying again takes longer than keeping an activation's input.
 DEEPEST_RECOMPUTED = 1024
 
 
@@ -43,8 +43,8 @@ def matmul_in_steps(a: Any, b: Any, *, activation: Any, out: Any, epilogue: Any,
         inputs = others["epilogue_inputs"] if isinstance(others["epilogue_inputs"], tuple | list) else ()
         named = {f"epilogue_inputs[{number}]": each for number, each in enumerate(inputs)}
         refuse_gradients("matmul with an epilogue", {"a": a, "b": b, "bias": others["bias"]} | named)
-    is_deep = getattr(a, "ndim", 0) > 0 and a.shape[-1] > DEEPEST_RECOMPUTED
-    if out is None and is_deep and isinstance(activation, str) and activation in ("gelu", "silu"):
+    is_costly = getattr(a, "ndim", 0) > 0 and (a.itemsize > 2 or a.shape[-1] > DEEPEST_RECOMPUTED)
+    if out is None and is_costly and isinstance(activation, str) and activation in ("gelu", "silu"):
         return _activated(ops.matmul(a, b, **others), (), activation)
     return NotImplemented
 

@@ -76,6 +76,10 @@ def plan_quantise(
         tile = max(rows, _TILE_ELEMENTS // columns), columns
         launch = {"blocks_per_sm": blocks} if rows == 1 else {"blocks_per_sm": blocks - 1, "warps": 16}
         plan.launch(kernels.quantise_blocks, x, out, scales, tile=tile, along=along, by_rows=rows == 1, **launch)
+    elif rows and x.strides[1] == along == 1 and 0 < x.shape[1] <= _TILE_ELEMENTS:  # a row fits in registers
+        width = max(1 << (x.shape[1] - 1).bit_length(), 256)
+        tile = _TILE_ELEMENTS // width, width
+        plan.launch(kernels.quantise_blocks, x, out, scales, tile=tile, along=1, by_rows=True, blocks_per_sm=blocks)
     elif rows:
         plan.launch(kernels.quantise_rows, x, out, scales, tile=_tile_for(x, out), along=along, blocks_per_sm=blocks)
     else:

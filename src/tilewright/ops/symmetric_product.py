@@ -33,7 +33,7 @@ def syrk_on_copy(a: Any, c: Any, alpha: float, beta: float, uplo: str, out_dtype
 
 def _in_steps(a: Any, c: Any, **settings: Any) -> Any:
     """torch's `copy_` tells autograd about the change to `c`, and to whatever `c` is a view of."""
-    if c is None:
+    if not (arrays.is_torch(a) and arrays.is_torch(c)):
         return NotImplemented
     _fake(a, c, **settings)
     if any(each is not None and each.is_leaf and each.requires_grad for each in (c, c._base)):
