@@ -50,7 +50,7 @@ def check_type(machine, name, transposes):
 
 
 @sampled(["sm_90"], EVERY_TARGET)
-@pytest.mark.parametrize("name", TYPES)
+@pytest.mark.parametrize("name", [pytest.param("f32", marks=slow), "tf32", "f64", "s8"])
 def test_types(machine, name):
     check_type(machine, name, "nt")
 

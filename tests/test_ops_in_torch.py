@@ -127,7 +127,7 @@ def test_tf32_holds_for_the_backward_pass_too(slow_random):
         assert (torch.autograd.grad(ops.matmul(a, b, precision=precision).sum(), a)[0] == expected).all()
 
 
-@pytest.mark.parametrize("uplo", UPLOS)
+@pytest.mark.parametrize("uplo", ["full", "lower", pytest.param("upper", marks=slow)])
 def test_gradients_of_syrk(random, uplo):
     inputs = (random(*shape, dtype=torch.half) for shape in ((16, 8), (16, 16)))
     assert_same_gradients(*update(uplo), *inputs, tolerance=2e-3)

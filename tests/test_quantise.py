@@ -2,7 +2,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from machines import random, relative_error
-from products import BF16, E4M3, E5M2, assert_refused, counted, matrix, sampled, wide
+from products import BF16, E4M3, E5M2, assert_refused, counted, matrix, sampled, slow, wide
 
 from tilewright import ops
 
@@ -29,7 +29,9 @@ def assert_quantised(result, x, per, dtype=E4M3):
 
 
 @sampled(["sm_90"], ["sm_89", "sm_80", "sm_60"])
-@pytest.mark.parametrize("per", GROUPS, ids=str)
+@pytest.mark.parametrize(
+    "per", [pytest.param(per, marks=[slow] if per in ("row", (128, 1)) else []) for per in GROUPS], ids=str
+)
 def test_ragged_sizes_zeros_and_non_finite_values(machine, per):
     x = (random((131, 270)) * np.exp2(random((131, 1), seed=1) * 4)).astype(BF16)
     x[5], x[:, 7], x[128:, 256:] = 0, 0, 0
@@ -82,7 +84,7 @@ def test_empty_matrices_multiply(machine, per):
     [
         ("row", "column"),
         *(
-            pytest.param(*pair, marks=pytest.mark.exhaustive)
+            pytest.param(*pair, marks=slow)
             for pair in [("tensor",) * 2, ((1, 128), (128, 128)), ((128, 128), (128, 1))]
         ),
     ],

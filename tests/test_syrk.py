@@ -20,8 +20,6 @@ from products import (
 import tilewright as tw
 from tilewright import ops
 
-UPLOS = ["full", "lower", "upper"]
-
 
 def written(n, uplo):
     return {"full": np.ones((n, n), bool), "lower": np.tri(n, dtype=bool), "upper": np.tri(n, dtype=bool).T}[uplo]
@@ -41,8 +39,13 @@ def check(machine, a, uplo="full", alpha=1.0, beta=0.0, dtype=None):
 
 
 @sampled(["sm_90"], ["sm_80", "sm_75", "sm_120"])
-@pytest.mark.parametrize("uplo", UPLOS)
-@pytest.mark.parametrize("beta", [0.0, -0.5])
+@pytest.mark.parametrize(
+    ("uplo", "beta"),
+    [
+        *[("full", 0.0), ("full", -0.5), ("lower", 0.0), ("upper", -0.5)],
+        *(pytest.param(*each, marks=slow) for each in [("lower", -0.5), ("upper", 0.0)]),
+    ],
+)
 def test_triangles(machine, uplo, beta):
     check(machine, random((136, 40), np.float16), uplo, 0.25, beta)
 
