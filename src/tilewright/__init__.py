@@ -27,6 +27,7 @@ from tilewright.language.accumulators import Accumulator, accumulator
 from tilewright.language.barriers import Barrier, Barriers, barrier
 from tilewright.language.copies import copy, copy_async, copy_wait
 from tilewright.language.debugging import breakpoint
+from tilewright.language.derivatives import derivative
 from tilewright.language.functions import (
     cdiv,
     ceil,
@@ -49,6 +50,7 @@ from tilewright.language.global_access import prefetch
 from tilewright.language.loops import loop
 from tilewright.language.mma import dot, mma, mma_wait
 from tilewright.language.printing import print
+from tilewright.language.randomness import random_bits
 from tilewright.language.scopes import (
     block_count,
     block_index,
@@ -69,9 +71,10 @@ from tilewright.language.shared import SharedTile, SharedTiles, shared, shared_s
 from tilewright.language.streams import Stream, stream
 from tilewright.language.tasks import tasks
 from tilewright.language.tensors import GlobalTile, Tensor
-from tilewright.language.threads import atomic_add, broadcast, ptx, shuffle
+from tilewright.language.threads import any_in_warp, atomic_add, broadcast, ptx, shuffle
 from tilewright.language.tiles import convert, full, indices, load, store, zeros
 from tilewright.language.tma import tma_load, tma_store, tma_store_wait
+from tilewright.language.turns import in_turns
 from tilewright.language.values import Value, where
 from tilewright.runtime.kernel import Kernel, kernel
 from tilewright.runtime.op import Op, op
@@ -98,6 +101,7 @@ __all__ = [
     "Tensor",
     "Value",
     "accumulator",
+    "any_in_warp",
     "atomic_add",
     "barrier",
     "bfloat16",
@@ -116,6 +120,7 @@ __all__ = [
     "copy_async",
     "copy_wait",
     "cos",
+    "derivative",
     "dot",
     "erf",
     "exp",
@@ -128,6 +133,7 @@ __all__ = [
     "float64",
     "floor",
     "full",
+    "in_turns",
     "indices",
     "int8",
     "int16",
@@ -147,6 +153,7 @@ __all__ = [
     "op",
     "print",
     "ptx",
+    "random_bits",
     "reciprocal",
     "role",
     "rsqrt",

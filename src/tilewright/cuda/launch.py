@@ -14,7 +14,6 @@ from tilewright.ir.nodes import ops
 from tilewright.ir.program import Program
 from tilewright.ir.values import Constant
 from tilewright.isa.resources import Argument, Parameter, TensorArgument
-from tilewright.layouts.memory import CHUNK
 from tilewright.targets import Feature, nearest_target
 
 _MAP_BYTES = 128
@@ -80,19 +79,18 @@ def _check_device_can_run(program: Program, device: Device) -> None:
 
 
 def _encode_map(parameter: Parameter, tensor: TensorArgument) -> Any:
-    cu, layout, size = driver.library(), parameter.tensor_map, tensor.dtype.size
+    cu, layout, dtype = driver.library(), parameter.tensor_map, tensor.dtype
     assert layout
-    # The stride of an axis of size 1 means nothing, and need not be aligned.
-    strides = [tensor.strides[axis] * size if tensor.shape[axis] > 1 else CHUNK for axis in layout.axes[1:]]
+    seen, element = layout.as_seen(tensor), dtype.name.upper() if layout.adds else f"UINT{8 * dtype.size}"
     return driver.call(
         "cuTensorMapEncodeTiled",
-        getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * size}"),
-        len(layout.axes),
-        tensor.address,
-        [cu.cuuint64_t(tensor.shape[axis]) for axis in layout.axes],
-        [cu.cuuint64_t(stride) for stride in strides or [0]],
-        [cu.cuuint32_t(side) for side in layout.box],
-        [cu.cuuint32_t(1)] * len(layout.axes),
+        getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}"),
+        len(seen.shape),
+        seen.address,
+        [cu.cuuint64_t(size) for size in seen.shape],
+        [cu.cuuint64_t(stride * dtype.size) for stride in seen.strides[1:] or [0]],
+        [cu.cuuint32_t(side) for side in layout.sides],
+        [cu.cuuint32_t(1)] * len(seen.shape),
         cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
         getattr(cu.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{f'{layout.swizzle}B' if layout.swizzle else 'NONE'}"),
         cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
@@ -113,7 +111,7 @@ class Launch:
     """A call with everything fixed but the stream and the tensors' addresses, which must stay as aligned."""
 
     def __init__(self, kernel: LoadedKernel, arguments: list[Argument], grid: Grid) -> None:
-        self._kernel, self._grid = kernel, grid
+        self._kernel, self._grid, self._arguments = kernel, grid, arguments
         tensors = [i for i, argument in enumerate(arguments) if isinstance(argument, TensorArgument)]
         self._configs: dict[int, Any] = {}  # by stream
         self._is_empty = 0 in grid
@@ -160,9 +158,13 @@ class Launch:
         return config
 
     def _moved(self, index: int, parameter: Parameter, address: int) -> _Slot:
-        if parameter.kind == "address":
+        if not parameter.tensor_map:
             number = ctypes.c_uint64(address)
             return ctypes.addressof(number), number
+        first = self._arguments[parameter.argument]
+        assert isinstance(first, TensorArgument)
+        if parameter.tensor_map.sliced_axis is not None:
+            address += parameter.tensor_map.as_seen(first).address - first.address
         room = (ctypes.c_char * (2 * _MAP_BYTES))()
         aligned = -(-ctypes.addressof(room) // _MAP_BYTES) * _MAP_BYTES
         ctypes.memmove(aligned, self._template[index][0], _MAP_BYTES)

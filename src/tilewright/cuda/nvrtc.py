@@ -123,6 +123,7 @@ def compile_program(program: Program, capability: int) -> Binary:
     _check_supported(capability)
     source = cuda_source(program)
     options = [f"--gpu-architecture={architecture(capability)}", "--std=c++17", "-lineinfo", "--ptxas-options=-v"]
+    options.append("--diag-suppress=177,186,550")  # unused variables and idle comparisons, which would bury an error
     if version() >= (12, 9):
         options.append("--no-cache")  # a hit in NVRTC's own cache would leave us without ptxas's report
     path = disk.path_for(source, str(version()), *options)

@@ -45,7 +45,7 @@ from tilewright.targets import Feature
 _REGISTER_FILE = 65536
 _MOST_REGISTERS = 256
 _PLENTY_OF_REGISTERS = 232
-_LOADER_REGISTERS = {1: 40, WARPGROUP: 72}  # by its warps: issuing TMA, or moving data itself
+_LOADER_REGISTERS = {1: 24, WARPGROUP: 72}  # by its warps: issuing TMA, or moving data itself
 
 
 def split_by_role(program: Program) -> None:
@@ -179,8 +179,8 @@ def _with_loader(program: Program, loader: Body, working: int) -> Body:
     computing = Role(program.body, range(first))
     few = _LOADER_REGISTERS[working]
     if program.target.has(Feature.SETMAXNREG) and first % WARPGROUP == 0 and few < entry < _PLENTY_OF_REGISTERS:
-        loading.registers = few
         computing.registers = min((entry + (entry - few) * WARPGROUP // first) // 8 * 8, _MOST_REGISTERS)
+        loading.registers = (entry - (computing.registers - entry) * first // WARPGROUP) // 8 * 8
     return [loading, computing]
 
 

@@ -32,6 +32,22 @@ class SyncBarrier(Instruction):
 
 
 @dataclass(frozen=True)
+class ArriveAtBarrier(Instruction):
+    """Input: the barrier's number. Counts towards its `threads`, and goes on."""
+
+    threads: int
+    traits = Traits(collective=True)
+    opcode = "bar.arrive"
+
+    def cuda(self, outputs: Operands, inputs: Operands) -> str:
+        asm = Asm()
+        return asm.statement(f"bar.arrive {asm.read('r', inputs[0])}, {self.threads};")
+
+    def execute(self, machine: Machine, *inputs: Array) -> None:
+        machine.arrive_at_barrier(inputs[0][:, 0], self.threads, waits=False)
+
+
+@dataclass(frozen=True)
 class SyncCluster(Instruction):
     """Waits for every thread of the cluster that has not exited. `relaxed` orders no memory."""
 

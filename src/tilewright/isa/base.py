@@ -43,10 +43,7 @@ class Traits:
     writes: Space | None = None
     unit: Unit | None = None  # set if it finishes later: see Instruction.execute
     async_proxy: bool = False  # does not see ordinary writes until they are fenced
-
-    @property
-    def is_atomic(self) -> bool:
-        return self.reads is not None and self.reads is self.writes
+    is_atomic: bool = False  # reads what it writes, in one step
 
 
 @dataclass(frozen=True)

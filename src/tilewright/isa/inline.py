@@ -46,7 +46,10 @@ class InlinePtx(Instruction):
             asm.write(constraint(dtype), expressions)
         for dtype, expressions in zip(self.inputs, inputs, strict=True):
             asm.read(constraint(dtype), expressions)
-        return asm.statement(c_string(OPERAND.sub(r"%\1", self.text.replace("%", "%%"))), pure=self.pure)
+        return asm.statement(
+            c_string(OPERAND.sub(r"%\1", self.text.replace("%", "%%") if outputs or inputs else self.text)),
+            pure=self.pure,
+        )
 
     def execute(self, machine: Machine, *inputs: Array) -> Array | tuple[Array, ...] | None:
         if self.meaning is None:

@@ -123,7 +123,7 @@ class AtomicAdd(_Access):
 
     @property
     def traits(self) -> Traits:
-        return Traits(reads=self.space, writes=self.space, adds=Varies.ALWAYS, needs=self._needs)
+        return Traits(reads=self.space, writes=self.space, is_atomic=True, adds=Varies.ALWAYS, needs=self._needs)
 
     @property
     def opcode(self) -> str:
@@ -147,6 +147,23 @@ class AtomicAdd(_Access):
             before[turn] = old[turn, 0]
             left &= ~turn
         return before
+
+
+@dataclass(frozen=True)
+class ReduceAdd(AtomicAdd):
+    """The same, without waiting for what was there."""
+
+    @property
+    def opcode(self) -> str:
+        return "red" + super().opcode.removeprefix("atom")
+
+    def cuda(self, outputs: Operands, inputs: Operands) -> str:
+        asm = Asm()
+        operands = f"{self._address(asm, inputs)}, {asm.read(constraint(self.dtype), inputs[1])}"
+        return asm.statement(f"{self.opcode} {operands};", guard=inputs[2][0])
+
+    def execute(self, machine: Machine, *inputs: Array) -> None:  # type: ignore[override]
+        super().execute(machine, *inputs)
 
 
 @dataclass(frozen=True)

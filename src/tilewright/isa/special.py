@@ -104,6 +104,16 @@ class PinRegisters(Instruction):
 
 
 @dataclass(frozen=True)
+class KeepOrder(Instruction):
+    """A branch that is never taken. Without it, ptxas moves a wait up past the work that was to overlap the MMAs."""
+
+    number: int  # makes each one's condition its own, or the first would settle the rest
+
+    def cuda(self, outputs: Operands, inputs: Operands) -> str:
+        return Asm().statement("trap;", guard=f"(gridDim.z == blockDim.z + {0x7000 + self.number})")
+
+
+@dataclass(frozen=True)
 class MarkSpare(Instruction):
     """Costs nothing on the GPU. Input: whether these threads repeat a task whose results are thrown away."""
 

@@ -8,10 +8,11 @@ from math import prod
 import numpy as np
 
 from tilewright.errors import SimulationError
-from tilewright.isa.base import Asm, Instruction, Operands, Traits
+from tilewright.isa.base import Asm, Instruction, Operands, Traits, reinterpret
 from tilewright.isa.machine import Array, Machine, Space, Unit
 from tilewright.isa.mbarrier import in_block
-from tilewright.isa.resources import Parameter, TensorArgument, TensorMap
+from tilewright.isa.memory import AtomicAdd
+from tilewright.isa.resources import Parameter, TensorMap
 from tilewright.layouts.memory import CHUNK, swizzled
 from tilewright.targets import Feature
 
@@ -39,8 +40,8 @@ class _MapInstruction(Instruction):
         self, machine: Machine, shared: int, corner: list[int], whole_chunks: bool = False
     ) -> tuple[Array, Array, Array]:
         """For each element of the box: its global address, whether it is in bounds, its shared address."""
-        tensor: TensorArgument = machine.parameter(self.parameter)
-        size, box = tensor.dtype.size, self.tensor_map.box
+        tensor = self.tensor_map.as_seen(machine.parameter(self.parameter))
+        size, box = tensor.dtype.size, self.tensor_map.sides
         if shared % BOX_ALIGNMENT or corner[0] * size % CHUNK:
             raise SimulationError(
                 f"TMA needs a shared address that is a multiple of {BOX_ALIGNMENT} and a box that starts at a "
@@ -49,8 +50,8 @@ class _MapInstruction(Instruction):
         addresses, inside = np.array([tensor.address]), np.array([True])
         shape = list(tensor.shape)
         if whole_chunks:
-            shape[self.tensor_map.axes[0]] += -shape[self.tensor_map.axes[0]] % (CHUNK // size)
-        for axis, start, side in zip(self.tensor_map.axes, corner, box, strict=True):
+            shape[0] += -shape[0] % (CHUNK // size)
+        for axis, (start, side) in enumerate(zip(corner, box, strict=True)):
             index = start + np.arange(side)[:, None]
             addresses = (index * (tensor.strides[axis] * size) + addresses).ravel()
             inside = ((index >= 0) & (index < shape[axis]) & inside).ravel()
@@ -82,7 +83,7 @@ class TensorLoad(_MapInstruction):
     @property
     def opcode(self) -> str:
         return (
-            f"cp.async.bulk.tensor.{len(self.tensor_map.box)}d.shared::{'cta' if self.own_block_only else 'cluster'}"
+            f"cp.async.bulk.tensor.{len(self.tensor_map.sides)}d.shared::{'cta' if self.own_block_only else 'cluster'}"
             f".global.mbarrier::complete_tx::bytes{'.multicast::cluster' if self.multicast else ''}"
         )
 
@@ -105,13 +106,19 @@ class TensorLoad(_MapInstruction):
 
 @dataclass(frozen=True)
 class TensorStore(_MapInstruction):
-    """Inputs: shared address, then the corner."""
+    """Inputs: shared address, then the corner. If its map `adds`, it adds to what is there, element by element."""
 
-    traits = Traits(reads=Space.SHARED, writes=Space.GLOBAL, unit=Unit.TMA_STORE, async_proxy=True, needs=Feature.TMA)
+    @property
+    def traits(self) -> Traits:
+        shared, adds = Space.SHARED, self.tensor_map.adds
+        return Traits(
+            reads=shared, writes=Space.GLOBAL, unit=Unit.TMA_STORE, async_proxy=True, needs=Feature.TMA, is_atomic=adds
+        )
 
     @property
     def opcode(self) -> str:
-        return f"cp.async.bulk.tensor.{len(self.tensor_map.box)}d.global.shared::cta.bulk_group"
+        reduce, add = (".reduce", ".add") if self.tensor_map.adds else ("", "")
+        return f"cp{reduce}.async.bulk.tensor.{len(self.tensor_map.sides)}d.global.shared::cta{add}.bulk_group"
 
     def cuda(self, outputs: Operands, inputs: Operands) -> str:
         asm = Asm()
@@ -124,4 +131,8 @@ class TensorStore(_MapInstruction):
             # Seen on an H100: a store is clipped only at the end of the 16-byte chunk that a row ends in.
             addresses, inside, chunks = self._elements(machine, shared, corner, whole_chunks=True)
             data = machine.load(Space.SHARED, chunks, CHUNK).reshape(len(addresses), -1)
-            machine.store(Space.GLOBAL, addresses, data, inside)
+            if not self.tensor_map.adds:
+                machine.store(Space.GLOBAL, addresses, data, inside)
+                continue
+            dtype = self.parameter.dtype
+            AtomicAdd(Space.GLOBAL, dtype).execute(machine, addresses, reinterpret(data, dtype.numpy)[:, 0], inside)

@@ -43,6 +43,18 @@ class Shuffle(Instruction):
 
 
 @dataclass(frozen=True)
+class VoteAny(Instruction):
+    traits = Traits(pure=True, collective=True, removes=Varies.LANE)
+    opcode = "vote.sync.any.pred"
+
+    def cuda(self, outputs: Operands, inputs: Operands) -> str:
+        return f"{outputs[0][0]} = __any_sync(0xffffffff, {inputs[0][0]});"
+
+    def execute(self, machine: Machine, *inputs: Array) -> Array:
+        return np.asarray(inputs[0].reshape(-1, WARP).any(axis=1)).repeat(WARP)[:, None]
+
+
+@dataclass(frozen=True)
 class Elect(Instruction):
     """True in one lane, the same one each time. ptxas then knows that one thread runs what follows."""
 

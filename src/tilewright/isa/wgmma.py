@@ -100,7 +100,7 @@ class Wgmma(Instruction):
 
     def cuda(self, outputs: Operands, inputs: Operands) -> str:
         asm = Asm()
-        d = asm.update(constraint(accumulator_register(self.d)), outputs[0])
+        d = (asm.write if inputs[3][0] == "false" else asm.update)(constraint(accumulator_register(self.d)), outputs[0])
         a = f"{{{asm.read('r', inputs[1])}}}" if self.a_in_registers else asm.read("l", inputs[1])
         operands = [f"{{{d}}}", a, asm.read("l", inputs[2]), "p"]
         if self.a.is_float:

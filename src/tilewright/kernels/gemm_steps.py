@@ -18,7 +18,13 @@ class Step:
         return {tw.int8: tw.int32, tw.float64: tw.float64}.get(operand, tw.float32)
 
     def add(
-        self, total: tw.Accumulator, x: tw.SharedTile, y: tw.SharedTile, split: tuple[int, int] | None, scales: Inputs, at: Place
+        self,
+        total: tw.Accumulator,
+        x: tw.SharedTile,
+        y: tw.SharedTile,
+        split: tuple[int, int] | None,
+        scales: Inputs,
+        at: Place,
     ) -> None:
         """`at` is the tile's row, its step along the depth, and its column."""
         tw.mma(total, x, y, precision=self.precision)
@@ -35,7 +41,13 @@ class PromotedStep(Step):
     scale_spans: Shape = (1, 1)  # the rows of A, and the columns of B, that share a scale
 
     def add(
-        self, total: tw.Accumulator, x: tw.SharedTile, y: tw.SharedTile, split: tuple[int, int] | None, scales: Inputs, at: Place
+        self,
+        total: tw.Accumulator,
+        x: tw.SharedTile,
+        y: tw.SharedTile,
+        split: tuple[int, int] | None,
+        scales: Inputs,
+        at: Place,
     ) -> None:
         (m, k), n = x.shape, y.shape[1]
         rows = self.rows or m

@@ -24,7 +24,7 @@ from tilewright.language.joins import (
     flow,
     innermost,
 )
-from tilewright.language.loops import Carried, Range, RunTimeIterable
+from tilewright.language.loops import Carried, Enumerated, Range, RunTimeIterable
 from tilewright.language.scopes import RoleBlock
 from tilewright.language.shared import SharedTile, SharedTiles
 from tilewright.language.trace import MOST_NODES, current
@@ -269,6 +269,10 @@ def _range(*bounds: Any) -> Iterable[Any]:
     return Range(*bounds) if any(isinstance(bound, Value) for bound in bounds) else range(*bounds)
 
 
+def _enumerate(iterable: Any, start: Any = 0) -> Iterable[Any]:
+    return Enumerated(iterable, start) if isinstance(iterable, RunTimeIterable) else enumerate(iterable, start)
+
+
 def _number(builtin: type, *arguments: Any, **options: Any) -> Any:
     if not (arguments and isinstance(value := arguments[0], Value)):
         return builtin(*arguments, **options)
@@ -287,6 +291,7 @@ def _next(iterator: Any, *default: Any) -> Any:
 _BUILTINS: dict[int, Callable[..., Any]] = {
     id(next): _next,
     id(range): _range,
+    id(enumerate): _enumerate,
     **{id(builtin): partial(_extreme, builtin) for builtin in (min, max)},
     **{id(builtin): partial(_number, builtin) for builtin in (bool, int, float)},
 }

@@ -13,7 +13,7 @@ from tilewright.dtypes import DType
 from tilewright.errors import InvalidTypeError, InvalidValueError
 from tilewright.ir.values import Operand
 from tilewright.isa.machine import Space
-from tilewright.isa.memory import Load, Prefetch, Store
+from tilewright.isa.memory import Load, Prefetch, ReduceAdd, Store
 from tilewright.language.conversions import bitcast
 from tilewright.language.loops import either
 from tilewright.language.scopes import is_first_copy, position_of, thread_index, warp_count
@@ -105,7 +105,9 @@ def read_global(tile: GlobalTile, layout: ThreadLayout, mask: Operand | None = N
     return unpacked(units.get(), tile.dtype, vectors)
 
 
-def write_global(tile: GlobalTile, layout: ThreadLayout, elements: Operand, mask: Operand | None = None) -> None:
+def write_global(
+    tile: GlobalTile, layout: ThreadLayout, elements: Operand, mask: Operand | None = None, *, adds: bool = False
+) -> None:
     def write(accesses: Vectors) -> None:
         unit, width = accesses.unit(tile.dtype)
         addresses, inside, _ = global_places(tile, accesses)
@@ -116,9 +118,14 @@ def write_global(tile: GlobalTile, layout: ThreadLayout, elements: Operand, mask
             bitcast(elements.pick(accesses.order), unit),
             repeated(guard & Value(mask) if mask else guard, count),
         )
-        current().run(Store(Space.GLOBAL, unit, width), *inputs, repeat=count, tensor=tile.source.argument)
+        current().run(
+            (ReduceAdd if adds else Store)(Space.GLOBAL, unit, width),
+            *inputs,
+            repeat=count,
+            tensor=tile.source.argument,
+        )
 
-    _by_vectors_where_whole(tile, Vectors(layout, ()) if mask else global_vectors(tile, layout), write)
+    _by_vectors_where_whole(tile, Vectors(layout, ()) if mask or adds else global_vectors(tile, layout), write)
 
 
 def prefetch(tile: GlobalTile, *, into: Literal["L1", "L2"] = "L2") -> None:

@@ -79,6 +79,29 @@ class Range(RunTimeIterable[Value]):
         self._counter.set(self._index + self._step)
 
 
+class Enumerated(RunTimeIterable[tuple[Value, T]]):
+    def __init__(self, items: RunTimeIterable[T], start: Index) -> None:
+        self._items, self._start, self.drains = items, as_index(start, "enumerate's start"), items.drains
+
+    def begin(self) -> None:
+        self._counter = Cell.holding(self._start, "index")
+        self._items.begin()
+
+    def has_more(self) -> Value:
+        return self._items.has_more()
+
+    @contextmanager
+    def iteration(self) -> Iterator[tuple[Value, T]]:
+        number = self._counter.get()
+        self._counter.set(number + 1)
+        with self._items.iteration() as item:
+            self.is_spare = self._items.is_spare
+            yield number, item
+
+    def end(self) -> None:
+        self._items.end()
+
+
 def loop(*bounds: Index) -> RunTimeIterable[Value]:
     """`range`, but a loop on the GPU even where the bounds are Python values, which `range` would unroll."""
     return Range(*bounds)

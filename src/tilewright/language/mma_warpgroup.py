@@ -64,7 +64,9 @@ def descriptors(operand: SharedTile, first_row: Index) -> Callable[[Sequence[int
     def low_word(row: Index, depth: int) -> Value:
         return (operand.unswizzled_address([row, depth]) & ADDRESS_MASK) >> 4 | low
 
-    first = low_word(first_row, 0)
+    # Pinned, or NVRTC keeps every descriptor of a tile that outlasts a loop in registers of its own.
+    first = Value(pinned := snapshot(low_word(first_row, 0).operand))
+    pin(pinned)
 
     def at(offset: Sequence[int]) -> Operand:
         # Adding to the low word keeps this in 32 bits; a shared address cannot carry out of its field.
@@ -102,7 +104,7 @@ def multiply_by_warpgroups(total: Accumulator, a: Matrix, b: Matrix, overwrite: 
     in_flight = (words.variable,) if words else ()
     group = trace.add(Block() if manual else MmaGroup([], total.registers.variable, in_flight, tuple(buffers)))
     with trace.changed(body=group.body):
-        for registers in (total.registers, *(variable.whole for variable in in_flight)):
+        for registers in (*([] if overwrite else [total.registers]), *(variable.whole for variable in in_flight)):
             pin(registers)
         trace.run(WgmmaFence())
         for (number, _, start), a_operand in zip(steps, a_operands, strict=True):

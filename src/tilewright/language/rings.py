@@ -15,7 +15,7 @@ from tilewright.language.control import callee
 from tilewright.language.shared import SharedTile, buffer_address, tile_alignment
 from tilewright.language.tensors import GlobalTile
 from tilewright.language.trace import current
-from tilewright.language.values import Cell, Index, Value, as_value, where
+from tilewright.language.values import Cell, Index, Value, where
 from tilewright.layouts.memory import MemoryLayout
 
 _USUAL_STAGES = 4
@@ -65,7 +65,7 @@ class Ring:
         self._example = self._example or tiles
         if [(t.shape, t.dtype) for t in tiles] != [(t.shape, t.dtype) for t in self._example]:
             raise InvalidValueError("A stream's load function must give the same shapes and types at every step.")
-        places = [as_value(index).operand for tile in tiles for index in tile.origin]
+        places = [operand for tile in tiles for operand in tile.whereabouts]
 
         def check_uniform() -> None:
             assert trace.uniformity

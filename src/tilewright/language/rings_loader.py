@@ -25,7 +25,7 @@ from tilewright.language.staging import STAGING_BYTES_PER_WARP
 from tilewright.language.tensors import GlobalTile, mark_spare
 from tilewright.language.tma import Boxes, why_not_tma
 from tilewright.language.trace import Scope, current
-from tilewright.language.values import Cell, Value, as_value
+from tilewright.language.values import Cell, Value
 from tilewright.targets import Feature
 
 _NO_STAGE = -1
@@ -83,7 +83,7 @@ class LoaderRing(Ring):
         """The axes of the cluster along which all blocks want this same tile."""
         trace = current()
         assert trace.uniformity
-        varies = trace.uniformity.of(*(as_value(index).operand for index in tile.origin))
+        varies = trace.uniformity.of(*tile.whereabouts)
         flags = Varies.CLUSTER_X, Varies.CLUSTER_Y
         return [axis for axis, side in enumerate(trace.program.cluster) if side > 1 and flags[axis] not in varies]
 

@@ -208,18 +208,18 @@ def sync_threads() -> None:
     trace.run(SyncBarrier(scope.warps * WARP), int32(number))
 
 
-def staged_stores() -> list[object]:
-    """The calls of tw.store that go through TMA, and so finish after they return."""
+def staged_stores() -> list[bool]:
+    """For each call of tw.store that goes through TMA, and so finishes after it returns: whether it is `once`."""
     return current().once(staged_stores, list)
 
 
-def settle() -> None:
+def settle(*, every_store: bool = False) -> None:
     """Waits for what tile operations have left running, before other threads are told that it is done."""
     trace = current()
     trace.add(AwaitReads())
 
     def await_stores() -> None:
-        if staged_stores():
+        if any(every_store or not once for once in staged_stores()):
             trace.run(WaitGroups(Unit.TMA_STORE, 0))
 
     trace.later(lambda: trace.later(await_stores))  # after every store has chosen its way
@@ -255,5 +255,5 @@ def cluster_sync() -> None:
 
 def fence() -> None:
     """Other blocks see this thread's earlier writes to global memory before its later ones."""
-    settle()
+    settle(every_store=True)
     current().run(DeviceFence())

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from math import prod
+from typing import NamedTuple
 
 from tilewright.ir.allocate import spare_shared_bytes
 from tilewright.ir.values import Operand
@@ -34,6 +35,13 @@ _ROUNDS_WITH_TMA = 2
 STAGING_BYTES_PER_WARP = _ROUNDS_WITH_TMA * _SLICE_BYTES
 
 
+class Manner(NamedTuple):
+    """What the author said of a store."""
+
+    adds: bool
+    once: bool
+
+
 def _warp_slice(tile: GlobalTile, layout: ThreadLayout) -> ThreadLayout | None:
     """The layout of the largest rectangle that a warp holds all of and that fits a staging buffer."""
     axis, size = tile.contiguous_axis, tile.dtype.size
@@ -53,7 +61,7 @@ def _warp_slice(tile: GlobalTile, layout: ThreadLayout) -> ThreadLayout | None:
 
 def _pooled(part: ThreadLayout, layout: ThreadLayout, axis: int, size: int) -> ThreadLayout:
     """With as many neighbouring warps as make the rows a cache line long. Each then sends some whole rows."""
-    shape, warps = list(part.shape), []
+    shape, warps = list(part.shape), list[Factor]()
     for factor in layout.warps:
         is_whole = prod(part.shape) * size == _SLICE_BYTES and shape[axis] * size < SWIZZLE_WIDTHS[0]
         if factor != Factor(2, axis, shape[axis]) or not is_whole or 2 ** len(warps) == WARPGROUP:
@@ -108,14 +116,14 @@ def is_scattered(tile: GlobalTile, layout: ThreadLayout) -> bool:
 
 
 def try_staged_store(
-    tile: GlobalTile, layout: ThreadLayout, elements: Operand, *, may_use_tma: bool, once: bool, may_sync: bool
+    tile: GlobalTile, layout: ThreadLayout, elements: Operand, manner: Manner, *, may_use_tma: bool, may_sync: bool
 ) -> bool:
     """Run once the whole kernel is known. Says whether it stored the tile."""
     trace, axis, part = current(), tile.contiguous_axis, _warp_slice(tile, layout)
     if part is None or part.shape[axis] * tile.dtype.size < SWIZZLE_WIDTHS[-1]:
         return False
     # The swizzle keeps eight rows apart. Volta's lanes reach over sixteen, and would fight over banks.
-    if any(factor.step >= 8 for factor in part.lanes) or not (staging := _staging()):
+    if any(factor.step >= 8 for factor in part.lanes):
         return False
     scope, warps = trace.at.scope, trace.program.compute_warps
     in_step = may_sync and scope.first_warp % WARPGROUP == 0 and scope.warps * scope.groups % WARPGROUP == 0
@@ -125,6 +133,10 @@ def try_staged_store(
     pooled, own = (MemoryLayout.for_tile(shape, tile.dtype.size, along=axis) for shape in (part.shape, sent))
     by_tma = may_use_tma and trace.target.has(Feature.TMA) and tile.on_grid and tile.source.type.ends_aligned
     by_tma = by_tma and not why_not_tma(replace(tile, shape=sent), own)
+    if (manner.adds and not by_tma) or not (staging := _staging()):
+        return False
+    if by_tma:
+        staged_stores().append(manner.once)
     corner = position_of(warp_index() // team, layout.warps[len(part.warps) :], 2)
     with trace.changed(scope=Scope(0, warps)):
         warp = warp_index()
@@ -134,7 +146,7 @@ def try_staged_store(
     for number, start in enumerate(starts):
         address = buffer_address(staging.buffer, staging.slot(warp))
         with trace.changed(scope=Scope(scope.first_warp, team, scope.groups * scope.warps // team)):
-            if number == 0 and not once and trace.target.has(Feature.TMA):
+            if number == 0 and not manner.once and trace.target.has(Feature.TMA):
                 trace.run(WaitGroups(Unit.TMA_STORE, 0))  # the last call may have written to the same place
             elif trace.target.has(Feature.TMA):
                 trace.run(WaitGroups(Unit.TMA_STORE, staging.rounds - 1, reads_only=True))
@@ -145,7 +157,11 @@ def try_staged_store(
         origin = tile.position([c + step for c, step in zip(corner, start.tolist(), strict=True)])
         with trace.changed(scope=Scope(0, 1, warps)):
             destination = replace(tile, origin=tuple(origin), shape=sent)
-            (_send_by_tma if by_tma else copy)(destination, SharedTile.whole(staging.buffer, address, tile.dtype, own))
+            rows = SharedTile.whole(staging.buffer, address, tile.dtype, own)
+            if by_tma:
+                _send_by_tma(destination, rows, manner.adds)
+            else:
+                copy(destination, rows)
         staging.end_round()
     # Warps that pool their slices must agree on the round, so those that store alone go the whole way round.
     for _ in range(0 if in_step else -len(starts) % staging.rounds):
@@ -153,8 +169,7 @@ def try_staged_store(
     return True
 
 
-def _send_by_tma(destination: GlobalTile, staged: SharedTile) -> None:
-    staged_stores().append(destination)
+def _send_by_tma(destination: GlobalTile, staged: SharedTile, adds: bool) -> None:
     rows, columns = (destination.origin[axis] for axis in destination.axes)
     with when(elected_lane()), when(store_guard() & (rows >= 0) & (columns >= 0)):
-        Boxes.of(staged, destination).store()
+        Boxes.of(staged, destination).store(adds)

@@ -16,7 +16,7 @@ from tilewright.language.scopes import special
 from tilewright.language.shared import positive_int
 from tilewright.language.tensors import index_tuple, mark_spare
 from tilewright.language.trace import current
-from tilewright.language.values import Index, Value, as_value
+from tilewright.language.values import Cell, Index, Value, as_value, where
 
 
 class _Tasks(RunTimeIterable[Any]):
@@ -43,13 +43,27 @@ class _Tasks(RunTimeIterable[Any]):
         kind = "clusterid.x" if program.cluster_size > 1 else "ctaid.x"
         self._numbers = Range(special(kind), total, special("n" + kind), ascends=True)
         self._numbers.begin()
+        self._odometer: list[tuple[Cell, Value]] = []
+        if self._band == 1 and len(self._clusters) > 1:
+            # In plain order, each task's place is the last one's plus a fixed step, and needs no division.
+            firsts, steps = (self._cluster_place(special(name)) for name in (kind, "n" + kind))
+            self._odometer = [(Cell.holding(first, "task"), step) for first, step in zip(firsts, steps, strict=True)]
+
+    def _next_place(self) -> list[Value]:
+        place, carry = [cell.get() for cell, _ in self._odometer], as_value(False)
+        for axis in reversed(range(len(place))):
+            (cell, step), size = self._odometer[axis], self._clusters[axis]
+            room = size - step - carry
+            digit, carry = place[axis] + step + carry, place[axis] >= room
+            cell.set(where(carry, place[axis] - room, digit))
+        return place
 
     def has_more(self) -> Value:
         return self._numbers.has_more()
 
     def _cluster_place(self, number: Value) -> list[Value]:
         """The last two axes go in bands of rows, column by column, so that one wave shares operands in L2."""
-        number, *sizes = (value.view(dtypes.uint32) for value in (number, *self._clusters))
+        number, *sizes = (value.view(dtypes.uint32) for value in (number, *(maximum(n, 1) for n in self._clusters)))
         place: list[Value] = []
         if len(sizes) >= 2:
             *sizes, rows, columns = sizes
@@ -67,7 +81,7 @@ class _Tasks(RunTimeIterable[Any]):
     def iteration(self) -> Iterator[Any]:
         trace = current()
         with self._numbers.iteration() as number:
-            place, is_own = self._cluster_place(number), None
+            place, is_own = self._next_place() or self._cluster_place(number), None
             for name, axis in zip("xy", range(max(len(place) - 2, 0), len(place)), strict=False):
                 if self._sides[axis] > 1:
                     # A spare block repeats its neighbour's task, so that they still load together.

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from tilewright import dtypes
 from tilewright.dtypes import DType
 from tilewright.errors import InvalidTypeError, InvalidValueError, OutOfBoundsError
+from tilewright.ir.values import Operand
 from tilewright.isa.machine import Space
 from tilewright.isa.memory import Load, Store
 from tilewright.isa.special import CheckIndex, MarkSpare
-from tilewright.language.functions import cdiv
+from tilewright.language.functions import cdiv, maximum, minimum
 from tilewright.language.trace import current
-from tilewright.language.values import Index, Numeric, Value, as_index, as_value, plain
+from tilewright.language.values import Index, Numeric, Value, as_index, as_value, plain, where
 from tilewright.layouts.memory import CHUNK
 
 
@@ -29,9 +30,15 @@ class TensorType:
     ends_aligned: bool  # and so is the length of its contiguous axis
 
 
+class Slice(NamedTuple):
+    axis: int
+    start: Value
+    whole: Value  # the axis's size in the argument
+
+
 @dataclass(frozen=True, eq=False)
 class Source:
-    """A tensor argument."""
+    """A tensor argument, or a slice of one."""
 
     argument: int
     name: str
@@ -40,6 +47,28 @@ class Source:
     address: Value
     sizes: tuple[Value, ...]
     strides: tuple[Index, ...]
+    slices: tuple[Slice, ...] = ()
+
+    def sliced(self, axis: int, bounds: slice) -> Source:
+        if bounds.step is not None:
+            raise InvalidValueError(f"A slice of {self} cannot have a step.")
+        size = self.sizes[axis]
+
+        def clamped(bound: object) -> Value:
+            index = as_value(as_index(bound, "A slice's bound"))
+            return minimum(where(index < 0, maximum(index + size, 0), index), size).astype(dtypes.int32)
+
+        start = as_value(0) if bounds.start is None else clamped(bounds.start)
+        length = maximum((size if bounds.stop is None else clamped(bounds.stop)) - start, 0)
+        earlier = {each.axis: each for each in self.slices}
+        before = earlier.pop(axis, Slice(axis, as_value(0), size))
+        return replace(
+            self,
+            type=replace(self.type, aligned=False, ends_aligned=False) if axis == self.type.unit_axis else self.type,
+            address=self.address + start.astype(dtypes.int64) * self.strides[axis] * self.type.dtype.size,
+            sizes=(*self.sizes[:axis], length, *self.sizes[axis + 1 :]),
+            slices=(*earlier.values(), before._replace(start=before.start + start)),
+        )
 
     def offset(self, position: Sequence[Index]) -> Index:
         """In bytes, worked out in 64 bits."""
@@ -170,13 +199,28 @@ class Tensor:
             origin[axis] = checked_index(index, self.source.sizes[axis], f"axis {axis} of {self.source}")
         return Tensor(self.source, self.axes[len(indices) :], tuple(origin))
 
+    def _sliced(self, parts: tuple[Index | slice, ...]) -> Tensor:
+        if len(parts) > self.ndim:
+            raise InvalidValueError(f"{self.source} has {self.ndim} axes here, and {len(parts)} indices were given.")
+        tensor = self
+        for axis, part in zip(self.axes, parts, strict=False):
+            if not isinstance(part, slice):
+                others = tuple(other for other in tensor.axes if other != axis)
+                tensor = replace(tensor, axes=(axis, *others))._fixed(index_tuple(part))
+            elif any(bound is not None for bound in (part.start, part.stop, part.step)):
+                tensor = replace(tensor, source=tensor.source.sliced(axis, part))
+        return tensor
+
     def element_address(self, key: object) -> Value:
         element = self._fixed(index_tuple(key))
         if element.axes:
             raise InvalidValueError(f"One element of {self.source} takes {self.ndim} indices.")
         return self.source.address + self.source.offset(element.origin)
 
-    def __getitem__(self, key: Index | tuple[Index, ...]) -> Any:
+    def __getitem__(self, key: Index | slice | tuple[Index | slice, ...]) -> Any:
+        parts = key if isinstance(key, tuple) else (key,)
+        if any(isinstance(part, slice) for part in parts):
+            return self._sliced(parts)
         if len(indices := index_tuple(key)) < self.ndim:
             return self._fixed(indices)
         inputs = self.element_address(key).operand, as_value(True).operand
@@ -226,6 +270,12 @@ class GlobalTile:
     def in_chunks(self) -> bool:
         """Whether it can be moved 16 bytes at a time."""
         return self.starts_aligned and self.shape[self.contiguous_axis] * self.dtype.size % CHUNK == 0
+
+    @property
+    def whereabouts(self) -> list[Operand]:
+        """All that says which elements it has."""
+        bounds = (bound for axis, start, _ in self.source.slices for bound in (start, self.source.sizes[axis]))
+        return [as_value(index).operand for index in (*self.origin, *bounds)]
 
     def position(self, within: Sequence[Index]) -> list[Index]:
         """Where an element of the tile lies, along each of the source's axes."""

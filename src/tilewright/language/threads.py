@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import reduce
+from operator import or_
 from typing import Any, Literal
 
 from tilewright import dtypes
@@ -13,7 +15,7 @@ from tilewright.isa.inline import OPERAND, InlinePtx
 from tilewright.isa.machine import Space
 from tilewright.isa.memory import ATOMIC_TYPES, AtomicAdd, Store
 from tilewright.isa.resources import Buffer
-from tilewright.isa.warp import Shuffle
+from tilewright.isa.warp import Shuffle, VoteAny
 from tilewright.language.conversions import bitcast
 from tilewright.language.scopes import thread_index
 from tilewright.language.shared import SharedTile, buffer_address
@@ -39,6 +41,13 @@ def shuffle(value: Numeric, lane: Index) -> Value:
     if scalar.layout:
         raise InvalidTypeError("shuffle takes a scalar.", "tw.convert moves a tile between threads.")
     return shuffled(scalar, "idx", as_index(lane, "A lane"))
+
+
+def any_in_warp(condition: Numeric) -> Value:
+    """Whether it holds in any lane of this warp; for a tile, at any element that this warp has."""
+    flags = as_value(condition, dtypes.bool_)
+    own = reduce(or_, (flags.pick([register]) for register in range(flags.operand.count)))
+    return Value(current().compute(VoteAny(), dtypes.bool_, 1, own.operand))
 
 
 def broadcast(value: Numeric) -> Value:

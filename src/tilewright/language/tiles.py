@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Literal
 
 from tilewright import dtypes
 from tilewright.dtypes import as_dtype
@@ -15,8 +16,8 @@ from tilewright.language.global_access import write_global
 from tilewright.language.scopes import position_of, sync_threads, thread_index, warp_count
 from tilewright.language.shared import SharedTile, scratch
 from tilewright.language.shared_access import read_shared, write_shared
-from tilewright.language.staging import is_scattered, try_staged_store
-from tilewright.language.tensors import tile_shape
+from tilewright.language.staging import Manner, is_scattered, try_staged_store
+from tilewright.language.tensors import GlobalTile, tile_shape
 from tilewright.language.trace import current
 from tilewright.language.values import Numeric, Value, as_value, constants, plain, spread_over
 from tilewright.layouts.kinds import DIFFERENCE
@@ -24,6 +25,7 @@ from tilewright.layouts.memory import MemoryLayout
 from tilewright.layouts.thread import ThreadLayout
 
 Like = Value | ThreadLayout
+_ADDED_TYPES = (dtypes.float32, dtypes.int32, dtypes.uint32)
 
 
 def _layout(shape: tuple[int, ...], like: Like | None, doing: str, along: int = -1) -> ThreadLayout:
@@ -79,11 +81,19 @@ def load(tile: MemoryTile, *, like: Like | None = None, mask: Value | None = Non
     return read(tile, layout, _guard(mask, layout))
 
 
-def store(tile: MemoryTile, value: Numeric, *, mask: Value | None = None, once: bool = False) -> None:
+def store(
+    tile: MemoryTile,
+    value: Numeric,
+    *,
+    mask: Value | None = None,
+    reduce: Literal["add"] | None = None,
+    once: bool = False,
+) -> None:
     """Writes a register tile, or one number everywhere, to global or shared memory; only where `mask` holds.
 
-    `once` promises that the kernel stores these elements nowhere else, and does not read them afterwards.
-    The store may then go by TMA, whatever else is done to the tensor.
+    With `reduce="add"`, each element is added to a tensor's, atomically.
+    `once` promises that nothing else in the kernel writes these elements, but by adding, or reads them afterwards.
+    The store may then go by TMA whatever else is done to the tensor, and only `tw.fence` waits for it.
     """
     if not isinstance(tile, MemoryTile):
         raise InvalidTypeError(f"store writes to a tile in memory, not {tile!r}.", "The destination comes first.")
@@ -97,8 +107,12 @@ def store(tile: MemoryTile, value: Numeric, *, mask: Value | None = None, once: 
         raise InvalidTypeError(
             f"A {value.dtype} tile cannot be stored as {tile.dtype}.", f"Use .astype(tw.{tile.dtype})."
         )
+    if reduce is not None and not (reduce == "add" and isinstance(tile, GlobalTile) and tile.dtype in _ADDED_TYPES):
+        raise InvalidValueError(
+            f'reduce= takes "add", into a tensor of {" or ".join(map(str, _ADDED_TYPES))}; got {reduce!r} into {tile}.'
+        )
     _sync_copies(tile, layout)
-    _write(tile, layout, value, _guard(mask, layout), once)
+    _write(tile, layout, value, _guard(mask, layout), Manner(adds=reduce is not None, once=once))
     _sync_copies(tile, layout)
 
 
@@ -123,22 +137,22 @@ def _sync_copies(tile: MemoryTile, layout: ThreadLayout) -> None:
     trace.later(sync_if_read)
 
 
-def _write(tile: MemoryTile, layout: ThreadLayout, value: Value, guard: Operand | None, once: bool) -> None:
+def _write(tile: MemoryTile, layout: ThreadLayout, value: Value, guard: Operand | None, manner: Manner) -> None:
     if isinstance(tile, SharedTile):
         return write_shared(tile, layout, value.operand, guard)
     if guard or not is_scattered(tile, layout):
-        return write_global(tile, layout, value.operand, guard)
+        return write_global(tile, layout, value.operand, guard, adds=manner.adds)
     trace, elements = current(), value.frozen().operand
     trace.check_visible(elements)
     here = trace.add(Block())
 
     def choose() -> None:
-        # TMA's writes are not ordered with a thread's own, so it is used only if nothing else touches the tensor.
-        may_use_tma = once or tile.source.argument not in _tensors_touched()
         assert trace.uniformity
+        # TMA's writes are not ordered with a thread's own, so it is used only if nothing else touches the tensor.
+        may_use_tma = manner.once or tile.source.argument not in _tensors_touched()
         may_sync = not trace.uniformity.of_reaching(here) & Varies.IN_BLOCK
-        if not try_staged_store(tile, layout, elements, may_use_tma=may_use_tma, once=once, may_sync=may_sync):
-            write_global(tile, layout, elements)
+        if not try_staged_store(tile, layout, elements, manner, may_use_tma=may_use_tma, may_sync=may_sync):
+            write_global(tile, layout, elements, adds=manner.adds)
 
     trace.late_stores[tile.source.argument] += 1
     return trace.later(choose)

@@ -401,8 +401,11 @@ class Cell:
     """Registers that can be assigned again. Reading takes a copy, so values stay as they were made."""
 
     def __init__(self, dtype: DType, name: str = "", layout: ThreadLayout | None = None, count: int = 1) -> None:
-        self.layout = layout
-        self._registers = current().variable(dtype, layout.register_count if layout else count, name).whole
+        self.layout, self._dtype = layout, dtype
+        self._count = layout.register_count if layout else count
+        # Narrow elements are held as whole words, or a loop would unpack and pack them at every turn.
+        packed = 4 // dtype.size if layout and dtype.is_narrow_float and self._count % (4 // dtype.size) == 0 else 1
+        self._registers = current().variable(dtypes.uint32 if packed > 1 else dtype, self._count // packed, name).whole
 
     @classmethod
     def holding(cls, first: Numeric, name: str = "") -> Cell:
@@ -413,9 +416,9 @@ class Cell:
     def get(self) -> Value:
         copy = snapshot(self._registers)
         copy.variable.name = self._registers.variable.name
-        return Value(copy, self.layout)
+        return Value(conversions.bitcast(copy, self._dtype), self.layout)
 
     def set(self, thing: Numeric) -> None:
-        value = as_value(thing, self._registers.dtype)
-        source = spread_over(value, self.layout) if self.layout else repeated(value, self._registers.count)
-        assign(self._registers, source)
+        value = as_value(thing, self._dtype)
+        source = spread_over(value, self.layout) if self.layout else repeated(value, self._count)
+        assign(self._registers, conversions.bitcast(source, self._registers.dtype))

@@ -11,13 +11,11 @@ from tilewright.kernels.gemm_finishes import Epilogue, Finish, TriangleFinish
 from tilewright.kernels.gemm_pieces import add_pieces
 from tilewright.kernels.gemm_schedules import Pieces, Schedule
 from tilewright.kernels.gemm_steps import PromotedStep, Step
-from tilewright.kernels.repack import repack
-from tilewright.language.functions import cdiv
-from tilewright.layouts.memory import CHUNK
 from tilewright.ops import views
 from tilewright.ops.gemm_configs import Config, configs_for
 from tilewright.ops.gemm_costs import Choice, Problem, pick, slots
 from tilewright.ops.plans import Plan, View
+from tilewright.ops.repacking import repacked
 from tilewright.runtime import arrays
 from tilewright.targets import Feature
 
@@ -94,24 +92,9 @@ def _with_fast_operands(plan: Plan, product: Product) -> Product:
     # Tensor cores transpose only 16-bit elements as they read them.
     by_wgmma = product.step.precision == "tf32" and plan.place.target.has(Feature.WGMMA)
     needs_rows = a.dtype.size == 1 or by_wgmma
-    fast_a = _repacked(plan, a, needs_rows) if n > 16 else a
-    fast_b = fast_a if b == a else _repacked(plan, b, needs_rows) if m > 16 else b
+    fast_a = repacked(plan, a, needs_rows) if n > 16 else a
+    fast_b = fast_a if b == a else repacked(plan, b, needs_rows) if m > 16 else b
     return replace(product, a=fast_a, b=views.transposed(fast_b))
-
-
-def _repacked(plan: Plan, operand: View, needs_rows: bool) -> View:
-    """`operand` itself if it can be loaded 16 bytes at a time; with `needs_rows`, along its last axis."""
-    kind, last = arrays.type_of(operand), len(operand.shape) - 1
-    if kind.aligned and (kind.unit_axis == last or (kind.unit_axis == last - 1 and not needs_rows)):
-        return operand
-    if kind.unit_axis == last - 1 and not needs_rows:
-        return views.transposed(_repacked(plan, views.transposed(operand), True))
-    distinct = views.without_repeats(operand, range(last - 1))
-    unit = 8 * CHUNK // operand.dtype.size  # rows that start on a cache line load fastest
-    padded = plan.scratch((*distinct.shape[:-1], cdiv(distinct.shape[-1], unit) * unit), operand.dtype)
-    copy = replace(padded, shape=distinct.shape)
-    plan.launch(repack, distinct, copy)
-    return views.broadcast_to(copy, operand.shape)
 
 
 def _step_for(config: Config, step: Step) -> Step:
@@ -142,7 +125,9 @@ def launch_product(plan: Plan, product: Product, choice: Choice) -> None:
         step=_step_for(config, product.step),
         finish=replace(finish, part=config.part),
         # Tasks of two lengths need every SM, where equal ones may do as well with fewer.
-        grid=(slots(config, plan.place.sms) * config.cluster[0], config.cluster[1]) if pieces and choice.whole else None,
+        grid=(slots(config, plan.place.sms) * config.cluster[0], config.cluster[1])
+        if pieces and choice.whole
+        else None,
         **config.keywords(),
     )
     if pieces:

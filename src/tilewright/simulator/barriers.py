@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -22,20 +23,24 @@ class HardwareBarriers:
     def __init__(self, threads: int) -> None:
         self.waiting_at = np.full(threads, _NOWHERE)
         self._expected: dict[int, int] = {}
+        self._passed: Counter[int] = Counter()  # threads that arrived without waiting
 
-    def arrive(self, threads: Array, numbers: Array, expected: int) -> Iterator[Array]:
-        """Gives the warps of each barrier that this completes."""
+    def arrive(self, threads: Array, numbers: Array, expected: int, waits: bool) -> Iterator[Array]:
+        """Gives the waiting warps of each barrier that this completes."""
         for start in range(0, len(threads), WARP):
             number = int(numbers[start])
             if not 0 <= number < BLOCK_BARRIERS:
                 raise SimulationError(f"There is no barrier {number}; a block has {BLOCK_BARRIERS}.")
             if self._expected.setdefault(number, expected) != expected:
                 raise SimulationError(f"Barrier {number} awaits both {expected} and {self._expected[number]} threads.")
-            self.waiting_at[threads[start : start + WARP]] = number
+            if waits:
+                self.waiting_at[threads[start : start + WARP]] = number
+            else:
+                self._passed[number] += WARP
             arrived = self.waiting_at == number
-            if np.count_nonzero(arrived) == expected:
+            if np.count_nonzero(arrived) + self._passed[number] == expected:
                 self.waiting_at[arrived] = _NOWHERE
-                del self._expected[number]
+                del self._expected[number], self._passed[number]
                 yield np.flatnonzero(arrived[::WARP])
 
     def held(self, threads: Array) -> Array:

@@ -89,6 +89,9 @@ class Lanes:
     def parameter(self, parameter: Parameter) -> Any:
         return self.block.device.parameters[parameter]
 
+    def _is_atomic_in(self, space: Space) -> bool:
+        return self.step.traits.is_atomic and space is self.step.traits.writes
+
     def _regions(self, space: Space, addresses: Array) -> list[tuple[Region, Array | slice]]:
         if not len(addresses):
             return []
@@ -139,7 +142,7 @@ class Lanes:
         if traits.async_proxy and len(self.warps) > 1:
             warps, addresses = np.repeat(self.warps, len(addresses)), np.tile(addresses, len(self.warps))
         if traits.collective or traits.async_proxy or traits.is_atomic:
-            lanes = np.full(len(warps), ATOMIC if traits.is_atomic else WHOLE_WARP)
+            lanes = np.full(len(warps), ATOMIC if self._is_atomic_in(space) else WHOLE_WARP)
         actors = order.actor(kind, warps)
         if kind is Kind.TMA_LOAD:
             assert operation
@@ -160,7 +163,7 @@ class Lanes:
     def load(self, space: Space, addresses: Array, size: int, active: Array | None = None) -> NDArray[np.uint8]:
         active = None if active is None or active.all() else active
         wanted, rows = self._flattened(addresses, active)
-        is_atomic, found = self.step.traits.is_atomic, np.empty((len(wanted), size), np.uint8)
+        is_atomic, found = self._is_atomic_in(space), np.empty((len(wanted), size), np.uint8)
         for region, which in self._regions(space, wanted):
             found[which] = region.read(wanted[which], size)
             if region.shadow and not is_atomic and not (space is Space.GLOBAL and self._is_spare):
@@ -192,7 +195,7 @@ class Lanes:
             if region.shadow and self._order:
                 accesses = self._accesses(region, space, wanted[which], rows[which], size)
                 accesses.write(region.shadow, changes, clashes)
-                if self.step.traits.is_atomic:
+                if self.step.traits.is_atomic and self.step.outputs:
                     self._order.atomic(accesses.warps, wanted[which] + (self._order.number << 32) * accesses.is_shared)
 
     def _by_warp(self, addresses: Array, active: Array | None) -> tuple[Array, Array]:
@@ -224,8 +227,8 @@ class Lanes:
         if self._order and unit is Unit.TMA_STORE and not reads_only:
             self._order.stores_written(self.warps)
 
-    def arrive_at_barrier(self, numbers: Array, threads: int) -> None:
-        for warps in self.block.barriers.arrive(self.threads, numbers, threads):
+    def arrive_at_barrier(self, numbers: Array, threads: int, *, waits: bool = True) -> None:
+        for warps in self.block.barriers.arrive(self.threads, numbers, threads, waits):
             if self._order:
                 self._order.meet((self.block.first_warp + warps).tolist())
 

@@ -1,0 +1,84 @@
+"""The short passes over attention's rows: before and after the backward pass, and after keys that were split."""
+
+from math import inf
+
+import tilewright as tw
+from tilewright.kernels.attention_sequences import Batch, Dealer
+from tilewright.kernels.attention_softmax import Softmax
+from tilewright.layouts import ThreadLayout
+
+
+@tw.kernel(warps=8)
+def prepare_rows(
+    out: tw.Tensor, d_out: tw.Tensor, statistics: tw.Tensor, d_log_sum_exp: tw.Tensor | None, terms: tw.Tensor,
+    q_sums: tw.Tensor, batch: Batch, exponent: tw.Value | None, *, m: int, depth: int, width: int, copies: int = 1,
+) -> None:  # fmt: skip
+    """Zeroes the sums, and gives each query its terms: its reference, its weights' mean gradient, and its log total.
+
+    Given the `exponent`, it moves the log total into the reference, which saves the backward pass a load.
+    """
+    dealer = Dealer(out, batch.query_offsets, m)
+    for number, head, place in tw.tasks(dealer.tasks(out.shape[1]), band=1):
+        sequence, i = dealer.find(number, place)
+        queries = batch.queries(out, sequence)
+        if i * m >= queries.length:
+            continue
+        output = tw.load(queries.of(out, head).tile((m, width), (i, 0))).astype(tw.float32)
+        gradient = tw.load(queries.of(d_out, head).tile((m, width), (i, 0)), like=output)
+        reference, log_total = (tw.load(queries.of(statistics, head).tile((m, 1), (i, n)), like=output) for n in (1, 2))
+        for copy in tw.loop(copies):
+            tw.store(q_sums.tile((m, depth), (*queries.padded(head * copies + copy, m, i), 0)), 0)
+        mean = (output * gradient).sum(1, keepdims=True)
+        if d_log_sum_exp:
+            mean -= tw.load(queries.of(d_log_sum_exp, head).tile((m, 1), (i, 0)), like=output)
+        if exponent is not None:
+            reference += log_total / exponent
+        # Rows past the end get no weight.
+        reference = tw.where(i * m + tw.indices(mean)[0] < queries.length, reference, inf)
+        *leading, tile = queries.padded(head, m, i)
+        for n, term in enumerate((reference, mean, log_total)):
+            tw.store(terms.tile(m, (*leading, 3 * tile + n)), term.sum(1))
+
+
+@tw.kernel(warps=8)
+def finish_query_gradient(
+    q_sums: tw.Tensor, d_q: tw.Tensor, batch: Batch, scale: tw.Value, *, m: int, depth: int, copies: int = 1
+) -> None:
+    dealer = Dealer(d_q, batch.query_offsets, m)
+    for number, head, place in tw.tasks(dealer.tasks(d_q.shape[1]), band=1):
+        sequence, i = dealer.find(number, place)
+        queries = batch.queries(d_q, sequence)
+        if i * m >= queries.length:
+            continue
+        total = tw.load(q_sums.tile((m, depth), (*queries.padded(head * copies, m, i), 0)))
+        for copy in tw.loop(1, copies):
+            total += tw.load(q_sums.tile((m, depth), (*queries.padded(head * copies + copy, m, i), 0)))
+        rows = tw.convert((total * scale).astype(d_q.dtype), like=ThreadLayout.spread((m, depth), tw.warp_count()))
+        tw.store(queries.of(d_q, head).tile((m, depth), (i, 0)), rows)
+
+
+@tw.kernel(warps=4)
+def merge_parts(
+    outs: tw.Tensor, partial: tw.Tensor, out: tw.Tensor, statistics: tw.Tensor | None, exponent: tw.Value,
+    *, parts: int, width: int,
+) -> None:  # fmt: skip
+    """Joins each query's outputs for the parts of its keys, `[batch, heads, queries, parts, width]`."""
+    for *row, column in tw.tasks((*out.shape[:3], tw.cdiv(out.shape[3], width)), band=1):
+        values = tw.load(outs.tile((parts, width), (*row, 0, column)))
+        references, log_totals = (tw.load(partial.tile((parts, 1), (*row, 0, n)), like=values) for n in (1, 2))
+        has_keys = (tw.indices(references)[0] < outs.shape[3]) & (references != inf)
+        reference = tw.where(has_keys, references, -inf).max()
+        weights = tw.where(has_keys, tw.exp2((references - reference) * exponent + log_totals), 0)
+        softmax = Softmax(reference, weights.sum())
+        tw.store(out.tile(width, (*row, column)), ((values * weights).sum(0) * softmax.gain()).astype(out.dtype))
+        if statistics and column == 0 and tw.thread_index() == 0:
+            for n, value in enumerate(softmax.statistics(exponent)):
+                statistics[*row, n] = value
+
+
+@tw.kernel(warps=8)
+def convert_rows(source: tw.Tensor | None, destination: tw.Tensor) -> None:
+    """With no source, zeros."""
+    for place in tw.tasks(destination.grid(16, 256), band=1):
+        rows = tw.load(source.tile((16, 256), place)).astype(destination.dtype) if source else 0
+        tw.store(destination.tile((16, 256), place), rows)

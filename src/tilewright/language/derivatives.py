@@ -1,0 +1,93 @@
+"""Derivatives of traced arithmetic, element by element, so that a user's function needs no hand-written backward."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from math import log, pi, sqrt
+
+from tilewright.errors import InvalidTypeError, UnsupportedError
+from tilewright.ir.nodes import Op, ops
+from tilewright.ir.values import Operand, Registers, Variable
+from tilewright.isa.approximate import Approximate
+from tilewright.isa.arithmetic import Elementwise
+from tilewright.isa.convert import Cast, Narrow, Widen
+from tilewright.language.trace import current
+from tilewright.language.values import Numeric, Value, apply, as_value, repeated, where
+
+# For each function, given its result and its inputs: its derivative by each input.
+_SLOPES: dict[str, Callable[..., tuple[Numeric, ...]]] = {
+    "move": lambda y, x: (1,),
+    "neg": lambda y, x: (-1,),
+    "add": lambda y, a, b: (1, 1),
+    "sub": lambda y, a, b: (1, -1),
+    "mul": lambda y, a, b: (b, a),
+    "div": lambda y, a, b: (1 / b, -y / b),
+    "mod": lambda y, a, b: (1, -(a // b)),
+    "pow": lambda y, a, b: (b * a ** (b - 1), y * apply("log", a)),
+    "abs": lambda y, x: (where(x < 0, -1.0, x > 0),),
+    "exp": lambda y, x: (y,),
+    "exp2": lambda y, x: (y * log(2),),
+    "log": lambda y, x: (1 / x,),
+    "log2": lambda y, x: (1 / (x * log(2)),),
+    "sqrt": lambda y, x: (0.5 / y,),
+    "rsqrt": lambda y, x: (-0.5 * y * y * y,),
+    "reciprocal": lambda y, x: (-y * y,),
+    "sin": lambda y, x: (apply("cos", x),),
+    "cos": lambda y, x: (-apply("sin", x),),
+    "tanh": lambda y, x: (1 - y * y,),
+    "erf": lambda y, x: (2 / sqrt(pi) * apply("exp", -x * x),),
+}
+_STEPS = ("floor", "ceil", "rint", "floordiv")
+
+
+def derivative(y: Numeric, x: Value) -> Value:
+    """dy/dx for each element, where `y` was worked out from `x` element by element, with no run-time branch."""
+    if not (isinstance(x, Value) and x.dtype.is_float and isinstance(x.operand, Registers)):
+        raise InvalidTypeError(f"A derivative is taken by a float that the kernel has worked out, not {x!r}.")
+    result, source = as_value(y), x.operand.variable
+    moving, working = _downstream(source), x.dtype if x.dtype.size == 8 else as_value(0.0).dtype
+    known = {source: Value(repeated(1.0, source.count, working))}
+
+    def of(operand: Operand) -> Value | None:
+        if not isinstance(operand, Registers) or operand.variable not in moving:
+            return None
+        if operand.variable not in known:
+            known[operand.variable] = Value(repeated(through(operand.variable), operand.variable.count, working))
+        return known[operand.variable].pick(operand.indices)
+
+    def through(variable: Variable) -> Numeric:
+        op = variable.definition
+        if op and isinstance(op.instruction, Cast | Narrow | Widen):
+            return as_value(0.0 if (slope := of(op.inputs[0])) is None else slope)
+        if not (op and isinstance(op.instruction, Elementwise | Approximate)):
+            raise UnsupportedError(
+                "This has no derivative element by element: it passes through a run-time branch, loop or reduction.",
+                "tw.where chooses without a branch.",
+                variable.line,
+            )
+        return _chained(op.instruction.name, op, [of(operand) for operand in op.inputs])
+
+    slope = of(result.operand)
+    return Value(repeated(0.0 if slope is None else slope, result.operand.count, working), result.layout)
+
+
+def _downstream(source: Variable) -> set[Variable]:
+    """What may move smoothly when `source` does. Comparisons and roundings to integers do not."""
+    found, count = {source}, 0
+    while count < (count := len(found)):
+        for op in ops(current().program.body):
+            if any(isinstance(operand, Registers) and operand.variable in found for operand in op.inputs):
+                is_flat = isinstance(op.instruction, Elementwise | Cast) and op.inputs[-1].dtype.is_float
+                found.update(o.variable for o in op.outputs if o.dtype.is_float or not is_flat)
+    return found
+
+
+def _chained(name: str, op: Op, slopes: list[Value | None]) -> Numeric:
+    y, *inputs = (Value(operand) for operand in (*op.outputs, *op.inputs))
+    if name in _STEPS:
+        return 0.0
+    if name in ("select", "min", "max"):
+        first, second = (0.0 if slope is None else slope for slope in slopes[-2:])
+        return where(inputs[0] if name == "select" else y == inputs[0], first, second)
+    factors = _SLOPES[name](y, *inputs)
+    return sum(slope * factor for slope, factor in zip(slopes, factors, strict=True) if slope is not None)

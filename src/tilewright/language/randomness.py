@@ -1,0 +1,33 @@
+"""Random bits that depend on a seed and on indices alone, and so not on which thread asks."""
+
+from __future__ import annotations
+
+from tilewright import dtypes
+from tilewright.errors import InvalidTypeError
+from tilewright.language.values import Numeric, Value, as_value
+
+_GOLDEN = 0x9E3779B9
+
+
+def _mixed(word: Value) -> Value:
+    """A bijection in which each bit of the word flips each bit of the result half the time (Wellons's constants)."""
+    for shift, odd in ((16, 0x7FEB352D), (15, 0x846CA68B)):
+        word = (word ^ word >> shift) * odd
+    return word ^ word >> 16
+
+
+def random_bits(seed: Numeric, *indices: Numeric) -> Value:
+    """32 random bits for each combination of the indices, which broadcast. Their low 32 bits count.
+
+    It is a hash, for dropout and the like, and not for cryptography. It is cheapest with the widest tile last.
+    """
+    whole, *positions = map(as_value, (seed, *indices))
+    if any(value.dtype.is_float for value in (whole, *positions)):
+        raise InvalidTypeError("random_bits takes integers.")
+    whole = whole.astype(dtypes.int64)
+    state = _mixed(whole.astype(dtypes.uint32) + _GOLDEN)
+    key = _mixed((whole >> 32).astype(dtypes.uint32) ^ state)
+    for position in positions or [as_value(0)]:
+        key = key + _GOLDEN
+        state = _mixed(state + _mixed(position.astype(dtypes.uint32) ^ key))
+    return state

@@ -1,0 +1,200 @@
+"""The launches of attention's two passes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tilewright import dtypes
+from tilewright.kernels.attention_backward import Gradients, attention_backward
+from tilewright.kernels.attention_forward import attention_forward
+from tilewright.kernels.attention_rows import convert_rows, finish_query_gradient, merge_parts, prepare_rows
+from tilewright.kernels.attention_scores import LOG2_E, ScoreFunction, rescales
+from tilewright.language.functions import cdiv
+from tilewright.ops import views
+from tilewright.ops.attention_configs import Forward, backward_config, forward_configs
+from tilewright.ops.plans import Plan, View
+from tilewright.ops.repacking import repacked
+from tilewright.targets import Feature
+
+MOST_TOKENS = 2**29  # positions and windows are added in 32 bits
+ORDERED_COPIES = 8  # of the queries' gradient, in a backward pass that repeats bit for bit
+_MOST_PARTS = 128
+_TILE_OVERHEAD = 128  # what starting and finishing a tile of queries costs, in keys
+
+
+@dataclass(frozen=True)
+class Attention:
+    """A checked call. Tensors are `[batch, heads, tokens, size]`, with a batch of one if sequences are packed.
+
+    `batch` and `rules` are the kernels' `Batch` and `Rules`, with views for tensors and Python's numbers for values.
+    The mask is broadcast to `[batch, heads, queries, keys]`.
+    """
+
+    q: View
+    k: View
+    v: View
+    batch: Any
+    rules: Any
+    function: ScoreFunction | None = None
+    deterministic: bool = False
+
+    @property
+    def sequences(self) -> int:
+        offsets: View | None = self.batch.query_offsets
+        return max(offsets.shape[0] - 1, 1) if offsets else self.q.shape[0]
+
+    @property
+    def exponent(self) -> float:
+        return LOG2_E * (1.0 if rescales(self.rules, self.function) else float(self.rules.scale))
+
+    @property
+    def tiles_per_task(self) -> int:
+        """Under a causal mask, a short tile and a long one make a task as long as any other."""
+        return 2 if (self.rules.left is None) != (self.rules.right is None) else 1
+
+    def config_options(self) -> dict[str, Any]:
+        is_plain = not (self.rules.mask or self.rules.dropout or self.function)
+        sizes = {"depth": self.q.shape[3], "width": self.v.shape[3]}
+        return sizes | {"is_float16": self.q.dtype is dtypes.float16, "is_plain": is_plain}
+
+
+def _unchanged(scores: Any, *position: Any) -> Any:
+    return scores
+
+
+def _loadable(plan: Plan, tensor: View) -> View:
+    if 0 in tensor.shape:
+        return plan.scratch((*(max(size, 1) for size in tensor.shape[:3]), 8), tensor.dtype)  # never read
+    return repacked(plan, tensor, True)
+
+
+def _for_kernels(plan: Plan, call: Attention) -> Attention:
+    if call.rules.scale <= 0 and not rescales(call.rules, call.function):
+        call = replace(call, function=_unchanged)  # the largest product is then not the largest score
+    if 0 in (call.q.shape[2], call.k.shape[2]):
+        call = replace(call, rules=call.rules._replace(right=-2 * MOST_TOKENS))
+    return replace(call, q=_loadable(plan, call.q), k=_loadable(plan, call.k), v=_loadable(plan, call.v))
+
+
+def _split_axis(tensor: View, axis: int, inner: int) -> View:
+    shape, strides = list(tensor.shape), list(tensor.strides)
+    shape[axis : axis + 1], strides[axis : axis + 1] = (
+        (shape[axis] // inner, inner),
+        (strides[axis] * inner, strides[axis]),
+    )
+    return replace(tensor, shape=tuple(shape), strides=tuple(strides))
+
+
+def _heads_as_rows(call: Attention, *results: View | None) -> tuple[Attention, list[Any]]:
+    """A lone query of each head in a group makes one tile with the others, which then reads their keys once."""
+    rules, group = call.rules, call.q.shape[1] // call.k.shape[1]
+    sees_all = rules.left is None and (rules.right is None or (rules.from_end and rules.right >= 0))
+    is_bound = call.function or rules.dropout or call.batch.query_offsets or call.deterministic
+    if call.q.shape[2] != 1 or group == 1 or is_bound or not sees_all:
+        return call, list(results)
+    q, mask, *rest = (x and views.without_axis(_split_axis(x, 1, group), 3) for x in (call.q, rules.mask, *results))
+    assert q
+    return replace(call, q=q, rules=rules._replace(right=None, mask=mask)), rest
+
+
+def _tasks(call: Attention, config: Forward) -> int:
+    rows = cdiv(call.q.shape[0] * call.q.shape[2], call.sequences)
+    return call.sequences * call.q.shape[1] * cdiv(rows, config.tiling.m * call.tiles_per_task)
+
+
+def _forward_choice(plan: Plan, call: Attention) -> tuple[Forward, int]:
+    """The tile sizes, and into how many parts the keys are split."""
+    configs = forward_configs(plan.place.target, **call.config_options())
+    if call.deterministic:
+        return configs[0], 1  # so a sequence's result does not depend on the rest of its batch
+    rows, keys = (cdiv(x.shape[0] * x.shape[2], call.sequences) for x in (call.q, call.k))
+
+    def time(choice: tuple[Forward, int]) -> float:
+        config, parts = choice
+        (m, n), at_once = config.tiling[:2], plan.place.sms * config.blocks_per_sm
+        tiles, seen = cdiv(rows, m), float(keys)
+        if call.tiles_per_task == 2:
+            seen = max(keys - rows, 0) + (min(tiles * m, keys + m) + max(m, n)) / 2
+        elif call.rules.left is not None:
+            seen = min(keys, call.rules.left + call.rules.right + m + n)
+        waves = cdiv(_tasks(call, config) * parts, at_once) * tiles / cdiv(tiles, call.tiles_per_task)
+        steps = seen / parts + _TILE_OVERHEAD * (1 if parts == 1 else 4)
+        return waves * steps * m * config.blocks_per_sm / config.speed
+
+    def choices(config: Forward) -> list[tuple[Forward, int]]:
+        room = 4 * plan.place.sms * config.blocks_per_sm // _tasks(call, config)
+        return [
+            (config, parts) for parts in range(1, max(min(room, keys // (2 * config.tiling.n), _MOST_PARTS), 1) + 1)
+        ]
+
+    return min((choice for config in configs for choice in choices(config)), key=time)
+
+
+def plan_forward(plan: Plan, call: Attention, out: View, statistics: View | None) -> None:
+    """`statistics` is float32 `[batch, heads, queries, 3]`: the log-sum-exp, and two terms for the backward pass."""
+    if 0 in out.shape[:3]:
+        return
+    call, (out, statistics) = _heads_as_rows(_for_kernels(plan, call), out, statistics)
+    config, parts = _forward_choice(plan, call)
+    keywords = config.keywords() | {"per_task": call.tiles_per_task, "function": call.function}
+    if parts == 1:
+        plan.launch(attention_forward, call.q, call.k, call.v, out, statistics, call.batch, call.rules, **keywords)
+        return
+    batch, heads, rows, width = out.shape
+    partial = [plan.scratch((batch, heads * parts, rows, size), dtypes.float32) for size in (cdiv(width, 4) * 4, 3)]
+    plan.launch(attention_forward, call.q, call.k, call.v, *partial, call.batch, call.rules, parts, **keywords)
+    by_row = (_split_axis(x, 1, parts) for x in partial)
+    by_part = (replace(x, shape=_swapped(x.shape), strides=_swapped(x.strides)) for x in by_row)
+    sides = {"parts": 16, "width": 128} if parts <= 16 else {"parts": _MOST_PARTS, "width": 32}
+    plan.launch(merge_parts, *by_part, out, statistics, call.exponent, **sides)
+
+
+def _swapped(numbers: tuple[int, ...]) -> tuple[int, ...]:
+    return *numbers[:2], numbers[3], numbers[2], numbers[4]
+
+
+def plan_backward(
+    plan: Plan, call: Attention, out: View, statistics: View, d_out: View, d_log_sum_exp: View | None, *gradients: Any
+) -> None:
+    """`gradients` are for q, k, v, and the mask or None; that one has 1 along the axes that it is broadcast along.
+
+    `d_log_sum_exp` is float32 `[batch, heads, queries, 1]`.
+    """
+    d_q, d_k, d_v, d_mask = gradients
+    mask_sums = d_mask and (d_mask if d_mask.dtype is dtypes.float32 else plan.scratch(d_mask.shape, dtypes.float32))
+    if d_mask:
+        plan.launch(convert_rows, None, mask_sums)
+    if 0 in call.q.shape[:2]:
+        for gradient in (d_k, d_v):
+            plan.launch(convert_rows, None, gradient)
+        return
+    call, d_out = _for_kernels(plan, call), _loadable(plan, d_out)
+    config = backward_config(plan.place.target, **call.config_options())
+    (m, _, depth, width), (batch, heads, rows, _) = config.tiling[:4], call.q.shape
+    copies = ORDERED_COPIES if call.deterministic else 1
+    tiles = rows // m + call.batch.query_offsets.shape[0] + 1 if call.batch.query_offsets else cdiv(rows, m)
+    terms = plan.scratch((batch, heads, tiles * 3 * m), dtypes.float32)
+    # A warp's own atomics fill whole sectors only along the rows.
+    order = None if plan.place.target.has(Feature.TMA) else (0, 1, 3, 2)
+    q_sums = plan.scratch((batch, heads * copies, tiles * m, depth), dtypes.float32, order)
+    folded = None if rescales(call.rules, call.function) else call.exponent
+    sides = {"m": m, "depth": depth, "copies": copies}
+    if 0 not in d_q.shape:
+        plan.launch(
+            prepare_rows, out, d_out, statistics, d_log_sum_exp, terms, q_sums, call.batch, folded, width=width, **sides
+        )
+    sums = Gradients._make((q_sums, d_k, d_v, mask_sums and views.broadcast_to(mask_sums, call.rules.mask.shape)))
+    if 0 not in d_k.shape:
+        plan.launch(
+            attention_backward,
+            *(call.q, call.k, call.v, d_out, terms, sums, call.batch, call.rules),
+            per_task=1 if call.deterministic else call.tiles_per_task,
+            copies=copies if call.deterministic else None,
+            function=call.function,
+            **config.keywords(),
+        )
+    if 0 not in d_q.shape:
+        plan.launch(finish_query_gradient, q_sums, d_q, call.batch, call.rules.scale, **sides)
+    if mask_sums is not d_mask:
+        plan.launch(convert_rows, mask_sums, d_mask)

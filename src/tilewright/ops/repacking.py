@@ -1,0 +1,28 @@
+"""Copies of operands that cannot be loaded quickly as they lie."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tilewright.kernels.repack import repack
+from tilewright.language.functions import cdiv
+from tilewright.ops import views
+from tilewright.ops.plans import Plan, View
+from tilewright.runtime import arrays
+
+_LINE_BYTES = 128
+
+
+def repacked(plan: Plan, operand: View, needs_rows: bool) -> View:
+    """`operand` itself if it can be loaded 16 bytes at a time; with `needs_rows`, along its last axis."""
+    kind, last = arrays.type_of(operand), len(operand.shape) - 1
+    if kind.aligned and (kind.unit_axis == last or (kind.unit_axis == last - 1 and not needs_rows)):
+        return operand
+    if kind.unit_axis == last - 1 and not needs_rows:
+        return views.transposed(repacked(plan, views.transposed(operand), True))
+    distinct = views.without_repeats(operand, range(last - 1))
+    unit = _LINE_BYTES // operand.dtype.size  # rows that start on a cache line load fastest
+    padded = plan.scratch((*distinct.shape[:-1], cdiv(distinct.shape[-1], unit) * unit), operand.dtype)
+    copy = replace(padded, shape=distinct.shape)
+    plan.launch(repack, distinct, copy)
+    return views.broadcast_to(copy, operand.shape)
