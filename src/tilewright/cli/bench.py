@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from tilewright import __version__
+from tilewright.cli.bench_attention import bench_attention
 from tilewright.cli.bench_fp8 import bench_quantise, bench_scaled_matmul
 from tilewright.cli.bench_matmul import bench_matmul
 from tilewright.cli.bench_syrk import bench_syrk
@@ -17,7 +18,13 @@ from tilewright.cuda import nvrtc
 from tilewright.errors import InvalidValueError
 
 # Each takes torch, prints its tables, and gives its figures for the JSON file.
-_OPS = {"matmul": bench_matmul, "scaled_matmul": bench_scaled_matmul, "quantise": bench_quantise, "syrk": bench_syrk}
+_OPS = {
+    "matmul": bench_matmul,
+    "scaled_matmul": bench_scaled_matmul,
+    "quantise": bench_quantise,
+    "syrk": bench_syrk,
+    "attention": bench_attention,
+}
 
 
 def bench(

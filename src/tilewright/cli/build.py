@@ -13,6 +13,10 @@ from tilewright import dtypes
 from tilewright.cuda.nvrtc import Binary, compile_program
 from tilewright.dtypes import DType, as_dtype
 from tilewright.errors import InvalidValueError
+from tilewright.kernels.attention_backward import attention_backward
+from tilewright.ops.attention_checks import Settings
+from tilewright.ops.attention_op import named
+from tilewright.ops.attention_shapes import plan_attention, plan_attention_gradients
 from tilewright.ops.matrix_product import plan_matmul
 from tilewright.ops.plans import Plan
 from tilewright.ops.quantisation import plan_quantise
@@ -26,17 +30,22 @@ _SIDE = 8192  # the arrays are never touched, so they take no memory
 
 
 class _Compilation(Plan):
-    """Compiles the first kernel that an op would launch."""
+    """Compiles the first kernel that an op would launch, or else the `wanted` one."""
 
     binary: Binary | None = None
+    wanted: Kernel | None = None
 
     def launch(self, kernel: Kernel, /, *arguments: Any, grid: object = None, **keywords: Any) -> None:
         target = self.place.target
-        self.binary = self.binary or compile_program(kernel.program(arguments, target, **keywords), target.capability)
+        if not self.binary and self.wanted in (None, kernel):
+            self.binary = compile_program(kernel.program(arguments, target, **keywords), target.capability)
 
 
-def _compiled(planner: Callable[..., None], given: dict[str, Any], *constants: Any) -> Binary:
+def _compiled(
+    planner: Callable[..., None], given: dict[str, Any], *constants: Any, wanted: Kernel | None = None
+) -> Binary:
     plan = _Compilation("build", {name: array for name, array in given.items() if array is not None})
+    plan.wanted = wanted
     planner(plan, given | plan.views, *constants)
     assert plan.binary
     return plan.binary
@@ -57,12 +66,22 @@ def _scaled_matmul(dtype: DType) -> Binary:
     return _compiled(plan_scaled_matmul, given, dtypes.bfloat16)
 
 
+def _attention(dtype: DType, is_backward: bool = False) -> Binary:
+    q = np.empty((2, 16, _SIDE, 128), dtype.numpy)
+    if not is_backward:
+        return _compiled(plan_attention, named(q, q, q), Settings(), False)
+    results = {"out": q, "statistics": np.empty((3, *q.shape[:3]), np.float32), "d_out": q, "d_statistics": None}
+    return _compiled(plan_attention_gradients, named(q, q, q) | results, Settings(), False, wanted=attention_backward)
+
+
 # What builds each op for large operands, and the type that it has by default.
 _OPS: dict[str, tuple[Callable[[DType], Binary], str]] = {
     "matmul": (_matmul, "bf16"),
     "scaled_matmul": (_scaled_matmul, "e4m3"),
     "quantise": (lambda dtype: _compiled(plan_quantise, {"x": _matrix(dtypes.bfloat16)}, dtype), "e4m3"),
     "syrk": (lambda dtype: _compiled(plan_syrk, {"a": _matrix(dtype), "c": None}), "bf16"),
+    "attention": (_attention, "f16"),
+    "attention_backward": (lambda dtype: _attention(dtype, is_backward=True), "f16"),
 }
 
 
@@ -70,7 +89,10 @@ def build(
     op: Annotated[str, typer.Argument(metavar="OP", help=f"One of: {', '.join(_OPS)}.")],
     target: Annotated[str, typer.Option(help="Such as sm_90.")] = "sm_90",
     dtype: Annotated[
-        str | None, typer.Option(help="Such as float16, f64, int8, tf32 or e5m2. By default bf16, or for fp8 e4m3.")
+        str | None,
+        typer.Option(
+            help="Such as float16, f64, int8, tf32 or e5m2. By default bf16, f16 for attention, e4m3 for fp8."
+        ),
     ] = None,
     out: Annotated[Path, typer.Option(help="The folder to write to.")] = Path("build"),
 ) -> None:

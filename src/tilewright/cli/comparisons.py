@@ -70,13 +70,18 @@ def compare(
     return Comparison(shape, case, *speeds, error, rival_error)
 
 
-def report(title: str, rival: str, lines: Sequence[Comparison], *, mean_of: int = 0) -> dict[str, Any]:
-    """Prints a table and gives its figures, with the geometric mean of the first `mean_of` ratios."""
+def report(
+    title: str, rival: str, lines: Sequence[Comparison], *, mean_of: int = 0, errors_of: str = ""
+) -> dict[str, Any]:
+    """Prints a table and gives its figures, with the geometric mean of the first `mean_of` ratios.
+
+    `errors_of` names whose errors stand beside ours, if not the rival's.
+    """
     typer.echo(f"\n{title}")
     rows = [line.cells() for line in lines]
     figures: dict[str, Any] = {"lines": [asdict(line) for line in lines]}
     if mean_of:
         figures["geometric_mean"] = geometric_mean(line.ratio for line in lines[:mean_of])
         rows.insert(mean_of, ["geometric mean", "", "", "", f"{figures['geometric_mean']:.3f}"])
-    print_table(("shape", "case", "TFLOP/s", rival, "ratio", "error", f"{rival}'s error"), rows)
+    print_table(("shape", "case", "TFLOP/s", rival, "ratio", "error", f"{errors_of or rival}'s error"), rows)
     return figures

@@ -19,16 +19,23 @@ def check_error(error: float, allowed: float, what: str) -> None:
         raise CudaError(f"{what} is wrong: its error against float64 is {error:.3g}, and {allowed:.3g} is allowed.")
 
 
-def _in_turns(turns: Sequence[Callable[[], float]]) -> list[float]:
+def _in_turns(turns: Sequence[Callable[[], float]], rounds: int = TURNS) -> list[float]:
     """Medians, with the order reversed every other round so that none always follows the same rival."""
     seconds: list[list[float]] = [[] for _ in turns]
-    for round_ in range(TURNS):
+    for round_ in range(rounds):
         for i in range(len(turns))[:: -1 if round_ % 2 else 1]:
             seconds[i].append(turns[i]())
     return [median(times) for times in seconds]
 
 
-def device_seconds(torch: Any, rivals: Sequence[Callable[[int], object]], calls: int) -> list[float]:
+def device_seconds(
+    torch: Any,
+    rivals: Sequence[Callable[[int], object]],
+    calls: int,
+    *,
+    rounds: int = TURNS,
+    rest_seconds: float = _REST_SECONDS,
+) -> list[float]:
     """For one call of each rival, which takes the call's number. A turn replays a CUDA graph of `calls` calls."""
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
 
@@ -42,7 +49,7 @@ def device_seconds(torch: Any, rivals: Sequence[Callable[[int], object]], calls:
 
         def turn() -> float:
             torch.cuda.synchronize()
-            time.sleep(_REST_SECONDS)
+            time.sleep(rest_seconds)
             start.record()
             graph.replay()
             end.record()
@@ -51,7 +58,7 @@ def device_seconds(torch: Any, rivals: Sequence[Callable[[int], object]], calls:
 
         return turn
 
-    return _in_turns([turn_for(rival) for rival in rivals])
+    return _in_turns([turn_for(rival) for rival in rivals], rounds)
 
 
 def host_seconds(torch: Any, rivals: Sequence[Callable[[], object]]) -> list[float]:

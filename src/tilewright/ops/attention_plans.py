@@ -65,7 +65,8 @@ def _unchanged(scores: Any, *position: Any) -> Any:
 
 def _loadable(plan: Plan, tensor: View) -> View:
     if 0 in tensor.shape:
-        return plan.scratch((*(max(size, 1) for size in tensor.shape[:3]), 8), tensor.dtype)  # never read
+        shape = *(max(size, 1) for size in tensor.shape[:3]), cdiv(tensor.shape[3], 8) * 8
+        return plan.scratch(shape, tensor.dtype)  # it only picks the tiles, and is never read
     return repacked(plan, tensor, True)
 
 
@@ -159,7 +160,7 @@ def plan_backward(
 ) -> None:
     """`gradients` are for q, k, v, and the mask or None; that one has 1 along the axes that it is broadcast along.
 
-    `d_log_sum_exp` is float32 `[batch, heads, queries, 1]`.
+    `d_log_sum_exp` is the first column of a float32 `[batch, heads, queries, columns]`.
     """
     d_q, d_k, d_v, d_mask = gradients
     mask_sums = d_mask and (d_mask if d_mask.dtype is dtypes.float32 else plan.scratch(d_mask.shape, dtypes.float32))

@@ -1,0 +1,157 @@
+"""`attention`, and the two operators behind it."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from tilewright.errors import InvalidTypeError, UnsupportedError
+from tilewright.kernels.attention_scores import ScoreFunction
+from tilewright.ops import attention_shapes
+from tilewright.ops.arguments import outlined, refuse_gradients
+from tilewright.ops.attention_checks import REALS, Settings, checked_sizes
+from tilewright.ops.attention_shapes import Outline, plan_attention, plan_attention_gradients
+from tilewright.ops.gradients import _summed_to
+from tilewright.ops.plans import run_planned
+from tilewright.runtime import arrays
+from tilewright.runtime.op import op
+
+_TENSORS = ("q", "k", "v", "attn_mask", "key_lengths", "query_offsets", "key_offsets", "seed")
+_SEEDS = 2**62
+Extras = tuple[Any, ...]  # the tensors that have no gradient: the last four of `_TENSORS`, then the score inputs
+NO_EXTRAS = (None,) * 4
+
+
+def attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    attn_mask: Any = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    align: str = "top_left",
+    window: tuple[int | None, int | None] | None = None,
+    key_lengths: Any = None,
+    query_offsets: Any = None,
+    key_offsets: Any = None,
+    return_lse: bool = False,
+    deterministic: bool = False,
+    score_function: ScoreFunction | None = None,
+    score_inputs: Sequence[Any] = (),
+) -> Any:
+    """torch's `scaled_dot_product_attention`, on float16 or bfloat16 `[..., heads, length, size]`.
+
+    `align="bottom_right"` gives the last query the last key's position, for `is_causal` and `window`. A query at
+    position p sees the keys from `p - window[0]` to `p + window[1]`. `key_lengths` says how much of each sequence's
+    cache is filled. With `query_offsets` and `key_offsets`, sequences lie end to end in `[tokens, heads, size]`.
+    `return_lse` also gives each row's log-sum-exp. `deterministic` makes gradients repeat bit for bit.
+    `score_function(scores, batch, head, query_index, key_index, *score_inputs)` changes the scaled scores.
+    """
+    if type(score_inputs) is not tuple and not isinstance(score_inputs, (tuple, list)):
+        raise InvalidTypeError(f"score_inputs is a tuple or list, not {type(score_inputs).__name__}.")
+    torch, keeps_statistics = sys.modules.get("torch"), return_lse is not False
+    if torch is not None:
+        if deterministic is False:
+            deterministic = torch.are_deterministic_algorithms_enabled()
+        if torch.is_grad_enabled():
+            for tensor in (q, k, v, attn_mask):
+                keeps_statistics = keeps_statistics or getattr(tensor, "requires_grad", False)
+            if score_inputs:
+                refuse_gradients("a score function's input", _numbered(score_inputs))
+    # Drawn out here, so that the operator is a pure function of its arguments, which torch.compile relies on.
+    seed = _new_seed(q) if isinstance(dropout_p, REALS) and dropout_p > 0 else None
+    window = tuple(window) if isinstance(window, list) else window
+    # Plain tuples, since a call with a named one takes the slow way through `op`.
+    extras = key_lengths, query_offsets, key_offsets, seed, *score_inputs
+    settings = dropout_p, is_causal, scale, enable_gqa, align, window, return_lse, deterministic, score_function
+    results = attention_forward(q, k, v, attn_mask, extras, settings, keeps_statistics)
+    return (results[0], results[1][0]) if return_lse else results[0]
+
+
+def _new_seed(like: Any) -> Any:
+    if arrays.is_torch(like):
+        torch = sys.modules["torch"]
+        return torch.randint(_SEEDS, (1,), dtype=torch.int64, device=like.device)
+    return np.random.randint(_SEEDS, size=1, dtype=np.int64)
+
+
+def _numbered(score_inputs: Sequence[Any]) -> dict[str, Any]:
+    return {f"score_inputs[{number}]": each for number, each in enumerate(score_inputs)}
+
+
+def named(q: Any, k: Any, v: Any, attn_mask: Any = None, extras: Extras = NO_EXTRAS) -> dict[str, Any]:
+    """As the planners take them."""
+    given = dict(zip(_TENSORS, (q, k, v, attn_mask, *extras), strict=False))
+    return given | _numbered(extras[4:]) if len(extras) > 4 else given
+
+
+def _fakes(like: Any, outlines: list[Outline]) -> tuple[Any, ...]:
+    torch = sys.modules["torch"]
+    return tuple(
+        torch.empty_permuted(
+            shape, order or tuple(range(len(shape))), dtype=getattr(torch, dtype.name), device=like.device
+        )
+        for shape, dtype, order in outlines
+    )
+
+
+def _fake_forward(q: Any, k: Any, v: Any, attn_mask: Any, extras: Extras, settings: Any, keeps_statistics: bool) -> Any:
+    given = outlined(named(q, k, v, attn_mask, extras))
+    sizes = checked_sizes(given, Settings(*settings))
+    return _fakes(q, attention_shapes.forward_outlines(given, sizes, keeps_statistics))
+
+
+def _fake_backward(inputs: tuple[Any, ...], settings: Any, with_mask: bool, **_: Any) -> Any:
+    given, settings = outlined(named(*inputs)), Settings(*settings)
+    sizes = checked_sizes(given, settings)
+    return _fakes(inputs[0], attention_shapes.backward_outlines(given, sizes, settings, with_mask))
+
+
+def _saved(result: Any, q: Any, k: Any, v: Any, attn_mask: Any, extras: Extras, settings: Any, **_: Any) -> Any:
+    return SimpleNamespace(inputs=(q, k, v, attn_mask, extras), results=result, settings=settings)
+
+
+def _gradients(saved: Any, wanted: Any, gradient: tuple[Any, ...]) -> dict[str, Any]:
+    if len(saved.results) == 1:
+        raise UnsupportedError("This attention was traced with nothing requiring a gradient, so it kept no statistics.")
+    (out, statistics), (d_out, d_statistics) = saved.results, gradient
+    d_out = out.new_zeros(()).expand(out.shape) if d_out is None else d_out
+    found = attention_backward(saved.inputs, out, statistics, d_out, d_statistics, saved.settings, wanted.attn_mask)
+    return {
+        name: whole if whole.shape == like.shape else _summed_to(like, whole)
+        for name, like, whole in zip(_TENSORS, saved.inputs, found, strict=False)
+        if getattr(wanted, name)
+    }
+
+
+@op(backward=_gradients, save=_saved, autocast=dict.fromkeys("qkv", "low"), fake=_fake_forward)
+def attention_forward(
+    q: Any, k: Any, v: Any, attn_mask: Any, extras: Extras, settings: tuple[Any, ...], keeps_statistics: bool
+) -> tuple[Any, ...]:
+    given = named(q, k, v, attn_mask, extras)
+    return tuple(run_planned("attention", plan_attention, given, settings, keeps_statistics))
+
+
+def _no_second_derivative(saved: Any, wanted: Any, gradient: Any) -> dict[str, Any]:
+    raise UnsupportedError("attention has no second derivative.")
+
+
+@op(backward=_no_second_derivative, save=lambda result, **_: None, fake=_fake_backward)
+def attention_backward(
+    inputs: tuple[Any, ...],
+    out: Any,
+    statistics: Any,
+    d_out: Any,
+    d_statistics: Any,
+    settings: tuple[Any, ...],
+    with_mask: bool,
+) -> tuple[Any, ...]:
+    given = named(*inputs) | {"out": out, "statistics": statistics, "d_out": d_out, "d_statistics": d_statistics}
+    return tuple(run_planned("attention", plan_attention_gradients, given, settings, with_mask))

@@ -1,0 +1,131 @@
+"""Between the caller's tensors, of any rank, and the four axes that attention's kernels take."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tilewright import dtypes
+from tilewright.dtypes import DType
+from tilewright.kernels.attention_scores import Dropout, Rules
+from tilewright.kernels.attention_sequences import Batch
+from tilewright.kernels.repack import repack
+from tilewright.ops import views
+from tilewright.ops.attention_checks import Settings, Sizes, checked_sizes, score_inputs_of
+from tilewright.ops.attention_plans import MOST_TOKENS, Attention, plan_backward, plan_forward
+from tilewright.ops.plans import Plan, View
+
+
+class Outline(NamedTuple):
+    """A result, as both a plan and torch's tracers allocate it."""
+
+    shape: tuple[int, ...]
+    dtype: DType
+    order: tuple[int, ...] | None = None
+
+
+def forward_outlines(given: dict[str, Any], sizes: Sizes, keeps_statistics: bool) -> list[Outline]:
+    """The output; and if they are kept, three statistics for each of its rows, of which the log-sum-exp is first."""
+    out = _like(given["q"], sizes.shape("q", given["v"].shape[-1]))
+    statistics = Outline((3, *out.shape[:-1]), dtypes.float32, (0, 2, 1) if sizes.is_packed else None)
+    return [out, statistics] if keeps_statistics else [out]
+
+
+def backward_outlines(given: dict[str, Any], sizes: Sizes, settings: Settings, with_mask: bool) -> list[Outline]:
+    """The gradients, still with those broadcast axes that the kernels do not sum over."""
+    outlines = [_like(given[name], sizes.shape(name, given[name].shape[-1])) for name in "qkv"]
+    if not with_mask:
+        return outlines
+    mask, whole = given["attn_mask"], sizes.scores
+    shape = own = (1,) * (len(whole) - len(mask.shape)) + mask.shape
+    if settings.deterministic:
+        shape = whole  # the kernel's sums are atomic, and so in no fixed order
+    elif any(size != 1 for size in own[:-3]):
+        shape = (*sizes.batch, *own[-3:])
+    return [*outlines, Outline(shape, mask.dtype if shape == own else dtypes.float32)]
+
+
+def _like(tensor: View, shape: tuple[int, ...]) -> Outline:
+    """With its axes in the same order in memory, as long as the batch axes can then be walked as one."""
+    missing = len(shape) - len(tensor.shape)
+    strides = {missing + axis: abs(stride) for axis, stride in enumerate(tensor.strides) if tensor.shape[axis] != 1}
+    movable = [axis for axis, stride in strides.items() if stride != 0]
+    moved = dict(zip(movable, sorted(movable, key=lambda axis: -strides[axis]), strict=True))
+    order = tuple(moved.get(axis, axis) for axis in range(len(shape)))
+    scatters_batch = len(shape) > 4 and order[:-3] != tuple(range(len(shape) - 3))
+    return Outline(shape, tensor.dtype, None if scatters_batch else order)
+
+
+def _permuted(tensor: View, *axes: int) -> View:
+    return replace(tensor, shape=tuple(tensor.shape[a] for a in axes), strides=tuple(tensor.strides[a] for a in axes))
+
+
+def _four_axes(plan: Plan, tensor: View, sizes: Sizes) -> View:
+    """`[batch, heads, tokens, size]`. Batch axes that no one stride walks are copied, which a result never needs."""
+    joined = _permuted(tensor, 1, 0, 2) if sizes.is_packed else tensor
+    while len(joined.shape) < 4:
+        joined = views.with_axis(joined, 0)
+    if 0 in joined.shape:
+        return replace(joined, shape=(prod(joined.shape[:-3]), *joined.shape[-3:]), strides=joined.strides[-4:])
+    while len(joined.shape) > 4 and views.can_merge(joined, 0):
+        joined = views.merged(joined, 0)
+    if len(joined.shape) == 4:
+        return joined
+    distinct = views.without_repeats(joined, (-3, -2, -1))
+    copy = plan.scratch(distinct.shape, distinct.dtype)
+    plan.launch(repack, distinct, copy)
+    return _four_axes(plan, views.broadcast_to(copy, joined.shape), sizes)
+
+
+def _statistics_last(plan: Plan, statistics: View, sizes: Sizes) -> View:
+    return _four_axes(plan, _permuted(statistics, *range(1, len(statistics.shape)), 0), sizes)
+
+
+def _dropout(seed: Any, probability: float) -> Any:
+    threshold = np.uint32(min(round(probability * 2**32), 2**32 - 1))
+    return Dropout._make((seed, threshold, 1 / (1 - probability) if probability < 1 else 0.0))
+
+
+def _call(plan: Plan, given: dict[str, Any], settings: Settings, sizes: Sizes) -> Attention:
+    plan.runs_users_code = settings.score_function is not None
+    q, k, v = (
+        _four_axes(plan, views.broadcast_to(given[name], sizes.shape(name, given[name].shape[-1])), sizes)
+        for name in "qkv"
+    )
+    mask = given["attn_mask"] and _four_axes(plan, views.broadcast_to(given["attn_mask"], sizes.scores), sizes)
+    left, right = (None if side is None else int(min(side, MOST_TOKENS)) for side in settings.window or (None, None))
+    rules = (
+        q.shape[3] ** -0.5 if settings.scale is None else float(settings.scale),
+        left,
+        0 if settings.is_causal else right,
+        settings.align == "bottom_right",
+        mask,
+        given["seed"] and _dropout(given["seed"], float(settings.dropout_p)),
+        tuple(score_inputs_of(given).values()),
+    )
+    batch = Batch(given["query_offsets"], given["key_offsets"], given["key_lengths"])
+    return Attention(q, k, v, batch, Rules._make(rules), settings.score_function, bool(settings.deterministic))
+
+
+def plan_attention(plan: Plan, given: dict[str, Any], constants: tuple[Any, ...], keeps_statistics: bool) -> None:
+    settings = Settings(*constants)
+    sizes = checked_sizes(given, settings)
+    out, *kept = (plan.result(*outline) for outline in forward_outlines(given, sizes, keeps_statistics))
+    statistics = _statistics_last(plan, kept[0], sizes) if kept else None
+    plan_forward(plan, _call(plan, given, settings, sizes), _four_axes(plan, out, sizes), statistics)
+
+
+def plan_attention_gradients(plan: Plan, given: dict[str, Any], constants: tuple[Any, ...], with_mask: bool) -> None:
+    settings = Settings(*constants)
+    sizes = checked_sizes(given, settings)
+    results = [plan.result(*outline) for outline in backward_outlines(given, sizes, settings, with_mask)]
+    d_q, d_k, d_v, *d_mask = (_four_axes(plan, result, sizes) for result in results)
+    out, d_out = (_four_axes(plan, given[name], sizes) for name in ("out", "d_out"))
+    statistics, d_statistics = (
+        given[name] and _statistics_last(plan, given[name], sizes) for name in ("statistics", "d_statistics")
+    )
+    call = _call(plan, given, settings, sizes)
+    plan_backward(plan, call, out, statistics, d_out, d_statistics, d_q, d_k, d_v, d_mask[0] if d_mask else None)
