@@ -20,6 +20,7 @@ from tilewright.targets import architecture
 
 INSTALL_CUDA_12 = "pip install 'cuda-bindings>=12.9.4,<13' 'nvidia-cuda-nvrtc-cu12>=12.9'"
 INSTALL_CUDA_13 = "pip install 'cuda-bindings>=13,<14' 'nvidia-cuda-nvrtc>=13,<14'"
+HARMLESS_SPILL_BYTES = 64  # a few scalars put by while a full-sized loop runs: faster than smaller tiles would be
 
 
 @dataclass(frozen=True)
@@ -138,7 +139,7 @@ def compile_program(program: Program, capability: int) -> Binary:
 
 
 def _warn_of_slow_code(program: Program, binary: Binary) -> None:
-    if binary.spill_bytes:
+    if binary.spill_bytes > HARMLESS_SPILL_BYTES:
         message = f"{program.name} spills {binary.spill_bytes} bytes of registers to memory on {program.target}."
         hint = "Smaller tiles, or more warps, need fewer registers in each thread."
         warnings.warn(describe(message, program.line, hint), PerformanceWarning, stacklevel=1)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from tilewright.ir.allocate import allocate
 from tilewright.ir.nodes import Block, Body, Exit, If, Role, rewrite, walk
 from tilewright.ir.overlap import overlap
+from tilewright.ir.pressure import relieve_pressure
 from tilewright.ir.program import Program
 from tilewright.ir.roles import split_by_role
 from tilewright.ir.waits import place_waits
@@ -16,6 +17,7 @@ def finish(program: Program) -> Program:
     place_waits(program)
     _flatten(program)
     overlap(program)
+    relieve_pressure(program)
     allocate(program)
     return program
 

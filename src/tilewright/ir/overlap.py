@@ -38,7 +38,8 @@ def _rotated(node: Node) -> Body | None:
     if not (isinstance(node, Block) and len(node.body) == 1 and isinstance(loop := node.body[0], Loop)):
         return None
     rounds = [inner for inner in loop.body if _is_mma(inner)]
-    if len(rounds) < 2:
+    # A loop with several products has other work to fill the gap, and no registers to spare.
+    if len(rounds) < 2 or len({mma.outputs[0].variable for mma in rounds}) > 1:
         return None
     last, start = rounds[-1], loop.body.index(rounds[0])
     head, tail = loop.body[:start], [inner for inner in loop.body[start:] if inner is not last]

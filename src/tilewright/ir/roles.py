@@ -17,6 +17,7 @@ from tilewright.ir.nodes import (
     Handover,
     If,
     LoaderSection,
+    MmaGroup,
     Node,
     Op,
     Publish,
@@ -45,7 +46,8 @@ from tilewright.targets import Feature
 _REGISTER_FILE = 65536
 _MOST_REGISTERS = 256
 _PLENTY_OF_REGISTERS = 232
-_LOADER_REGISTERS = {1: 24, WARPGROUP: 72}  # by its warps: issuing TMA, or moving data itself
+_LOADER_REGISTERS = {1: 40, WARPGROUP: 72}  # by its warps: issuing TMA, or moving data itself
+_FEWEST_REGISTERS = 24  # for issuing TMA, where wgmma alone takes half of what the compute warps start with
 
 
 def split_by_role(program: Program) -> None:
@@ -177,7 +179,9 @@ def _with_loader(program: Program, loader: Body, working: int) -> Body:
             raise InvalidValueError("A kernel with streams divides its registers itself.", line=node.line)
     loading = Role([Role(loader, range(first, first + working))], range(first, first + WARPGROUP))
     computing = Role(program.body, range(first))
-    few = _LOADER_REGISTERS[working]
+    groups = [node for node in walk(program.body) if isinstance(node, MmaGroup)]
+    in_mmas = sum(variable.count for variable in {v for g in groups for v in (g.accumulator, *g.operands) if v})
+    few = _FEWEST_REGISTERS if working == 1 and 2 * in_mmas >= entry else _LOADER_REGISTERS[working]
     if program.target.has(Feature.SETMAXNREG) and first % WARPGROUP == 0 and few < entry < _PLENTY_OF_REGISTERS:
         computing.registers = min((entry + (entry - few) * WARPGROUP // first) // 8 * 8, _MOST_REGISTERS)
         loading.registers = (entry - (computing.registers - entry) * first // WARPGROUP) // 8 * 8

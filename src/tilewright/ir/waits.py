@@ -35,7 +35,7 @@ from tilewright.isa.barriers import ProxyFence
 from tilewright.isa.groups import WaitGroups
 from tilewright.isa.machine import Space, Unit
 from tilewright.isa.resources import Buffer
-from tilewright.isa.special import CheckIndex, KeepOrder, PinRegisters
+from tilewright.isa.special import CheckIndex, PinRegisters
 
 
 @dataclass(frozen=True)
@@ -63,8 +63,6 @@ def _join(*states: _InFlight) -> _InFlight:
 
 class _Analysis:
     def __init__(self) -> None:
-        self.after_partial: set[Node] = set()
-        self._last_pending = 0
         self.waits: dict[Node, int] = {}
         self.retired: dict[Node, dict[Variable, None]] = defaultdict(dict)
         self.lagging: set[Release] = set()
@@ -85,9 +83,6 @@ class _Analysis:
         if not ages and node not in self.waits:
             return state
         pending = self.waits[node] = min([*ages, *([self.waits[node]] if node in self.waits else [])])
-        if self._last_pending and not isinstance(node, Release) and not getattr(node, "lagging", False):
-            self.after_partial.add(node)
-        self._last_pending = pending
         done = (key for key, age in state.items() if age.groups >= pending and isinstance(key, Variable))
         self.retired[node].update((variable, None) for variable in done if variable in self._accumulators)
         return {key: age for key, age in state.items() if age.groups < pending}
@@ -168,8 +163,6 @@ def place_waits(program: Program) -> None:
         if isinstance(node, Op) and node.instruction.traits.unit is Unit.TMA_LOAD and node.tensor in written:
             placed.append(Op(ProxyFence(Space.GLOBAL), (), (), line=node.line))
         if node in analysis.waits:
-            if node in analysis.after_partial:
-                placed.append(Op(KeepOrder(list(analysis.waits).index(node)), (), (), line=node.line))
             placed.append(Op(WaitGroups(Unit.WGMMA, analysis.waits[node]), (), (), line=node.line))
             placed.extend(_pin(variable, node) for variable in analysis.retired[node])
         if isinstance(node, MmaGroup):

@@ -147,7 +147,7 @@ def pair_conversion(dtype: DType) -> Feature:
 class Narrow(Instruction):
     """float32 to a narrow float, to nearest even. fp8 saturates, infinities too, and keeps NaN.
 
-    `paired` converts two at a time; without it, the conversion is one that every target has.
+    `paired` converts two at a time, into one unsigned integer; without it, the conversion is one that every target has.
     """
 
     result: DType
@@ -170,14 +170,9 @@ class Narrow(Instruction):
 
     def cuda(self, outputs: Operands, inputs: Operands) -> str:
         asm, results, values = Asm(), outputs[0], inputs[0]
-        if self.paired and self.result.size == 2:
-            halves, floats = asm.write("h", results), asm.read("f", values[::-1])
-            ptx = f"{{.reg .b32 pair; {self.opcode} pair, {floats}; mov.b32 {{{halves}}}, pair;}}"
-            return asm.statement(ptx, pure=True)
         if self.paired:
-            ptx = f"{self.opcode} {asm.write('h', ['pair'])}, {asm.read('f', values[::-1])};"
-            split = f"{results[0]} = pair; {results[1]} = pair >> 8;"
-            return f"{{ unsigned short pair; {asm.statement(ptx, pure=True)} {split} }}"
+            pair = asm.write(constraint(dtypes.UNSIGNED[2 * self.result.size]), results)
+            return asm.statement(f"{self.opcode} {pair}, {asm.read('f', values[::-1])};", pure=True)
         if self.result is dtypes.float16:
             return asm.statement(f"{self.opcode} {asm.write('h', results)}, {asm.read('f', values)};", pure=True)
         if self.result is dtypes.bfloat16:
@@ -190,7 +185,8 @@ class Narrow(Instruction):
         if self.result.size == 1:
             largest = float(ml_dtypes.finfo(self.result.numpy).max)
             values = np.clip(values, -largest, largest)
-        return values.astype(self.result.numpy)
+        narrow = values.astype(self.result.numpy)
+        return reinterpret(narrow, dtypes.UNSIGNED[2 * self.result.size].numpy) if self.paired else narrow
 
 
 _TO_BITS = {dtypes.float32: "__float_as_uint({})", dtypes.float64: "__double_as_longlong({})"}

@@ -29,6 +29,7 @@ _VARIES = {
 @dataclass(frozen=True)
 class SpecialRegister(Instruction):
     name: str
+    stays: bool = False  # NVRTC may not move it, and so nor what is worked out from it
 
     @property
     def traits(self) -> Traits:
@@ -37,10 +38,10 @@ class SpecialRegister(Instruction):
 
     def cuda(self, outputs: Operands, inputs: Operands) -> str:
         register, _, axis = self.name.partition(".")
-        if register in _BUILT_IN:
+        if register in _BUILT_IN and not self.stays:
             return f"{outputs[0][0]} = {_BUILT_IN[register]}.{axis};"
         asm = Asm()
-        return asm.statement(f"mov.u32 {asm.write('r', outputs[0])}, %%{self.name};", pure=True)
+        return asm.statement(f"mov.u32 {asm.write('r', outputs[0])}, %%{self.name};", pure=not self.stays)
 
     def execute(self, machine: Machine, *inputs: Array) -> Array:
         return np.reshape(machine.special(self.name), (-1, 1))
@@ -101,16 +102,6 @@ class PinRegisters(Instruction):
 
     def execute(self, machine: Machine, *inputs: Array) -> Array:
         return inputs[0]
-
-
-@dataclass(frozen=True)
-class KeepOrder(Instruction):
-    """A branch that is never taken. Without it, ptxas moves a wait up past the work that was to overlap the MMAs."""
-
-    number: int  # makes each one's condition its own, or the first would settle the rest
-
-    def cuda(self, outputs: Operands, inputs: Operands) -> str:
-        return Asm().statement("trap;", guard=f"(gridDim.z == blockDim.z + {0x7000 + self.number})")
 
 
 @dataclass(frozen=True)

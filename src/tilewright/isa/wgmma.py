@@ -65,6 +65,7 @@ class Wgmma(Instruction):
     a_in_registers: bool = False
     a_mn_major: bool = False
     b_mn_major: bool = False
+    defines_d: bool = False  # the accumulator held nothing before, so it may be in any registers
     always_exact: bool = False  # simulated bit for bit, whatever the run's setting
 
     m = 64
@@ -100,7 +101,7 @@ class Wgmma(Instruction):
 
     def cuda(self, outputs: Operands, inputs: Operands) -> str:
         asm = Asm()
-        d = (asm.write if inputs[3][0] == "false" else asm.update)(constraint(accumulator_register(self.d)), outputs[0])
+        d = (asm.write if self.defines_d else asm.update)(constraint(accumulator_register(self.d)), outputs[0])
         a = f"{{{asm.read('r', inputs[1])}}}" if self.a_in_registers else asm.read("l", inputs[1])
         operands = [f"{{{d}}}", a, asm.read("l", inputs[2]), "p"]
         if self.a.is_float:

@@ -96,7 +96,7 @@ def _through_softmax(
     scores, applied = scoring.changed(products, top, start)
     exponents = scoring.hidden(scores - reference, top, start) * scoring.exponent
     weights = used = tw.exp2(exponents - term(2) if scoring.rescales else exponents, fast=True)
-    mean = term(1)
+    d_weights, mean = +d_weights, term(1)  # loaded after the wait, when the references' registers are free
     if dropout:
         kept = scoring.kept(weights, top, start)
         used, d_weights = tw.where(kept, weights, 0), tw.where(kept, d_weights * dropout.gain, 0)

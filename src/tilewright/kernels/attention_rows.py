@@ -3,12 +3,17 @@
 from math import inf
 
 import tilewright as tw
-from tilewright.kernels.attention_sequences import Batch, Dealer
+from tilewright.kernels.attention_sequences import Batch, Dealer, Index
 from tilewright.kernels.attention_softmax import Softmax
 from tilewright.layouts import ThreadLayout
 
 
-@tw.kernel(warps=8)
+def _from_the_end(task: tuple[tw.Value, ...], counts: tuple[Index, ...]) -> list[tw.Value]:
+    """Against the main pass's order, so that each kernel starts on what the one before has left in L2."""
+    return [count - 1 - index for index, count in zip(task, counts, strict=True)]
+
+
+@tw.kernel(warps=16, blocks_per_sm=2)
 def prepare_rows(
     out: tw.Tensor, d_out: tw.Tensor, statistics: tw.Tensor, d_log_sum_exp: tw.Tensor | None, terms: tw.Tensor,
     q_sums: tw.Tensor, batch: Batch, exponent: tw.Value | None, *, m: int, depth: int, width: int, copies: int = 1,
@@ -18,7 +23,8 @@ def prepare_rows(
     Given the `exponent`, it moves the log total into the reference, which saves the backward pass a load.
     """
     dealer = Dealer(out, batch.query_offsets, m)
-    for number, head, place in tw.tasks(dealer.tasks(out.shape[1]), band=1):
+    for task in tw.tasks(counts := dealer.tasks(out.shape[1]), band=1):
+        number, head, place = _from_the_end(task, counts)
         sequence, i = dealer.find(number, place)
         queries = batch.queries(out, sequence)
         if i * m >= queries.length:
@@ -40,12 +46,13 @@ def prepare_rows(
             tw.store(terms.tile(m, (*leading, 3 * tile + n)), term.sum(1))
 
 
-@tw.kernel(warps=8)
+@tw.kernel(warps=16, blocks_per_sm=2)
 def finish_query_gradient(
     q_sums: tw.Tensor, d_q: tw.Tensor, batch: Batch, scale: tw.Value, *, m: int, depth: int, copies: int = 1
 ) -> None:
     dealer = Dealer(d_q, batch.query_offsets, m)
-    for number, head, place in tw.tasks(dealer.tasks(d_q.shape[1]), band=1):
+    for task in tw.tasks(counts := dealer.tasks(d_q.shape[1]), band=1):
+        number, head, place = _from_the_end(task, counts)
         sequence, i = dealer.find(number, place)
         queries = batch.queries(d_q, sequence)
         if i * m >= queries.length:

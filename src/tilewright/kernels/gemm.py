@@ -12,7 +12,8 @@ def gemm(
     *, m: int = 128, n: int = 256, k: int = 64, stages: int | None = None, split: tuple[int, int] | None = None,
     transposed: bool = False, schedule: Schedule = Schedule(), step: Step = Step(), finish: Finish = Finish(),
 ) -> None:  # fmt: skip
-    for task in tw.tasks(schedule.tasks(c, (m, n), pieces)):
+    for dealt in tw.tasks(schedule.tasks(c, (m, n), pieces)):
+        task = pieces.staggered(dealt) if pieces else dealt
         *batch, i, j = place = schedule.place(c, (m, n), pieces, task)
         first, stride = pieces.steps(task) if pieces else (0, 1)
 

@@ -51,20 +51,26 @@ class PromotedStep(Step):
     ) -> None:
         (m, k), n = x.shape, y.shape[1]
         rows = self.rows or m
-        for number in range(m // rows):
-            part = total.tile((rows, n), (number, 0))
-            partial = tw.dot(x.tile((rows, k), (number, 0)), y, warps=split, transposed=total.transposed)
-            if scales:
-                block = at[1] * k // SCALE_BLOCK
-                of_a = _scales(scales[0], part, at[0] * m + number * rows, block, self.scale_spans[0])
-                of_b = _scales(scales[1].T, part.T, at[2] * n, block, self.scale_spans[1]).T
-                part += partial * (of_a * of_b) if self.scale_spans[1] > 1 else partial * of_a * of_b
-            else:
+        parts = [total.tile((rows, n), (number, 0)) for number in range(m // rows)]
+        if scales:  # loaded first, so that they arrive under the MMAs
+            block, (span_a, span_b) = at[1] * k // SCALE_BLOCK, self.scale_spans
+            of_a = [_scales(scales[0], part, at[0] * m + i * rows, block, span_a) for i, part in enumerate(parts)]
+            of_b = _scales(scales[1].T, parts[0].T, at[2] * n, block, span_b).T
+        for i, part in enumerate(parts):
+            if i == 0:
+                partial = tw.dot(x.tile((rows, k), (0, 0)), y, warps=split, transposed=total.transposed)
+            else:  # into the same registers: there is no room for two
+                tw.mma(partial, x.tile((rows, k), (i, 0)), y, overwrite=True)
+            if not scales:
                 part += partial
+            elif span_b > 1:
+                part += partial * (of_a[i] * of_b)
+            else:
+                part += partial * of_a[i] * of_b
 
 
 def _scales(scales: tw.Tensor, like: tw.Value, first_row: Index, block: Index, span: int) -> tw.Value:
-    """A column of scales, or just one if the tile's rows all share it."""
+    """A column of them, one for each row of `like`; or the one that all its rows share."""
     if span == 1:
         return tw.load(scales.tile((like.shape[0], 1), at=(first_row, block)), like=like)
     return tw.load(scales.tile((1, 1), at=(first_row // span, block)), like=like)

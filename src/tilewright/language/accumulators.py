@@ -10,9 +10,18 @@ from tilewright.dtypes import DType, as_dtype
 from tilewright.errors import InvalidTypeError, InvalidValueError
 from tilewright.ir.values import Registers
 from tilewright.isa.mma_sync import MmaSync, OperandName, accumulator_fragment
-from tilewright.isa.special import PinRegisters
 from tilewright.language.trace import current
-from tilewright.language.values import Numeric, Value, apply, as_value, assign, registers_of_part, snapshot, spread_over
+from tilewright.language.values import (
+    Numeric,
+    Value,
+    apply,
+    as_value,
+    assign,
+    pin,
+    registers_of_part,
+    snapshot,
+    spread_over,
+)
 from tilewright.layouts.thread import Factor, ThreadLayout
 from tilewright.targets import Feature
 
@@ -56,6 +65,9 @@ class Accumulator(Value):
     def set(self, value: Numeric) -> None:
         self.check_may_change()
         assign(self.registers, spread_over(as_value(value, self.dtype), self.layout))
+        if current().target.has(Feature.WGMMA):
+            # Or NVRTC zeroes it twice, for a loop and in case that does not run, and puts updates off past later MMAs.
+            pin(self.registers)
 
     __iadd__, __isub__ = _in_place("add"), _in_place("sub")
     __imul__, __itruediv__ = _in_place("mul"), _in_place("div")
@@ -99,13 +111,7 @@ def accumulator(
     """
     total = unset_accumulator(shape, as_dtype(dtype), warps, transposed)
     total.set(0)
-    if current().target.has(Feature.WGMMA):
-        pin(total.registers)  # or NVRTC zeroes it twice: once for a loop, and once in case that does not run
     return total
-
-
-def pin(registers: Registers) -> None:
-    current().run(PinRegisters(registers.dtype), registers, into=(registers,), repeat=registers.count)
 
 
 def unset_accumulator(

@@ -24,8 +24,10 @@ def convert(operand: Operand, result: DType) -> Operand:
     if not result.is_narrow_float:
         return trace.compute(Cast(source, result), result, count, operand, repeat=count)
     floats = convert(operand, dtypes.float32)
-    paired = count % 2 == 0 and trace.target.has(pair_conversion(result))
-    return trace.compute(Narrow(result, paired), result, count, floats, repeat=count // 2 if paired else count)
+    if count % 2 or not trace.target.has(pair_conversion(result)):
+        return trace.compute(Narrow(result, paired=False), result, count, floats, repeat=count)
+    pair = dtypes.UNSIGNED[2 * result.size]
+    return bitcast(trace.compute(Narrow(result, paired=True), pair, count // 2, floats, repeat=count // 2), result)
 
 
 def bitcast(operand: Operand, result: DType) -> Operand:

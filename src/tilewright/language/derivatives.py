@@ -10,7 +10,7 @@ from tilewright.ir.nodes import Op, ops
 from tilewright.ir.values import Operand, Registers, Variable
 from tilewright.isa.approximate import Approximate
 from tilewright.isa.arithmetic import Elementwise
-from tilewright.isa.convert import Cast, Narrow, Widen
+from tilewright.isa.convert import Bitcast, Cast, Narrow, Widen
 from tilewright.language.trace import current
 from tilewright.language.values import Numeric, Value, apply, as_value, repeated, where
 
@@ -57,6 +57,9 @@ def derivative(y: Numeric, x: Value) -> Value:
 
     def through(variable: Variable) -> Numeric:
         op = variable.definition
+        if op and isinstance(op.instruction, Bitcast) and isinstance(pairs := op.inputs[0], Registers):
+            rounding = pairs.variable.definition
+            op = rounding if rounding and isinstance(rounding.instruction, Narrow) else op
         if op and isinstance(op.instruction, Cast | Narrow | Widen):
             return as_value(0.0 if (slope := of(op.inputs[0])) is None else slope)
         if not (op and isinstance(op.instruction, Elementwise | Approximate)):

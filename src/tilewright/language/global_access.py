@@ -19,11 +19,12 @@ from tilewright.language.loops import either
 from tilewright.language.scopes import is_first_copy, position_of, thread_index, warp_count
 from tilewright.language.tensors import GlobalTile, store_guard
 from tilewright.language.trace import current
-from tilewright.language.values import Cell, Index, Value, as_value, constants, repeated
+from tilewright.language.values import Cell, Index, Value, as_value, constants, opaque, repeated
 from tilewright.language.vectors import Vectors, runs_layout, widest_vectors
 from tilewright.layouts.thread import ThreadLayout
 
 _SECTOR_BYTES = 32
+_MOST_KEPT_OFFSETS = 8
 
 
 class Places(NamedTuple):
@@ -50,7 +51,10 @@ def global_places(tile: GlobalTile, vectors: Vectors) -> Places:
         # As unsigned numbers, positions before the start are past the end.
         inside &= (position.view(dtypes.uint32) < source.sizes[axis].view(dtypes.uint32)).pick(which)
         rooms.append((source.sizes[axis] - position).pick(which))
-        addresses += (constants(steps * tile.dtype.size, dtypes.int64) * source.strides[axis]).pick(which)
+        stride = source.strides[axis]
+        if isinstance(stride, Value) and len(steps) > _MOST_KEPT_OFFSETS:
+            stride = opaque(stride)
+        addresses += (constants(steps * tile.dtype.size, dtypes.int64) * stride).pick(which)
     return Places(addresses, inside, rooms[tile.contiguous_axis])
 
 
@@ -108,10 +112,10 @@ def read_global(tile: GlobalTile, layout: ThreadLayout, mask: Operand | None = N
 def write_global(
     tile: GlobalTile, layout: ThreadLayout, elements: Operand, mask: Operand | None = None, *, adds: bool = False
 ) -> None:
-    def write(accesses: Vectors) -> None:
+    def write(accesses: Vectors, is_inside: bool = False) -> None:
         unit, width = accesses.unit(tile.dtype)
         addresses, inside, _ = global_places(tile, accesses)
-        guard = inside & (store_guard() & is_first_copy(layout.threads))
+        guard = (is_inside or inside) & (store_guard() & is_first_copy(layout.threads))
         count = addresses.operand.count
         inputs = (
             addresses.operand,
@@ -125,7 +129,13 @@ def write_global(
             tensor=tile.source.argument,
         )
 
-    _by_vectors_where_whole(tile, Vectors(layout, ()) if mask or adds else global_vectors(tile, layout), write)
+    if not adds:
+        return _by_vectors_where_whole(tile, Vectors(layout, ()) if mask else global_vectors(tile, layout), write)
+    # ptxas puts a branch around each atomic that has a guard.
+    whole = as_value(True)
+    for axis, side in zip(tile.axes, tile.shape, strict=True):
+        whole &= (tile.origin[axis] >= 0) & (tile.source.sizes[axis] - tile.origin[axis] >= side)
+    return either(whole, lambda: write(Vectors(layout, ()), is_inside=True), lambda: write(Vectors(layout, ())))
 
 
 def prefetch(tile: GlobalTile, *, into: Literal["L1", "L2"] = "L2") -> None:

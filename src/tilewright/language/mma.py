@@ -10,12 +10,13 @@ from tilewright.errors import InvalidTypeError, InvalidValueError, describe
 from tilewright.isa.groups import WaitGroups
 from tilewright.isa.machine import Unit
 from tilewright.isa.mma_sync import MmaSync, all_mma_sync
-from tilewright.language.accumulators import Accumulator, pin, unset_accumulator, warp_fragment
+from tilewright.language.accumulators import Accumulator, unset_accumulator, warp_fragment
 from tilewright.language.copies import pending_groups
 from tilewright.language.mma_warp import Matrix, multiply_by_fma, multiply_by_warps
 from tilewright.language.mma_warpgroup import multiply_by_warpgroups, suits_wgmma
 from tilewright.language.shared import SharedTile
 from tilewright.language.trace import current
+from tilewright.language.values import pin
 from tilewright.targets import Feature
 
 Precision = Literal["ieee", "tf32"]
@@ -93,13 +94,19 @@ def mma(
     float32 goes to the tensor cores, which cut it to tf32, only with `precision="tf32"`.
     Where the instruction is asynchronous, the waits are placed for you; with `manual`, by `tw.mma_wait`.
     """
+    _multiply(total, a, b, precision, overwrite=overwrite, manual=manual, is_new=False)
+
+
+def _multiply(
+    total: Accumulator, a: Matrix, b: Matrix, precision: Precision, *, overwrite: bool, manual: bool, is_new: bool
+) -> None:
     _check(total, a, b, precision)
     total.check_may_change()
     if total.transposed:
         total, a, b = Accumulator(total.registers, total.layout.T, False), b.T, a.T
     on_tensor_cores = a.dtype is not dtypes.float32 or precision == "tf32"
     if on_tensor_cores and suits_wgmma(total, a, b):
-        return multiply_by_warpgroups(total, a, b, overwrite, manual)
+        return multiply_by_warpgroups(total, a, b, overwrite, manual, is_new)
     if overwrite:
         total.set(0)
     instructions, depth = _warp_instructions(total, a, b) if on_tensor_cores else [], a.shape[1]
@@ -127,7 +134,7 @@ def dot(
     """`a @ b` in a new accumulator, with no time spent on zeroing it."""
     _check_operands(a, b)
     total = unset_accumulator((*a.shape[:1], *b.shape[1:]), _accumulator_type(a.dtype), warps, transposed)
-    mma(total, a, b, overwrite=True, precision=precision)
+    _multiply(total, a, b, precision, overwrite=True, manual=False, is_new=True)
     return total
 
 

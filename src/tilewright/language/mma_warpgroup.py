@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from tilewright.isa.groups import Commit
 from tilewright.isa.machine import Unit
 from tilewright.isa.mma_sync import operand_fragment
 from tilewright.isa.wgmma import ADDRESS_MASK, DEPTH_BYTES, WARPGROUP, Wgmma, WgmmaFence, all_wgmma, descriptor_fields
-from tilewright.language.accumulators import Accumulator, pin
+from tilewright.language.accumulators import Accumulator
 from tilewright.language.conversions import bitcast
 from tilewright.language.mma_warp import Matrix, operand_layout
 from tilewright.language.scopes import position_of, warp_index
@@ -21,7 +22,7 @@ from tilewright.language.shared import SharedTile
 from tilewright.language.shared_access import read_shared
 from tilewright.language.tiles import relaid, to_scratch
 from tilewright.language.trace import current
-from tilewright.language.values import Index, Value, as_value, snapshot
+from tilewright.language.values import Index, Value, as_value, opaque, pin, snapshot
 from tilewright.layouts.thread import Factor, ThreadLayout
 from tilewright.targets import Feature
 
@@ -64,9 +65,7 @@ def descriptors(operand: SharedTile, first_row: Index) -> Callable[[Sequence[int
     def low_word(row: Index, depth: int) -> Value:
         return (operand.unswizzled_address([row, depth]) & ADDRESS_MASK) >> 4 | low
 
-    # Pinned, or NVRTC keeps every descriptor of a tile that outlasts a loop in registers of its own.
-    first = Value(pinned := snapshot(low_word(first_row, 0).operand))
-    pin(pinned)
+    first = opaque(low_word(first_row, 0))
 
     def at(offset: Sequence[int]) -> Operand:
         # Adding to the low word keeps this in 32 bits; a shared address cannot carry out of its field.
@@ -79,7 +78,9 @@ def descriptors(operand: SharedTile, first_row: Index) -> Callable[[Sequence[int
     return at
 
 
-def multiply_by_warpgroups(total: Accumulator, a: Matrix, b: Matrix, overwrite: bool, manual: bool) -> None:
+def multiply_by_warpgroups(
+    total: Accumulator, a: Matrix, b: Matrix, overwrite: bool, manual: bool, is_new: bool
+) -> None:
     trace, layout, n = current(), total.layout, _columns(total.layout)
     depth, k = a.shape[1], DEPTH_BYTES // a.dtype.size
     tops = sorted(set((layout.register_positions[:, 0] // 16 * 16).tolist()))
@@ -104,13 +105,14 @@ def multiply_by_warpgroups(total: Accumulator, a: Matrix, b: Matrix, overwrite: 
     in_flight = (words.variable,) if words else ()
     group = trace.add(Block() if manual else MmaGroup([], total.registers.variable, in_flight, tuple(buffers)))
     with trace.changed(body=group.body):
-        for registers in (*([] if overwrite else [total.registers]), *(variable.whole for variable in in_flight)):
+        for registers in (*([] if is_new else [total.registers]), *(variable.whole for variable in in_flight)):
             pin(registers)
         trace.run(WgmmaFence())
         for (number, _, start), a_operand in zip(steps, a_operands, strict=True):
             part = total.registers.pick(range(number * n // 2, (number + 1) * n // 2))
             adds = as_value(start > 0 or not overwrite).operand
-            trace.run(wgmma, part, a_operand, b_operands[start], adds, into=(part,), buffers=tuple(buffers))
+            instruction = replace(wgmma, defines_d=is_new and start == 0)
+            trace.run(instruction, part, a_operand, b_operands[start], adds, into=(part,), buffers=tuple(buffers))
         trace.run(Commit(Unit.WGMMA))
 
 

@@ -13,6 +13,7 @@ from tilewright.dtypes import DType, as_dtype
 from tilewright.errors import InvalidTypeError, InvalidValueError, OutOfBoundsError, UnsupportedError
 from tilewright.ir.values import Constant, Operand, Registers
 from tilewright.isa.arithmetic import Elementwise, functions_for
+from tilewright.isa.special import PinRegisters
 from tilewright.language import conversions
 from tilewright.language.trace import current
 from tilewright.layouts.thread import ThreadLayout, part_of
@@ -395,6 +396,17 @@ def assign(registers: Registers, source: Operand) -> None:
 def snapshot(operand: Operand) -> Registers:
     count = operand.count
     return current().compute(Elementwise("move", operand.dtype), operand.dtype, count, operand, repeat=count)
+
+
+def pin(registers: Registers) -> None:
+    """NVRTC must have the values ready here, and knows nothing of them afterwards."""
+    current().run(PinRegisters(registers.dtype), registers, into=(registers,), repeat=registers.count)
+
+
+def opaque(value: Value) -> Value:
+    """The same scalar. What is worked out from it stays here, and is not kept in registers from before a loop."""
+    pin(copy := snapshot(value.operand))
+    return Value(copy)
 
 
 class Cell:

@@ -9,7 +9,7 @@ from tilewright.kernels.attention_forward import Tiling
 from tilewright.targets import Feature, Target
 
 LARGEST_HEAD = 256
-_SPARE_BYTES = 1280  # a block's barriers, and what the driver keeps
+_BARRIER_BYTES, _RESERVED_BYTES = 256, 1024
 
 
 class Forward(NamedTuple):
@@ -36,9 +36,9 @@ def _padded(size: int, sizes: tuple[int, ...]) -> int:
 
 
 def _fits(target: Target, size: int, blocks_per_sm: int) -> bool:
-    return (size + _SPARE_BYTES) * blocks_per_sm <= target.shared_bytes + 1024 * (blocks_per_sm > 1) + 1280 * (
-        not target.has(Feature.TMA)
-    )
+    """The driver keeps some shared memory for each block after the first."""
+    barriers = _BARRIER_BYTES * target.has(Feature.TMA)
+    return (size + barriers) * blocks_per_sm + _RESERVED_BYTES * (blocks_per_sm - 1) <= target.shared_bytes
 
 
 def _relays_weights(target: Target, is_float16: bool) -> bool:
@@ -66,13 +66,15 @@ def forward_configs(target: Target, depth: int, width: int, *, is_float16: bool,
             config(192, 128, 12, speed=1.1, takes_turns=True),
             config(256, 64, 16, 4, takes_turns=True),
             config(64, 128, 4, blocks=2, speed=0.95, holds_queries=True),
+            config(64, 64, 4, 3, blocks=3, speed=0.92, holds_queries=True),
         ]
-    large, small = [], [config(64, 32, 4, speed=0.7), config(64, 32, 4, 1, speed=0.7), config(32, 16, 2, 1, speed=0.7)]
+    small = [config(64, 32, 4, speed=0.7), config(64, 32, 4, 1, speed=0.7), config(32, 16, 2, 1, speed=0.7)]
+    large = []
     if target.has(Feature.CP_ASYNC) and is_plain and largest <= 128:
-        if largest <= 64:
-            large = [config(128, 64, 4, blocks=1 if target.has(Feature.TMA) else 2, holds_queries=True)]
-        else:
-            large = [config(256, 64, 8), config(128, 32, 4)]
+        # With a loader's warps beside them, two blocks would leave each thread too few registers.
+        blocks = (1,) if target.has(Feature.TMA) else (2, 1)
+        n, holds = (64, True) if largest <= 64 else (32, False)
+        large = [config(128, n, 4, blocks=count, holds_queries=holds) for count in blocks]
     if largest <= 128 and is_plain and not relays:
         small.insert(0, config(64, 64, 4, speed=0.7))
     if relays and largest > 128:
@@ -110,7 +112,7 @@ def backward_config(target: Target, depth: int, width: int, *, is_float16: bool,
             candidates.append(config(32, 64, (4, 1), (2, 2), stages))
         elif largest <= 128:
             candidates.append(config(32, 64, (4, 2), (2, 4), stages))
-    if largest > 128 or largest > 64:
+    if largest > 64:
         candidates.append(config(32, 32, (2, 2), (2, 2), 1))
     candidates += [config(16, 32, (2, 1), (1, 2), 1), config(16, 16, (1, 1), (1, 1), 1)]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from enum import Enum, auto
 from functools import cache
 from math import gcd, prod
 from typing import Any, NamedTuple
@@ -21,7 +22,7 @@ class Config(NamedTuple):
     k: int
     split: tuple[int, int]  # how the warps divide the tile
     stages: int
-    speed: float  # of an SM that is kept busy with these tiles, next to the best of its list
+    speed: float  # of an SM that is kept busy with these tiles, next to the first of its list
     cluster: tuple[int, int] = (1, 1)
     blocks_per_sm: int = 1
     transposed: bool = False
@@ -37,7 +38,7 @@ class Config(NamedTuple):
         down, across = self.split
         if self.transposed:
             return self.m, self.n
-        return (self.m, gcd(self.n, 64)) if across == 1 else (16 * down, self.n)
+        return 16 * down, gcd(self.n, 64) if across == 1 else self.n
 
     def keywords(self) -> dict[str, Any]:
         return {name: value for name, value in self._asdict().items() if name != "speed"} | {"warps": prod(self.split)}
@@ -64,43 +65,78 @@ class _Tile(NamedTuple):
         return Config(self.m, self.n, self.depth_bytes // dtype.size, self.split, stages, *self[4:])
 
 
-_PAIR = (2, 1)
-_WGMMA = (
-    _Tile(128, 256, 128, (8, 1), 1.0, _PAIR),
-    _Tile(128, 192, 128, (8, 1), 0.95, _PAIR),
-    _Tile(128, 128, 128, (8, 1), 0.8),
-    _Tile(64, 64, 128, (4, 1), 0.4),
-)
-_PROMOTED = (
-    _Tile(256, 128, 128, (8, 1), 1.0, (1, 2)),
-    _Tile(128, 128, 128, (8, 1), 0.8),
-    _Tile(64, 64, 128, (4, 1), 0.4),
-)
-_SMALL = _Tile(64, 64, 64, (2, 2), 0.6, blocks_per_sm=2)
-_ROOMY = (
-    _Tile(128, 256, 128, (2, 4), 1.0),
-    _Tile(128, 128, 128, (2, 4), 0.85),
-    _Tile(64, 64, 128, (2, 2), 0.5, blocks_per_sm=3),
-)
-_TIGHT = (_Tile(128, 128, 128, (2, 4), 1.0), _Tile(64, 64, 128, (2, 2), 0.6))
-_OLDEST = (_Tile(128, 128, 64, (2, 4), 1.0), _SMALL)
-_TURING = (_Tile(128, 256, 64, (2, 4), 1.0), _OLDEST[0]._replace(speed=0.85), _SMALL)
-_OLDEST_FLOAT64 = (_Tile(64, 64, 128, (4, 2), 1.0), _Tile(32, 32, 128, (2, 2), 0.6, blocks_per_sm=2))
+class Arithmetic(Enum):
+    """How the products are summed, which decides how many registers a tile takes."""
+
+    PLAIN = auto()
+    TF32 = auto()
+    PROMOTED = auto()  # fp8, with a second accumulator
+    BLOCK_SCALED = auto()  # and with scales for every step. A tile may not span two blocks of 128 columns
+    COLUMN_SCALED = auto()  # and those of B for every column
 
 
-def _tiles(target: Target, dtype: DType, on_tensor_cores: bool, promotes: bool) -> tuple[_Tile, ...]:
-    if target.has(Feature.WGMMA) and on_tensor_cores and dtype.size < 8:
-        return _PROMOTED if promotes else _WGMMA
+_DOWN, _ACROSS = (2, 1), (1, 2)
+_NARROW = (  # these are bound by reading the other operand, so they take long steps
+    _Tile(64, 128, 256, (4, 1), 0.82),
+    _Tile(64, 32, 256, (4, 1), 0.6),
+    _Tile(32, 64, 512, (1, 4), 0.5, transposed=True),
+    _Tile(16, 64, 512, (1, 4), 0.4, transposed=True),
+    _Tile(64, 64, 256, (4, 1), 0.8),
+)
+_WGMMA = {
+    Arithmetic.PLAIN: (
+        _Tile(128, 256, 128, (8, 1), 1.0, _DOWN),
+        _Tile(128, 256, 128, (8, 1), 0.93),
+        _Tile(128, 224, 128, (8, 1), 0.96, _DOWN),
+        _Tile(192, 192, 128, (12, 1), 0.93),
+        _Tile(192, 128, 128, (12, 1), 0.97, _ACROSS),
+        # Up to these sizes, one warpgroup with all the rows beats two with half each.
+        *(_Tile(128, n, 128, (4, 1), speed) for n, speed in ((192, 1.0), (160, 1.0), (128, 1.0), (96, 0.95))),
+        *_NARROW,
+    ),
+    Arithmetic.PROMOTED: (
+        _Tile(128, 256, 128, (4, 2), 1.0, _DOWN),
+        _Tile(256, 128, 128, (8, 1), 0.99, _ACROSS),
+        _Tile(128, 192, 128, (8, 1), 1.0, _DOWN),
+        _Tile(128, 128, 128, (8, 1), 0.9),
+        *(tile._replace(depth_bytes=128, speed=0.6 * tile.speed) for tile in _NARROW),
+    ),
+}
+_WGMMA[Arithmetic.TF32] = _WGMMA[Arithmetic.PLAIN]
+_WGMMA[Arithmetic.BLOCK_SCALED] = tuple(tile for tile in _WGMMA[Arithmetic.PROMOTED] if tile.n <= 128)
+_WGMMA[Arithmetic.COLUMN_SCALED] = _WGMMA[Arithmetic.BLOCK_SCALED][1:]
+
+_THIN = _Tile(16, 128, 128, (1, 4), 0.3, blocks_per_sm=2)
+_SQUARE, _SMALL = _Tile(128, 128, 128, (2, 4), 1.0), _Tile(64, 64, 128, (2, 2), 0.6)
+_ROOMY = (_Tile(128, 256, 128, (2, 4), 1.0), _SQUARE._replace(speed=0.85), _THIN, _SMALL._replace(blocks_per_sm=3))
+_TIGHT = (_SQUARE, _THIN._replace(blocks_per_sm=1), _SMALL)
+_OLDEST = tuple(tile._replace(depth_bytes=64) for tile in (_SQUARE, _THIN, _SMALL._replace(blocks_per_sm=2)))
+_TURING = (_Tile(128, 256, 64, (2, 4), 1.15), *_OLDEST)
+_CROWDED = (_Tile(64, 64, 128, (4, 2), 1.0), _Tile(32, 32, 128, (2, 2), 0.6, blocks_per_sm=2))
+
+
+def _tiles(target: Target, dtype: DType, arithmetic: Arithmetic) -> tuple[_Tile, ...]:
+    by_fma = dtype is dtypes.float32 and arithmetic is not Arithmetic.TF32
+    if target.has(Feature.WGMMA) and dtype.size < 8 and not by_fma:
+        return _WGMMA[arithmetic]
+    is_scaled = arithmetic in (Arithmetic.BLOCK_SCALED, Arithmetic.COLUMN_SCALED)
+    if is_scaled or (dtype.size == 8 and not target.has(Feature.TMA)):
+        return _CROWDED
     if not target.has(Feature.CP_ASYNC):
-        if dtype.size == 8:
-            return _OLDEST_FLOAT64
         return _TURING if target.has(Feature.MMA_TURING) and dtype is dtypes.float16 else _OLDEST
     is_roomy = target.shared_bytes >= 144 * 1024 and not target.has(Feature.TMA)
     return _ROOMY if is_roomy and dtype.size == 2 else _TIGHT
 
 
 @cache
-def configs_for(target: Target, dtype: DType, tf32: bool = False, promotes: bool = False) -> tuple[Config, ...]:
-    """The one for large products first."""
-    tiles = _tiles(target, dtype, tf32 or dtype is not dtypes.float32, promotes)
-    return tuple(tile.on(target, dtype) for tile in tiles)
+def configs_for(target: Target, dtype: DType, arithmetic: Arithmetic = Arithmetic.PLAIN) -> tuple[Config, ...]:
+    """The one for large products first, and a small square one last."""
+    return tuple(tile.on(target, dtype) for tile in _tiles(target, dtype, arithmetic))
+
+
+def peak_rate(target: Target, dtype: DType, arithmetic: Arithmetic) -> float:
+    """Roughly, the multiply-adds that an SM does in a microsecond."""
+    has_instruction = target.has(Feature.MMA_VOLTA if dtype.size < 2 or dtype is dtypes.float16 else Feature.MMA_AMPERE)
+    if not has_instruction or dtype.size == 8 or (dtype.size == 4 and arithmetic is not Arithmetic.TF32):
+        return 2.5e5
+    return (8.72e6 if target.has(Feature.WGMMA) else 3e6) / dtype.size

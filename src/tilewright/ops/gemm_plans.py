@@ -12,10 +12,10 @@ from tilewright.kernels.gemm_pieces import add_pieces
 from tilewright.kernels.gemm_schedules import Pieces, Schedule
 from tilewright.kernels.gemm_steps import PromotedStep, Step
 from tilewright.ops import views
-from tilewright.ops.gemm_configs import Config, configs_for
-from tilewright.ops.gemm_costs import Choice, Problem, pick, slots
+from tilewright.ops.gemm_configs import Arithmetic, Config, configs_for, peak_rate
+from tilewright.ops.gemm_costs import Choice, Problem, clusters_at_once, pick
 from tilewright.ops.plans import Plan, View
-from tilewright.ops.repacking import repacked
+from tilewright.ops.repacking import LINE_BYTES, repacked
 from tilewright.runtime import arrays
 from tilewright.targets import Feature
 
@@ -51,18 +51,48 @@ def plan_product(plan: Plan, product: Product) -> None:
     if 0 in product.c.shape:
         return
     product = _with_fast_operands(plan, _with_few_batch_axes(product))
-    target, dtype = plan.place.target, product.a.dtype
-    configs = configs_for(target, dtype, product.step.precision == "tf32", isinstance(product.step, PromotedStep))
+    configs = configs_for(plan.place.target, product.a.dtype, _arithmetic(product))
     if isinstance(product.finish, TriangleFinish):
         configs = tuple(config for config in configs if config.group[0] == config.group[1])
-    launch_product(plan, product, pick(problem_of(plan, product), configs, plan.place.sms))
+    if _has_long_finish(product):
+        configs = tuple(config for config in configs if _sum_registers(product, config) <= _room(product, config))
+    launch_product(plan, product, pick(_problem(plan, product), configs, plan.place.sms))
 
 
-def problem_of(plan: Plan, product: Product) -> Problem:
-    *batch, m, n = product.c.shape
-    dtype = product.a.dtype
-    sizes = dtype.size, product.step.sum_type(dtype).size
-    return Problem(prod(batch), m, n, product.a.shape[-1], *sizes, 6e6 / dtype.size, product.schedule.count)
+def _arithmetic(product: Product) -> Arithmetic:
+    step = product.step
+    if not isinstance(step, PromotedStep):
+        return Arithmetic.TF32 if step.precision == "tf32" else Arithmetic.PLAIN
+    if not product.scales:
+        return Arithmetic.PROMOTED
+    return Arithmetic.BLOCK_SCALED if step.scale_spans[1] > 1 else Arithmetic.COLUMN_SCALED
+
+
+def _has_long_finish(product: Product) -> bool:
+    return (
+        product.inputs[1] is not None if isinstance(product.finish, TriangleFinish) else bool(product.finish.epilogues)
+    )
+
+
+def _room(product: Product, config: Config) -> int:
+    """The registers that sums may take, beside an epilogue and its inputs."""
+    if product.a.dtype.size == 8:
+        return 64
+    if prod(config.split) > 8:
+        return 64 if isinstance(product.finish, TriangleFinish) else 96
+    return 160
+
+
+def _sum_registers(product: Product, config: Config) -> int:
+    return config.m * config.n * product.step.sum_type(product.a.dtype).size // (4 * 32 * prod(config.split))
+
+
+def _problem(plan: Plan, product: Product) -> Problem:
+    (*batch, m, n), dtype = product.c.shape, product.a.dtype
+    sizes = dtype.size, product.step.sum_type(dtype).size, product.c.dtype.size
+    rate = peak_rate(plan.place.target, dtype, _arithmetic(product))
+    on_lines = all(max(x.strides[-2:]) * dtype.size % LINE_BYTES == 0 for x in (product.a, product.b))
+    return Problem(prod(batch), m, n, product.a.shape[-1], *sizes, rate, on_lines, product.schedule.count)
 
 
 def _with_few_batch_axes(product: Product) -> Product:
@@ -113,21 +143,21 @@ def launch_product(plan: Plan, product: Product, choice: Choice) -> None:
         varies = tuple((x.shape[-2] > 1, x.shape[-1] > 1) if isinstance(x, View) else (False, False) for x in inputs)
         finish = replace(finish, varies=varies)
     pieces: Any = None
+    grid = None
     if choice.cut:
         shape = choice.cut, choice.pieces * config.group[0], config.group[1]
         pieces = Pieces._make(
             (plan.scratch(shape, product.step.sum_type(product.a.dtype)), choice.whole, choice.pieces)
         )
+        if choice.whole:  # tasks of two lengths need every SM, where equal ones may do as well with fewer
+            grid = clusters_at_once(config, plan.place.sms) * config.cluster[0], config.cluster[1]
     plan.launch(
         gemm,
         *(product.a, product.b, product.c, inputs, product.scales, pieces),
         schedule=schedule,
         step=_step_for(config, product.step),
         finish=replace(finish, part=config.part),
-        # Tasks of two lengths need every SM, where equal ones may do as well with fewer.
-        grid=(slots(config, plan.place.sms) * config.cluster[0], config.cluster[1])
-        if pieces and choice.whole
-        else None,
+        grid=grid,
         **config.keywords(),
     )
     if pieces:

@@ -10,7 +10,7 @@ from tilewright.ops import views
 from tilewright.ops.plans import Plan, View
 from tilewright.runtime import arrays
 
-_LINE_BYTES = 128
+LINE_BYTES = 128
 
 
 def repacked(plan: Plan, operand: View, needs_rows: bool) -> View:
@@ -21,7 +21,7 @@ def repacked(plan: Plan, operand: View, needs_rows: bool) -> View:
     if kind.unit_axis == last - 1 and not needs_rows:
         return views.transposed(repacked(plan, views.transposed(operand), True))
     distinct = views.without_repeats(operand, range(last - 1))
-    unit = _LINE_BYTES // operand.dtype.size  # rows that start on a cache line load fastest
+    unit = LINE_BYTES // operand.dtype.size  # rows that start on a cache line load fastest
     padded = plan.scratch((*distinct.shape[:-1], cdiv(distinct.shape[-1], unit) * unit), operand.dtype)
     copy = replace(padded, shape=distinct.shape)
     plan.launch(repack, distinct, copy)
