@@ -91,7 +91,7 @@ def _check_settings(settings: Settings, inputs: dict[str, Any]) -> None:
     for name in ("is_causal", "enable_gqa", "return_lse", "deterministic"):
         if not isinstance(getattr(settings, name), bool | np.bool_):
             raise InvalidTypeError(f"{name} is True or False, not {getattr(settings, name)!r}.")
-    if not isinstance(settings.dropout_p, REALS):
+    if not isinstance(settings.dropout_p, REALS) or type(settings.dropout_p) is bool:  # an is_causal out of place
         raise InvalidTypeError(f"dropout_p must be a real number, not {type(settings.dropout_p).__name__}.")
     if not 0 <= settings.dropout_p <= 1:
         raise InvalidValueError(f"dropout_p is from 0 to 1, not {settings.dropout_p}.")
