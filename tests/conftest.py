@@ -1,5 +1,4 @@
 import os
-import tempfile
 
 import pytest
 from hypothesis import settings
@@ -14,10 +13,10 @@ def pytest_addoption(parser):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def own_cache():
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ["TILEWRIGHT_CACHE_DIR"] = folder
-        yield
+def own_cache(tmp_path_factory, worker_id):
+    """Not the user's, unless one is named. The workers share it."""
+    base = tmp_path_factory.getbasetemp()
+    os.environ.setdefault("TILEWRIGHT_CACHE_DIR", str((base if worker_id == "master" else base.parent) / "cache"))
 
 
 def pytest_collection_modifyitems(config, items):

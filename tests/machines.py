@@ -1,5 +1,6 @@
 """Runs one test on NumPy arrays in the simulator, and on copies of them on the GPU."""
 
+import warnings
 from dataclasses import dataclass
 from functools import cache
 
@@ -61,7 +62,9 @@ class Machine:
             offset = (array.ctypes.data - owner.ctypes.data) // array.itemsize
             return storages[id(owner)][1].view(dtype).as_strided(array.shape, strides, offset)
 
-        with tw.target(self.target):
+        with tw.target(self.target), warnings.catch_warnings():
+            if as_target(self.target) is not nearest_target(device.capability):
+                warnings.filterwarnings("ignore", "(?s).* spills ")  # test_builds.py judges it for its own GPU
             result = function(*map(upload, args), **{name: upload(value) for name, value in kwargs.items()})
         for owner, storage in storages.values():
             _bytes_of(owner)[:] = storage.cpu().numpy()

@@ -28,8 +28,12 @@ def test_the_manual_names_every_function():
     assert [name for name in functions if not re.search(rf"(tw\.|`){name}\b", manual)] == []
 
 
-def test_the_gemm_is_short_and_uses_only_public_names():
-    source = (ROOT / "src/tilewright/kernels/gemm.py").read_text()
-    assert len(source.splitlines()) <= 40
-    assert re.findall(r"^(?:import|from) .*", source, re.MULTILINE) == ["import tilewright as tw"]
+@pytest.mark.parametrize(("name", "lines"), [("gemm", 40), ("attention_forward", 135), ("attention_backward", 150)])
+def test_the_main_kernels_are_short(name, lines):
+    assert len((ROOT / f"src/tilewright/kernels/{name}.py").read_text().splitlines()) <= lines
+
+
+def test_the_kernels_use_only_public_names():
+    source = "".join(path.read_text() for path in (ROOT / "src/tilewright/kernels").glob("*.py"))
+    assert set(re.findall(r"^from tilewright\.(\w+)", source, re.MULTILINE)) <= {"kernels", "layouts", "errors"}
     assert set(re.findall(r"\btw\.(\w+)", source)) <= set(tw.__all__)

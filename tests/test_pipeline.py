@@ -274,3 +274,34 @@ def test_a_spare_block_adds_nothing_to_a_running_total(machine):
     out = np.zeros(1, np.int32)
     machine(summed, np.array([1, 10, 100], np.int32), out)
     assert out[0] == 111
+
+
+@on("sm_80", "sm_90")
+def test_warpgroups_take_turns_also_after_a_jump(machine):
+    @tw.kernel(warps=12)
+    def queue(tickets, order):
+        for turn in tw.loop(3):
+            with tw.in_turns():
+                if turn == 1:
+                    continue
+                if tw.thread_index() % 128 == 0:
+                    order[tw.atomic_add(tickets, 0, 1)] = tw.warp_index() // 4
+
+    tickets, order = np.zeros(1, np.int32), np.full(6, -1, np.int32)
+    machine(queue, tickets, order)
+    assert sorted(order) == [0, 0, 1, 1, 2, 2]
+    assert machine.target != "sm_90" or machine.is_gpu or order.tolist() == [0, 1, 2] * 2
+
+
+@on("sm_80")
+@pytest.mark.parametrize("blocks", [1, 7, 31, 200])
+def test_tasks_in_plain_order_are_each_done_once(machine, blocks):
+    @tw.kernel(warps=1)
+    def count(visits):
+        for place in tw.tasks(visits.shape, band=1):
+            if tw.thread_index() == 0:
+                tw.atomic_add(visits, place, 1)
+
+    visits = np.zeros((3, 1, 5, 6), np.int32)
+    machine(count, visits, grid=blocks)
+    assert (visits == 1).all()

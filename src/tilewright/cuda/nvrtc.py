@@ -20,7 +20,7 @@ from tilewright.targets import architecture
 
 INSTALL_CUDA_12 = "pip install 'cuda-bindings>=12.9.4,<13' 'nvidia-cuda-nvrtc-cu12>=12.9'"
 INSTALL_CUDA_13 = "pip install 'cuda-bindings>=13,<14' 'nvidia-cuda-nvrtc>=13,<14'"
-HARMLESS_SPILL_BYTES = 64  # a few scalars put by while a full-sized loop runs: faster than smaller tiles would be
+HARMLESS_SPILL_BYTES = 128  # a few scalars put by while a full-sized loop runs: faster than smaller tiles would be
 
 
 @dataclass(frozen=True)

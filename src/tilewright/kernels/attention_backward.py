@@ -6,6 +6,8 @@ import tilewright as tw
 from tilewright.kernels.attention_scores import Rules, ScoreFunction, Scoring
 from tilewright.kernels.attention_sequences import Batch, Dealer, Index
 
+_WIDEST_QUERY_GRADIENT = 128  # that fits in registers beside the other two
+
 
 class BackwardTiling(NamedTuple):
     m: int  # queries
@@ -33,7 +35,7 @@ def attention_backward(
 ) -> None:  # fmt: skip
     """With `copies`, that many tasks share a head's keys, and each adds to sums of its own, so in a fixed order."""
     (m, n, depth, width), group = tiling[:4], q.shape[1] // k.shape[1]
-    dealer = Dealer(k, batch.key_offsets, n, per_task, copies)
+    dealer, side = Dealer(k, batch.key_offsets, n, per_task, copies), min(depth, _WIDEST_QUERY_GRADIENT)
     exchanges, turn = tw.shared((n, m), q.dtype, count=tiling.exchanges), 0
     for number, key_head, place in tw.tasks(dealer.tasks(k.shape[1]), band=1):
         sequence, hand = dealer.find(number, place)
@@ -42,7 +44,7 @@ def attention_backward(
         for round_ in range(dealer.rounds(keys, hand)):
             j = dealer.tile(keys, hand, round_)
             held = tw.stream(lambda _: (own_k.tile((n, depth), (j, 0)), own_v.tile((n, width), (j, 0))), 1, stages=1)
-            d_key, d_value = (tw.accumulator((n, side), warps=tiling.key_split) for side in (depth, width))
+            d_key, d_value = (tw.accumulator((n, size), warps=tiling.key_split) for size in (depth, width))
             key, value = held.take()
             for head in range(key_head * group, (key_head + 1) * group):
                 scoring = Scoring(rules, function, queries, keys, head, batch.is_real(sequence))
@@ -66,10 +68,13 @@ def attention_backward(
                     d_scores, exchange = d_scores.astype(q.dtype), exchanges[turn]
                     tw.store(exchange, d_scores.T)
                     tw.sync()
-                    d_query = tw.dot(exchange.T, key, warps=tiling.query_split)
-                    tw.mma(d_key, d_scores.T if tiling.key_split[1] == 1 else exchange, query)
                     sums_at = queries.padded(head * copies + hand if copies else head, m, i)
-                    tw.store(gradients.q_sums.tile((m, depth), (*sums_at, 0)), d_query, reduce="add", once=True)
+                    for column in range(depth // side):
+                        d_query = tw.dot(exchange.T, key.tile((n, side), (0, column)), warps=tiling.query_split)
+                        if column == 0:  # runs while the queries' gradient is stored
+                            tw.mma(d_key, d_scores.T if tiling.key_split[1] == 1 else exchange, query)
+                        sums = gradients.q_sums.tile((m, side), (*sums_at, column))
+                        tw.store(sums, d_query, reduce="add", once=True)
                     rows.release()
                     turn = (turn + 1) % tiling.exchanges
             held.release()
@@ -94,6 +99,7 @@ def _through_softmax(
 
     reference = term(0)
     scores, applied = scoring.changed(products, top, start)
+    # Hidden after the subtraction: a branch on the accumulator itself makes ptxas serialise the MMAs.
     exponents = scoring.hidden(scores - reference, top, start) * scoring.exponent
     weights = used = tw.exp2(exponents - term(2) if scoring.rescales else exponents, fast=True)
     d_weights, mean = +d_weights, term(1)  # loaded after the wait, when the references' registers are free

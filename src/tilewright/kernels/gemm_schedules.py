@@ -17,7 +17,6 @@ Task = tuple[tw.Value, ...]  # a number, then the block's row and column in its 
 Shape = tuple[int, ...]
 
 BAND = 8
-STAGGER = 1
 
 
 def in_bands(number: tw.Value, rows: tw.Value, columns: tw.Value) -> tuple[tw.Value, tw.Value]:
@@ -58,7 +57,7 @@ class Pieces(NamedTuple):
         """Every other cluster takes its last task first, so that the SMs do not all store their tiles at once."""
         clusters, tasks = tw.block_count() // tw.cluster_shape()[0], self.first + self.sums.shape[0] * self.each
         earlier = tw.where(task[0] < clusters, tasks - 1 - (tasks - 1 - task[0]) % clusters, task[0] - clusters)
-        return tw.where(task[0] % clusters % 2 == STAGGER, earlier, task[0]), *task[1:]
+        return tw.where(task[0] % clusters % 2 == 1, earlier, task[0]), *task[1:]
 
     def includes(self, task: Task) -> tw.Value:
         return task[0] >= self.first

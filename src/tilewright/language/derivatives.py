@@ -64,7 +64,7 @@ def derivative(y: Numeric, x: Value) -> Value:
             return as_value(0.0 if (slope := of(op.inputs[0])) is None else slope)
         if not (op and isinstance(op.instruction, Elementwise | Approximate)):
             raise UnsupportedError(
-                "This has no derivative element by element: it passes through a run-time branch, loop or reduction.",
+                "This has no derivative element by element: it passes through a run-time branch, a reduction or memory.",
                 "tw.where chooses without a branch.",
                 variable.line,
             )
@@ -74,14 +74,18 @@ def derivative(y: Numeric, x: Value) -> Value:
     return Value(repeated(0.0 if slope is None else slope, result.operand.count, working), result.layout)
 
 
-def _downstream(source: Variable) -> set[Variable]:
-    """What may move smoothly when `source` does. Comparisons and roundings to integers do not."""
-    found, count = {source}, 0
+def _downstream(source: Variable) -> set[object]:
+    """The variables and memory that may move smoothly when `source` does. Comparisons and integers do not."""
+    found: set[object] = {source}
+    count = 0
     while count < (count := len(found)):
         for op in ops(current().program.body):
-            if any(isinstance(operand, Registers) and operand.variable in found for operand in op.inputs):
+            traits, memory = op.instruction.traits, op.buffers or [op.tensor]
+            inputs = [operand.variable for operand in op.inputs if isinstance(operand, Registers)]
+            if not found.isdisjoint([*inputs, *(memory if traits.reads else ())]):
                 is_flat = isinstance(op.instruction, Elementwise | Cast) and op.inputs[-1].dtype.is_float
                 found.update(o.variable for o in op.outputs if o.dtype.is_float or not is_flat)
+                found.update(memory if traits.writes else ())
     return found
 
 

@@ -16,6 +16,7 @@ from tilewright.isa.mma_sync import MmaSync
 from tilewright.isa.tensor_core import operand_register
 from tilewright.language.accumulators import Accumulator, warp_fragment
 from tilewright.language.conversions import bitcast
+from tilewright.language.loops import counting_to
 from tilewright.language.shared import SharedTile
 from tilewright.language.shared_access import read_shared
 from tilewright.language.tiles import relaid
@@ -25,6 +26,7 @@ from tilewright.layouts.memory import CHUNK
 from tilewright.layouts.thread import Factor, Factors, ThreadLayout, positions
 
 Matrix = SharedTile | Value
+_DEEPEST_UNROLLED = 32  # FMAs; more only slows the compiler
 
 
 def operand_layout(total: ThreadLayout, repeats: Factors, fragment: ThreadLayout, depth: int) -> ThreadLayout:
@@ -97,6 +99,15 @@ def multiply_by_warps(mma: MmaSync, total: Accumulator, a: Matrix, b: Matrix) ->
 def multiply_by_fma(total: Accumulator, a: Matrix, b: Matrix) -> None:
     """Each thread reads the rows of A and the columns of B that its own elements need."""
     depth, count = a.shape[1], total.registers.count
+    if (
+        isinstance(a, SharedTile)
+        and isinstance(b, SharedTile)
+        and depth > (unrolled := gcd(depth, _DEEPEST_UNROLLED)) > 8
+    ):
+        with counting_to(depth // unrolled) as part:
+            return multiply_by_fma(
+                total, a.tile((a.shape[0], unrolled), (0, part)), b.tile((unrolled, b.shape[1]), (part, 0))
+            )
     step = gcd(depth, max(8 // a.dtype.size, 1))
 
     def lines(layout: ThreadLayout) -> Callable[[int], ThreadLayout]:
@@ -116,3 +127,4 @@ def multiply_by_fma(total: Accumulator, a: Matrix, b: Matrix) -> None:
         for k in range(step):
             inputs = line(x, 0, k).operand, line(y, 1, k).operand, total.registers
             current().run(Elementwise("fma", total.dtype), *inputs, into=(total.registers,), repeat=count)
+    return None

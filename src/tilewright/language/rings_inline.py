@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from math import prod
+
 from tilewright import dtypes
 from tilewright.ir.nodes import Refill
 from tilewright.isa.groups import Commit, WaitGroups
@@ -11,12 +13,15 @@ from tilewright.language.functions import minimum
 from tilewright.language.global_access import cell_for_units, global_vectors, read_global_units, unpacked
 from tilewright.language.loops import counting_to, when
 from tilewright.language.rings import Ring
-from tilewright.language.scopes import sync_threads
+from tilewright.language.scopes import sync_threads, warp_count
 from tilewright.language.shared import SharedTile
 from tilewright.language.shared_access import write_shared
 from tilewright.language.trace import current
 from tilewright.language.values import Cell, Value
 from tilewright.language.vectors import Vectors
+from tilewright.layouts.thread import WARP
+
+_MOST_WAITING_REGISTERS = 40
 
 
 class AsyncCopyRing(Ring):
@@ -72,7 +77,7 @@ class AsyncCopyRing(Ring):
 
 
 class RegisterRing(Ring):
-    """The next step's tiles wait in registers while this step's are multiplied."""
+    """The next step's tiles wait in registers while this step's are multiplied, as far as they fit."""
 
     most_stages = 2
 
@@ -85,8 +90,10 @@ class RegisterRing(Ring):
 
     def _fetch(self, step: Value) -> None:
         with when(step < self.steps):
+            registers = 0
             for i, tile in enumerate(self.tiles_of(step)):
-                if tile.in_chunks:
+                registers += prod(tile.shape) * tile.dtype.size // (4 * WARP * warp_count()) * tile.in_chunks
+                if tile.in_chunks and registers <= _MOST_WAITING_REGISTERS:
                     if i not in self._waiting:
                         vectors = global_vectors(tile, chunk_layout(tile))
                         with current().moved(self._declarations):

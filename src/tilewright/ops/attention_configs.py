@@ -88,7 +88,7 @@ def forward_configs(target: Target, depth: int, width: int, *, is_float16: bool,
 
 
 def backward_config(target: Target, depth: int, width: int, *, is_float16: bool, is_plain: bool) -> Backward:
-    sizes = (64, 128, 256) if target.has(Feature.WGMMA) else (32, 64, 128, 256)
+    sizes = (64, 128, 256) if target.has(Feature.WGMMA) or max(depth, width) > 64 else (32, 64, 128, 256)
     depth, width = _padded(depth, sizes), _padded(width, sizes)
     largest, exchanges = max(depth, width), 2 if target.has(Feature.TMA) else 1
 
@@ -113,7 +113,7 @@ def backward_config(target: Target, depth: int, width: int, *, is_float16: bool,
         elif largest <= 128:
             candidates.append(config(32, 64, (4, 2), (2, 4), stages))
     if largest > 64:
-        candidates.append(config(32, 32, (2, 2), (2, 2), 1))
+        candidates += [config(32, 32, (2, 2), (2, 2), 1), config(16, 32, (2, 2), (1, 4), 1)]
     candidates += [config(16, 32, (2, 1), (1, 2), 1), config(16, 16, (1, 1), (1, 1), 1)]
 
     def fits(each: Backward) -> bool:

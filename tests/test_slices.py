@@ -1,0 +1,76 @@
+import numpy as np
+import pytest
+from machines import on, poisoned, random
+
+import tilewright as tw
+
+BOUNDS = [(0, 100), (5, 37), (70, 71), (40, 40), (60, 20), (-30, -3), (-500, 500), (99, 2**40)]
+
+
+@tw.kernel
+def stream_slice(x, out, start, stop):
+    for i, tile in enumerate(tw.stream(lambda step: x[1, start:stop].tile((32, 64), (step - 1, 0)), 6)):
+        tw.copy(out.tile((32, 64), (i, 0)), tile)
+
+
+@on("sm_75", "sm_80", "sm_90")
+def test_a_slice_loads_zeros_past_its_ends(machine):
+    x = random((2, 100, 64), np.float16)
+    for start, stop in BOUNDS:
+        out, expected = poisoned((192, 64), np.float16), np.zeros((192, 64), np.float16)
+        machine(stream_slice, x, out, np.int64(start), np.int64(stop))
+        expected[32 : 32 + len(x[1, start:stop])] = x[1, start:stop]
+        np.testing.assert_array_equal(out, expected)
+
+
+@tw.kernel
+def fill_slice(out, start, stop):
+    for i in tw.loop(2):
+        tw.store(out[10:][start:stop].tile((64, 64), (i, 0)), (tw.accumulator((64, 64)) + 1).astype(out.dtype))
+
+
+@on("sm_80", "sm_90")
+def test_a_slice_of_a_slice_stores_nothing_past_its_ends(machine):
+    for start, stop in BOUNDS:
+        out, expected = np.zeros((2, 100, 64), np.float16)
+        machine(fill_slice, out, np.int64(start), np.int64(stop))
+        expected[10:][start:stop] = 1
+        np.testing.assert_array_equal(out, expected)
+
+
+def test_slices_go_by_tma():
+    with tw.simulate("sm_90") as run:
+        stream_slice(random((2, 100, 64), np.float16), poisoned((192, 64), np.float16), 5, 37)
+        fill_slice(np.zeros((100, 64), np.float16), 5, 37)
+    assert {opcode.split(".")[4:6][0] for opcode in run.instructions if "bulk.tensor" in opcode} == {"3d", "4d"}
+
+
+@on("sm_80", "sm_90")
+def test_slices_along_both_axes(machine):
+    @tw.kernel
+    def corner(x, out):
+        for tile in tw.stream(lambda _: x[3:-2, 5:20].T.tile((32, 32), (0, 0)), 1):
+            tw.copy(out.tile((32, 32), (0, 0)), tile)
+
+    x, out = random((24, 64)), poisoned((32, 32))
+    machine(corner, x, out)
+    np.testing.assert_array_equal(out, np.pad(x[3:-2, 5:20].T, ((0, 17), (0, 13))))
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        (lambda x: x[::2], "cannot have a step"),
+        (lambda x: x[:1.5], "must be an integer"),
+        (lambda x: x[:, :, 1:], "has 2 axes"),
+        (lambda x: x[1:][3, 0], "Index 3 is out of bounds"),
+        (lambda x: tw.stream(lambda _: x[tw.thread_index() :].tile((8, 8), (0, 0)), 1).take(), "same in all threads"),
+    ],
+)
+def test_bad_slices(body, message):
+    @tw.kernel
+    def kernel(x):
+        body(x)
+
+    with tw.simulate("sm_90"), pytest.raises(tw.Error, match=message):
+        kernel(np.zeros((4, 8), np.float32))
