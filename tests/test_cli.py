@@ -47,6 +47,8 @@ def test_build_writes_source_and_cubin(tmp_path):
         pytest.param("syrk", "sm_80", "f64", "f64.f64.f64.f64", marks=pytest.mark.exhaustive),
         pytest.param("matmul", "sm_90", "tf32", "f32.tf32.tf32", marks=pytest.mark.exhaustive),
         pytest.param("matmul", "sm_75", "s8", "s32.s8.s8.s32", marks=pytest.mark.exhaustive),
+        pytest.param("attention", "sm_90", "bf16", "wgmma.mma_async", marks=pytest.mark.exhaustive),
+        pytest.param("attention_backward", "sm_90", "f16", "wgmma.mma_async", marks=pytest.mark.exhaustive),
     ],
 )
 def test_build_knows_every_op(tmp_path, op, target, dtype, instruction):

@@ -20,9 +20,8 @@ from tilewright.ops.plans import run_planned
 from tilewright.runtime import arrays
 from tilewright.runtime.op import op
 
-_TENSORS = ("q", "k", "v", "attn_mask", "key_lengths", "query_offsets", "key_offsets", "seed")
 _SEEDS = 2**62
-Extras = tuple[Any, ...]  # the tensors that have no gradient: the last four of `_TENSORS`, then the score inputs
+Extras = tuple[Any, ...]  # the tensors that have no gradient: key lengths, both offsets, seed, then score inputs
 NO_EXTRAS = (None,) * 4
 
 
@@ -88,7 +87,8 @@ def _numbered(score_inputs: Sequence[Any]) -> dict[str, Any]:
 
 def named(q: Any, k: Any, v: Any, attn_mask: Any = None, extras: Extras = NO_EXTRAS) -> dict[str, Any]:
     """As the planners take them."""
-    given = dict(zip(_TENSORS, (q, k, v, attn_mask, *extras), strict=False))
+    given = {"q": q, "k": k, "v": v, "attn_mask": attn_mask}
+    given["key_lengths"], given["query_offsets"], given["key_offsets"], given["seed"] = extras[:4]
     return given | _numbered(extras[4:]) if len(extras) > 4 else given
 
 
@@ -126,7 +126,7 @@ def _gradients(saved: Any, wanted: Any, gradient: tuple[Any, ...]) -> dict[str, 
     found = attention_backward(saved.inputs, out, statistics, d_out, d_statistics, saved.settings, wanted.attn_mask)
     return {
         name: whole if whole.shape == like.shape else _summed_to(like, whole)
-        for name, like, whole in zip(_TENSORS, saved.inputs, found, strict=False)
+        for name, like, whole in zip(("q", "k", "v", "attn_mask"), saved.inputs, found, strict=False)
         if getattr(wanted, name)
     }
 
