@@ -307,7 +307,7 @@ def _random_call(seed):
     inputs = operands(
         queries, keys, depth, width, batch=batch, heads=key_heads * group, key_heads=key_heads, dtype=dtype
     )
-    if draw.random() < 0.3:
+    if draw.random() < 0.3 and keys > 2:  # with fewer, gradients cancel to the rounding of the rescaled output
         options["dropout_p"] = 0.2
     if draw.random() < 0.3:
         options |= {"score_function": capped_alibi, "score_inputs": (torch.rand(4) / 100, 3.0)}

@@ -1,3 +1,5 @@
+import math
+
 import numpy as np
 import pytest
 from machines import poisoned, random
@@ -19,6 +21,8 @@ from products import (
 
 import tilewright as tw
 from tilewright import ops
+from tilewright.ops import gemm_plans
+from tilewright.ops.gemm_costs import Choice
 
 
 def written(n, uplo):
@@ -132,6 +136,19 @@ def test_c_may_be_a(machine):
 def test_cut_along_the_depth(machine, monkeypatch, uplo, beta, config):
     force(monkeypatch, config=config, cut=True)
     check(machine, random((59, 600), np.float16), uplo, 0.5, beta)
+
+
+@sampled(["sm_90"], LOWERINGS)
+@pytest.mark.parametrize(("uplo", "beta", "pieces"), [("full", 0.0, 2), pytest.param("lower", 2.0, 1, marks=slow)])
+def test_a_last_wave_in_smaller_tiles(machine, monkeypatch, uplo, beta, pieces):
+    def pick(problem, configs, sms, tails):
+        finer = math.prod(configs[0].group) // math.prod(tails[-1].group)
+        side = tw.cdiv(problem.m, configs[0].group[0])
+        return Choice(configs[0], 1, tails[-1], (problem.groups(side, side) - 1) * finer, pieces)
+
+    force(monkeypatch)
+    monkeypatch.setattr(gemm_plans, "pick", pick)
+    check(machine, random((272, 136), np.float16), uplo, 0.5, beta)
 
 
 @pytest.mark.parametrize("target", ["sm_80", pytest.param("sm_90", marks=slow)])

@@ -4,7 +4,7 @@ from typing import Any
 
 import tilewright as tw
 from tilewright.kernels.gemm_finishes import Finish, Inputs
-from tilewright.kernels.gemm_schedules import Pieces, Schedule, Shape
+from tilewright.kernels.gemm_schedules import Portion, Schedule, Shape
 from tilewright.layouts import Factor, ThreadLayout
 
 _IN_FLIGHT = 8
@@ -15,14 +15,15 @@ _LAYOUT = ThreadLayout(_PART, (Factor(4, 1, 1), Factor(4, 0, 1)), (Factor(8, 1, 
 
 @tw.kernel(warps=1)
 def add_pieces(
-    c: tw.Tensor, inputs: Inputs, pieces: Pieces, *, group: Shape, schedule: Schedule, finish: Finish
+    c: tw.Tensor, inputs: Inputs, portion: Portion, *, group: Shape, schedule: Schedule, finish: Finish
 ) -> None:
+    assert portion.sums
     down, across = group[0] // _PART[0], group[1] // _PART[1]
-    for number, u, v in tw.tasks((pieces.sums.shape[0], down, across)):
-        *batch, row, column = schedule.place_of_group(c, group, pieces.first + number)
+    for number, u, v in tw.tasks((portion.groups, down, across)):
+        *batch, row, column = schedule.place_of_group(c, group, portion.first + number)
         total: Any = 0
-        for first in range(0, pieces.each, _IN_FLIGHT):
+        for first in range(0, portion.pieces, _IN_FLIGHT):
             # Past the last piece, these are zeros.
-            tiles = [pieces.sums.tile(_PART, (number, (first + i) * down + u, v)) for i in range(_IN_FLIGHT)]
+            tiles = [portion.sums.tile(_PART, (number, (first + i) * down + u, v)) for i in range(_IN_FLIGHT)]
             total = sum([tw.load(tile, like=_LAYOUT) for tile in tiles], total)
         finish.store(c, (*batch, row * down + u, column * across + v), total, inputs)

@@ -46,35 +46,30 @@ def lower_triangle(number: tw.Value, rows: tw.Value, columns: tw.Value) -> tuple
     return top + tw.where(is_left, row, last_row), tw.where(is_left, column, top + rest - triangle_count(last_row))
 
 
-class Pieces(NamedTuple):
-    """The last groups are cut along the depth, and each piece is a task, so that no SM is left idle."""
+class Portion(NamedTuple):
+    """The groups that one launch computes. With `sums`, each is cut along the depth, and each piece is a task."""
 
-    sums: tw.Tensor  # [group, piece * rows of a group, columns of a group]
-    first: tw.Value  # the first group that is cut
-    each: tw.Value  # how many pieces a group has
+    first: Index
+    groups: Index
+    pieces: Index = 1
+    sums: tw.Tensor | None = None  # [group, piece * rows of a group, columns of a group]
 
-    def staggered(self, task: Task) -> Task:
-        """Every other cluster takes its last task first, so that the SMs do not all store their tiles at once."""
-        clusters, tasks = tw.block_count() // tw.cluster_shape()[0], self.first + self.sums.shape[0] * self.each
-        earlier = tw.where(task[0] < clusters, tasks - 1 - (tasks - 1 - task[0]) % clusters, task[0] - clusters)
-        return tw.where(task[0] % clusters % 2 == 1, earlier, task[0]), *task[1:]
+    def tasks(self) -> Place:
+        return self.groups * self.pieces, *tw.cluster_shape()
 
-    def includes(self, task: Task) -> tw.Value:
-        return task[0] >= self.first
-
-    def locate(self, task: Task) -> tuple[tw.Value, tw.Value]:
-        """The piece and the cut group. Neighbouring tasks are at the same depth, and so share operands."""
-        return divmod(tw.maximum(task[0] - self.first, 0), tw.maximum(self.sums.shape[0], 0))
+    def locate(self, task: Task) -> tuple[Index, Index]:
+        """The piece and the group. Neighbouring tasks are at the same depth, and so share operands."""
+        return divmod(tw.maximum(task[0], 0), tw.maximum(self.groups, 0)) if self.sums else (0, task[0])
 
     def steps(self, task: Task) -> tuple[Index, Index]:
         """The task's first step, and its stride: pieces take turns, so together they read memory in order."""
-        return self.locate(task)[0], tw.where(self.includes(task), self.each, 1)
+        return self.locate(task)[0], self.pieces if self.sums else 1
 
     def keep(self, task: Task, total: tw.Value) -> None:
+        assert self.sums
         piece, group = self.locate(task)
-        tw.store(
-            self.sums.tile(total.shape, (group, piece * tw.cluster_shape()[0] + task[1], task[2])), total, once=True
-        )
+        place = group, piece * tw.cluster_shape()[0] + task[1], task[2]
+        tw.store(self.sums.tile(total.shape, place), total, once=True)
 
 
 @dataclass(frozen=True)
@@ -83,28 +78,27 @@ class Schedule:
 
     order: Callable[[tw.Value, tw.Value, tw.Value], tuple[Index, Index]] = in_bands
     count: Callable[[Any, Any], Any] = mul
+    finer: Shape = (1, 1)  # each place in the order stands for this many groups, down and across
 
-    def tasks(self, c: tw.Tensor, tile: Shape, pieces: Pieces | None) -> Place:
-        down, across = tw.cluster_shape()
-        if pieces:
-            return pieces.first + pieces.sums.shape[0] * pieces.each, down, across
-        *batch, rows, columns = c.grid(down * tile[0], across * tile[1])
-        return prod(batch) * self.count(rows, columns), down, across
+    def everything(self, c: tw.Tensor, tile: Shape) -> Portion:
+        *batch, rows, columns = c.grid(*map(mul, tile, tw.cluster_shape()))
+        return Portion(0, prod(batch) * self.count(rows, columns))
 
-    def place_of_group(self, c: tw.Tensor, group: Shape, number: tw.Value) -> Place:
+    def place_of_group(self, c: tw.Tensor, group: Shape, number: Index) -> Place:
         # Knowing that nothing is negative, the compiler divides much more cheaply.
-        number, *batch, rows, columns = (tw.maximum(x, 0) for x in (number, *c.grid(*group)))
-        if not batch:
-            return self.order(number, rows, columns)
-        matrix, number = divmod(number, tw.maximum(self.count(rows, columns), 0))
-        inner: list[Index] = []
-        for size in batch[:0:-1]:
-            matrix, index = divmod(matrix, size)
-            inner.insert(0, index)
-        return matrix, *inner, *self.order(number, rows, columns)
+        whole, *batch, rows, columns = (tw.maximum(x, 0) for x in (number, *c.grid(*map(mul, group, self.finer))))
+        (whole, part), (down, across), indices = divmod(whole, prod(self.finer)), self.finer, list[Index]()
+        if batch:
+            matrix, whole = divmod(whole, tw.maximum(self.count(rows, columns), 0))
+            for size in batch[:0:-1]:
+                matrix, index = divmod(matrix, size)
+                indices.insert(0, index)
+            indices.insert(0, matrix)
+        row, column = self.order(whole, rows, columns)
+        return *indices, row * down + part // across, column * across + part % across
 
-    def place(self, c: tw.Tensor, tile: Shape, pieces: Pieces | None, task: Task) -> Place:
+    def place(self, c: tw.Tensor, tile: Shape, portion: Portion, task: Task) -> Place:
         down, across = tw.cluster_shape()
-        number = tw.minimum(task[0], pieces.first) + pieces.locate(task)[1] if pieces else task[0]
+        number = portion.first + portion.locate(task)[1]
         *batch, row, column = self.place_of_group(c, (down * tile[0], across * tile[1]), number)
         return *batch, row * down + task[1], column * across + task[2]

@@ -9,11 +9,11 @@ from typing import Any
 from tilewright.kernels.gemm import gemm
 from tilewright.kernels.gemm_finishes import Epilogue, Finish, TriangleFinish
 from tilewright.kernels.gemm_pieces import add_pieces
-from tilewright.kernels.gemm_schedules import Pieces, Schedule
+from tilewright.kernels.gemm_schedules import Portion, Schedule
 from tilewright.kernels.gemm_steps import PromotedStep, Step
 from tilewright.ops import views
 from tilewright.ops.gemm_configs import Arithmetic, Config, configs_for, peak_rate
-from tilewright.ops.gemm_costs import Choice, Problem, clusters_at_once, pick
+from tilewright.ops.gemm_costs import Choice, Problem, pick
 from tilewright.ops.plans import Plan, View
 from tilewright.ops.repacking import LINE_BYTES, repacked
 from tilewright.runtime import arrays
@@ -52,11 +52,13 @@ def plan_product(plan: Plan, product: Product) -> None:
         return
     product = _with_fast_operands(plan, _with_few_batch_axes(product))
     configs = configs_for(plan.place.target, product.a.dtype, _arithmetic(product))
-    if isinstance(product.finish, TriangleFinish):
-        configs = tuple(config for config in configs if config.group[0] == config.group[1])
     if _has_long_finish(product):
         configs = tuple(config for config in configs if _sum_registers(product, config) <= _room(product, config))
-    launch_product(plan, product, pick(_problem(plan, product), configs, plan.place.sms))
+    tails = configs
+    if isinstance(product.finish, TriangleFinish):
+        configs = tuple(config for config in configs if config.group[0] == config.group[1])
+        tails = tuple(config for config in tails if not config.transposed)
+    launch_product(plan, product, pick(_problem(plan, product), configs, plan.place.sms, tails))
 
 
 def _arithmetic(product: Product) -> Arithmetic:
@@ -135,30 +137,27 @@ def _step_for(config: Config, step: Step) -> Step:
 
 
 def launch_product(plan: Plan, product: Product, choice: Choice) -> None:
-    config, finish, schedule = choice.config, product.finish, product.schedule
+    (config, whole, tail, cut, pieces), finish = choice, product.finish
     inputs = tuple(views.without_repeats(x, (-2, -1)) if isinstance(x, View) else x for x in product.inputs)
     if isinstance(finish, TriangleFinish):
         finish = replace(finish, side=config.group[0])
     else:
         varies = tuple((x.shape[-2] > 1, x.shape[-1] > 1) if isinstance(x, View) else (False, False) for x in inputs)
         finish = replace(finish, varies=varies)
-    pieces: Any = None
-    grid = None
-    if choice.cut:
-        shape = choice.cut, choice.pieces * config.group[0], config.group[1]
-        pieces = Pieces._make(
-            (plan.scratch(shape, product.step.sum_type(product.a.dtype)), choice.whole, choice.pieces)
-        )
-        if choice.whole:  # tasks of two lengths need every SM, where equal ones may do as well with fewer
-            grid = clusters_at_once(config, plan.place.sms) * config.cluster[0], config.cluster[1]
-    plan.launch(
-        gemm,
-        *(product.a, product.b, product.c, inputs, product.scales, pieces),
-        schedule=schedule,
-        step=_step_for(config, product.step),
-        finish=replace(finish, part=config.part),
-        grid=grid,
-        **config.keywords(),
+
+    def multiply(tiles: Config, schedule: Schedule, portion: Portion) -> None:
+        how = {"step": _step_for(tiles, product.step), "finish": replace(finish, part=tiles.part)} | tiles.keywords()
+        plan.launch(gemm, product.a, product.b, product.c, inputs, product.scales, portion, schedule=schedule, **how)
+
+    if whole:
+        multiply(config, product.schedule, Portion(0, whole))
+    if not tail:
+        return
+    finer = replace(product.schedule, finer=(config.group[0] // tail.group[0], config.group[1] // tail.group[1]))
+    shape, sum_type = (cut, pieces * tail.group[0], tail.group[1]), product.step.sum_type(product.a.dtype)
+    portion = Portion._make(
+        (whole * prod(finer.finer), cut, pieces, plan.scratch(shape, sum_type) if pieces > 1 else None)
     )
-    if pieces:
-        plan.launch(add_pieces, product.c, inputs, pieces, group=config.group, schedule=schedule, finish=finish)
+    multiply(tail, finer, portion)
+    if pieces > 1:
+        plan.launch(add_pieces, product.c, inputs, portion, group=tail.group, schedule=finer, finish=finish)
