@@ -221,10 +221,10 @@ def test_profile_by_line(stride, conflicts, sectors):
 
 
 def test_profile_counts_mmas():
-    a = random((64, 64), np.float16)
+    a = random((128, 128), np.float16)
     with tw.simulate("sm_80") as run:
         ops.matmul(a, a)
-    assert sorted(line.mmas for line in run.profile.values())[-2:] == [0, 64**3 // (16 * 8 * 16)]
+    assert sorted(line.mmas for line in run.profile.values())[-2:] == [0, 128**3 // (16 * 8 * 16)]
 
 
 def test_work_past_the_limit_is_refused_at_once():

@@ -163,9 +163,9 @@ def math_module(x):
 
 
 @mistake
-def enumerated_stream(x):
+def zipped_stream(x):
     """NotImplementedError: directly after `in`"""
-    for _ in enumerate(tw.stream(rows(x), 2)):  # here
+    for _ in zip("ab", tw.stream(rows(x), 2), strict=True):  # here
         pass
 
 

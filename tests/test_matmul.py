@@ -24,8 +24,11 @@ def test_ragged_sizes(machine, transposes):
 
 @on(*(target for target in EVERY_TARGET if target not in ("sm_61", "sm_89", "sm_103")))
 @pytest.mark.parametrize(("transposes", "extra"), [("nt", 0), ("tn", 0), ("nn", 3)])
-def test_every_configuration(machine, transposes, extra):
-    for config in configs_for(as_target(machine.target), tw.float16):
+def test_every_configuration(machine, transposes, extra, pytestconfig):
+    configs = configs_for(as_target(machine.target), tw.float16)
+    if not (machine.is_gpu or pytestconfig.getoption("--everything")):
+        configs = configs[["nt", "tn", "nn"].index(transposes) :: 3]  # each in one of the three orders
+    for config in configs:
         a, b = operands(2 * config.m + 8 + extra, config.n + 16 + extra, 2 * config.k + 8 + extra, transposes)
         c = poisoned((len(a), b.shape[1]), np.float16)
         machine(gemm, a, b, c, **config.keywords())

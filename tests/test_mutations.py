@@ -72,6 +72,7 @@ SCENARIOS = {
     "sm_90": product((128, 384, 96), n=192, k=32, stages=2, cluster=(2, 1)),
     "sm_90 unaligned": product((64, 127, 47), n=64, k=16, stages=2),
     "sm_90 syrk": mirrored(),
+    "sm_120": product((64, 128, 48), n=64, k=16, split=(2, 2), stages=2),
     "sm_80 forward": forward(holds_queries=True),
     "sm_90 forward": forward(overlaps=True, takes_turns=True),
     "sm_80 backward": backward(1),

@@ -65,7 +65,7 @@ def test_proxy_fences_follow_atomics_and_precede_loads_of_written_tensors():
 
     source = counted.build("sm_90", np.zeros(128, np.int32)).source
     order = ["st.global", "fence.proxy.async.global", "complete_tx", "atom.shared", "proxy.async.shared", "bulk_group"]
-    assert sorted(order, key=source.index) == order
+    assert sorted(order, key=source.rindex) == order
 
 
 @on("sm_80", "sm_90")

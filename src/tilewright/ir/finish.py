@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from tilewright.ir.allocate import allocate
+from tilewright.ir.fences import place_fences
 from tilewright.ir.nodes import Block, Body, Exit, If, Role, rewrite, walk
 from tilewright.ir.overlap import overlap
 from tilewright.ir.pressure import relieve_pressure
@@ -16,6 +17,7 @@ def finish(program: Program) -> Program:
     split_by_role(program)
     place_waits(program)
     _flatten(program)
+    place_fences(program)
     overlap(program)
     relieve_pressure(program)
     allocate(program)

@@ -177,6 +177,15 @@ class Publish(Node):
     buffer: Buffer
 
 
+@dataclass(eq=False)
+class FinishReads(Node):
+    """Ordinary reads of `buffer` are done; with none, of all buffers but a stream's ring. TMA could still overtake
+    them, so this becomes a proxy fence if it loads into one that they read.
+    """
+
+    buffer: Buffer | None = None
+
+
 def walk(body: Body) -> Iterator[Node]:
     """Every node, in program order, parents first."""
     stack = [iter(body)]

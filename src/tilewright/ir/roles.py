@@ -14,6 +14,7 @@ from tilewright.ir.nodes import (
     AwaitReads,
     Body,
     Exit,
+    FinishReads,
     Handover,
     If,
     LoaderSection,
@@ -69,7 +70,9 @@ def split_by_role(program: Program) -> None:
 
 def _has_effect(node: Node) -> bool:
     return (
-        not node.instruction.traits.pure if isinstance(node, Op) else isinstance(node, AwaitReads | Release | Publish)
+        not node.instruction.traits.pure
+        if isinstance(node, Op)
+        else isinstance(node, AwaitReads | Release | Publish | FinishReads)
     )
 
 

@@ -1,4 +1,4 @@
-"""Step two: place the waits for asynchronous MMAs, the releases of stages, and proxy fences.
+"""Step two: place the waits for asynchronous MMAs, and the releases of stages.
 
 A forward analysis tracks what MMAs in flight are using. Each wait goes just before the first node that
 needs it, and leaves as many later MMAs running as it can.
@@ -23,15 +23,12 @@ from tilewright.ir.nodes import (
     MmaGroup,
     Node,
     Op,
-    Publish,
     Release,
-    ops,
     rewrite,
     walk,
 )
 from tilewright.ir.program import Program
 from tilewright.ir.values import Variable
-from tilewright.isa.barriers import ProxyFence
 from tilewright.isa.groups import WaitGroups
 from tilewright.isa.machine import Space, Unit
 from tilewright.isa.resources import Buffer
@@ -153,15 +150,9 @@ def place_waits(program: Program) -> None:
     analysis = _Analysis()
     if any(isinstance(node, MmaGroup) for node in walk(program.body)):
         analysis.visit(program.body, {})
-    async_readers = (op for op in ops(program.body) if op.instruction.traits.async_proxy)
-    read_asynchronously = {b for op in async_readers if op.instruction.traits.reads is Space.SHARED for b in op.buffers}
-
-    written = program.written_tensors()
 
     def place(node: Node) -> Body:
         placed: Body = []
-        if isinstance(node, Op) and node.instruction.traits.unit is Unit.TMA_LOAD and node.tensor in written:
-            placed.append(Op(ProxyFence(Space.GLOBAL), (), (), line=node.line))
         if node in analysis.waits:
             placed.append(Op(WaitGroups(Unit.WGMMA, analysis.waits[node]), (), (), line=node.line))
             placed.extend(_pin(variable, node) for variable in analysis.retired[node])
@@ -169,8 +160,6 @@ def place_waits(program: Program) -> None:
             return placed + node.body
         if isinstance(node, Release):
             return placed + (node.lagging if node in analysis.lagging else node.prompt)
-        if isinstance(node, Publish):
-            return [Op(ProxyFence(), (), (), line=node.line)] if node.buffer in read_asynchronously else []
         return placed if isinstance(node, AwaitReads) else [*placed, node]
 
     rewrite(program.body, place)

@@ -64,7 +64,7 @@ def derivative(y: Numeric, x: Value) -> Value:
             return as_value(0.0 if (slope := of(op.inputs[0])) is None else slope)
         if not (op and isinstance(op.instruction, Elementwise | Approximate)):
             raise UnsupportedError(
-                "This has no derivative element by element: it passes through a run-time branch, a reduction or memory.",
+                "This has no derivative element by element: it passes through a branch, a reduction or memory.",
                 "tw.where chooses without a branch.",
                 variable.line,
             )

@@ -9,7 +9,7 @@ from __future__ import annotations
 from functools import cached_property
 
 from tilewright.errors import InvalidValueError, UnsupportedError
-from tilewright.ir.nodes import AwaitReads, LastRelease, LoaderSection, Node, Release, Rendezvous, ops
+from tilewright.ir.nodes import AwaitReads, FinishReads, LastRelease, LoaderSection, Node, Release, Rendezvous, ops
 from tilewright.ir.program import Arena
 from tilewright.isa.base import Varies
 from tilewright.isa.machine import Space
@@ -151,6 +151,7 @@ class LoaderRing(Ring):
 
         def arrive() -> None:
             empty, blocks = self._empty.unchecked(slot), self._blocks_in_step
+            trace.add(FinishReads(self.buffer))
             trace.run(SyncWarp())
             if blocks == 1:
                 empty.signal(lane_index() == 0)

@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from tilewright import dtypes
 from tilewright.errors import InvalidTypeError, InvalidValueError, UnsupportedError
-from tilewright.ir.nodes import AwaitReads, LoaderSection, Role, walk
+from tilewright.ir.nodes import AwaitReads, FinishReads, LoaderSection, Role, walk
 from tilewright.isa.barriers import SyncBarrier, SyncCluster
 from tilewright.isa.groups import WaitGroups
 from tilewright.isa.machine import Unit
@@ -217,6 +217,7 @@ def settle(*, every_store: bool = False) -> None:
     """Waits for what tile operations have left running, before other threads are told that it is done."""
     trace = current()
     trace.add(AwaitReads())
+    trace.add(FinishReads())
 
     def await_stores() -> None:
         if any(every_store or not once for once in staged_stores()):

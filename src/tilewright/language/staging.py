@@ -129,6 +129,7 @@ def try_staged_store(
     in_step = may_sync and scope.first_warp % WARPGROUP == 0 and scope.warps * scope.groups % WARPGROUP == 0
     part = _pooled(part, layout, axis, tile.dtype.size) if in_step else part
     team = part.warp_count
+    teams = Scope(scope.first_warp, team, scope.groups * scope.warps // team)
     sent = tuple(side if a == axis else side // team for a, side in enumerate(part.shape))
     pooled, own = (MemoryLayout.for_tile(shape, tile.dtype.size, along=axis) for shape in (part.shape, sent))
     by_tma = may_use_tma and trace.target.has(Feature.TMA) and tile.on_grid and tile.source.type.ends_aligned
@@ -145,7 +146,7 @@ def try_staged_store(
     starts = positions(tuple(f for f in layout.registers if f not in part.registers), 2)
     for number, start in enumerate(starts):
         address = buffer_address(staging.buffer, staging.slot(warp))
-        with trace.changed(scope=Scope(scope.first_warp, team, scope.groups * scope.warps // team)):
+        with trace.changed(scope=teams):
             if number == 0 and not manner.once and trace.target.has(Feature.TMA):
                 trace.run(WaitGroups(Unit.TMA_STORE, 0))  # the last call may have written to the same place
             elif trace.target.has(Feature.TMA):
@@ -163,6 +164,9 @@ def try_staged_store(
             else:
                 copy(destination, rows)
         staging.end_round()
+    if not (by_tma or manner.once):
+        with trace.changed(scope=teams):
+            sync_threads()  # other threads wrote these elements, and their owners may read them back
     # Warps that pool their slices must agree on the round, so those that store alone go the whole way round.
     for _ in range(0 if in_step else -len(starts) % staging.rounds):
         staging.end_round()

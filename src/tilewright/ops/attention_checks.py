@@ -14,7 +14,7 @@ from tilewright.errors import InvalidTypeError, InvalidValueError, UnsupportedEr
 from tilewright.ops.arguments import NARROW_RESULTS, as_float, broadcasts_to, check_choice, check_tensors, listed
 from tilewright.ops.attention_configs import LARGEST_HEAD
 from tilewright.ops.attention_plans import MOST_TOKENS
-from tilewright.ops.matrix_product import _check_function
+from tilewright.ops.matrix_product import check_function
 from tilewright.ops.plans import View
 
 REALS = (int, float, np.integer, np.floating)
@@ -103,7 +103,7 @@ def _check_settings(settings: Settings, inputs: dict[str, Any]) -> None:
         _check_window(settings.window)
     if settings.score_function is not None:
         takes = f"the scores, four indices and {len(inputs)} score_inputs"
-        _check_function("score_function", settings.score_function, 5 + len(inputs), takes)
+        check_function("score_function", settings.score_function, 5 + len(inputs), takes)
     elif inputs:
         raise InvalidValueError("There are score_inputs, but no score_function to take them.")
     for name, each in inputs.items():

@@ -15,7 +15,7 @@ from tilewright.ops import attention_shapes
 from tilewright.ops.arguments import outlined, refuse_gradients
 from tilewright.ops.attention_checks import REALS, Settings, checked_sizes
 from tilewright.ops.attention_shapes import Outline, plan_attention, plan_attention_gradients
-from tilewright.ops.gradients import _summed_to
+from tilewright.ops.gradients import summed_to
 from tilewright.ops.plans import run_planned
 from tilewright.runtime import arrays
 from tilewright.runtime.op import op
@@ -125,7 +125,7 @@ def _gradients(saved: Any, wanted: Any, gradient: tuple[Any, ...]) -> dict[str, 
     d_out = out.new_zeros(()).expand(out.shape) if d_out is None else d_out
     found = attention_backward(saved.inputs, out, statistics, d_out, d_statistics, saved.settings, wanted.attn_mask)
     return {
-        name: whole if whole.shape == like.shape else _summed_to(like, whole)
+        name: whole if whole.shape == like.shape else summed_to(like, whole)
         for name, like, whole in zip(("q", "k", "v", "attn_mask"), saved.inputs, found, strict=False)
         if getattr(wanted, name)
     }

@@ -90,7 +90,9 @@ def microseconds(problem: Problem, choice: Choice, sms: int) -> float:
         last = _waves(problem, tail, sms, cut * pieces, cdiv(cdiv(k, tail.k), pieces), stored_size)
         on_chip = (on_chip + last) * _TAIL_FILLED + 2 * _LAUNCH if whole else last
         if pieces > 1:
-            adding = _LAUNCH + cut * pieces * prod(tail.group) * problem.sum_size / (_ADDED_UP * sms)
+            adding = _LAUNCH * (3 if whole else 1) + cut * pieces * prod(tail.group) * problem.sum_size / (
+                _ADDED_UP * sms
+            )
     moved = batch * ((m + n) * k * problem.element_size + m * n * problem.result_size)
     return _overlapped(on_chip, moved / (_FROM_MEMORY * sms)) + adding + _CLUSTERS * (prod(config.cluster) > 1)
 

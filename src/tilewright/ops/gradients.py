@@ -60,7 +60,7 @@ def matmul_backward(saved: Any, wanted: Any, gradient: Any) -> dict[str, Any]:
     a, b, precision = saved.a, saved.b, saved.precision
     if saved.activation:
         gradient = _before_activation(saved, gradient)
-    found = {"bias": _summed_to(saved.bias, gradient)} if wanted.bias else {}
+    found = {"bias": summed_to(saved.bias, gradient)} if wanted.bias else {}
     left, right, gradient = a, b, gradient.to(a.dtype)
     if b.ndim == 1:
         right, gradient = b.unsqueeze(1), gradient.unsqueeze(-1)
@@ -89,7 +89,7 @@ def _broadcast_axes(shape: Any, whole: Any) -> list[int]:
     return [axis for axis, size in enumerate(padded) if size != whole[axis]]
 
 
-def _summed_to(like: Any, x: Any) -> Any:
+def summed_to(like: Any, x: Any) -> Any:
     """`x`, summed over the axes that `like` was broadcast along: its product with a row of ones."""
     summed = _broadcast_axes(like.shape, x.shape)
     if not summed:

@@ -149,14 +149,14 @@ def _check_settings(settings: _Settings, operand: DType, inputs: int) -> None:
     if settings.precision == "tf32" and operand not in arguments.NARROW_RESULTS:
         raise InvalidValueError(f'precision="tf32" is for float32 operands, and these are {operand}.')
     if settings.epilogue is not None:
-        _check_function("epilogue", settings.epilogue, 1 + inputs, f"the product and {inputs} epilogue_inputs")
+        check_function("epilogue", settings.epilogue, 1 + inputs, f"the product and {inputs} epilogue_inputs")
     elif inputs:
         raise InvalidValueError("There are epilogue_inputs, but no epilogue to take them.")
     if settings.schedule is not None:
-        _check_function("schedule", settings.schedule, 3, "a number, rows and columns")
+        check_function("schedule", settings.schedule, 3, "a number, rows and columns")
 
 
-def _check_function(name: str, function: Any, count: int, takes: str) -> None:
+def check_function(name: str, function: Any, count: int, takes: str) -> None:
     if not callable(function):
         raise InvalidTypeError(f"{name} must be a function, not {type(function).__name__}.")
     try:

@@ -145,6 +145,12 @@ class Accesses:
         rows, slots = np.nonzero(reads)
         reads = reads[rows, slots]
         self._report(reads, which[rows], self._unordered(reads, which[rows]), ("writes", "reads"))
+        if self.kind is Kind.TMA_LOAD:
+            unfenced = self._unordered(reads, which[rows], FENCED_SHARED) & (
+                self.order.kind_of(actor_of(reads)) == Kind.WARP
+            )
+            mend = "TMA can overtake ordinary reads, unless a proxy fence (fence.proxy.async) follows them."
+            self._report(reads, which[rows], unfenced, ("writes", "reads"), mend)
         if is_atomic and self.is_shared:
             self._check_written(writes, which)
         stamps = stamp(self.time, self.actors, self.lanes)[which]
