@@ -1,12 +1,17 @@
 """Compiling with no GPU. `make test` runs this file twice: with NVRTC 13, and with NVRTC 12."""
 
+import warnings
+
 import numpy as np
 import pytest
 
 import tilewright as tw
 from tilewright.cuda import nvrtc
 from tilewright.kernels.gemm import gemm
+from tilewright.ops.attention_checks import Settings
+from tilewright.ops.attention_op import NO_EXTRAS, attention_backward, attention_forward
 from tilewright.ops.gemm_configs import configs_for
+from tilewright.runtime import kernel
 from tilewright.targets import TARGETS, architecture, as_target, nearest_target
 
 MAJOR = nvrtc.version()[0]
@@ -41,6 +46,40 @@ def test_every_gemm_builds_without_spills(target, transposes):
         build_gemm(target, number, tw.float16, transposes)
         build_gemm(target, number, tw.bfloat16, transposes, result=tw.float32)
         build_gemm(target, number, tw.float16, transposes, columns=67)
+
+
+@pytest.mark.parametrize(
+    ("target", "size", "is_backward"),
+    [
+        pytest.param(
+            target,
+            size,
+            is_backward,
+            id=f"{target}-{size}-{'backward' if is_backward else 'forward'}",
+            marks=[] if (MAJOR, target.capability, size) in ((12, 70, 64), (13, 90, 128)) else [pytest.mark.exhaustive],
+        )
+        for target in BUILDABLE
+        for size in (64, 128, 256)
+        for is_backward in (False, True)
+        if target.capability >= 70
+    ],
+)
+def test_attention_builds_without_a_warning(monkeypatch, target, size, is_backward):
+    built = []
+    monkeypatch.setattr(kernel, "simulate_launch", lambda run, program, *_: built.append(program))
+    q, settings = np.zeros((1, 2, 1024, size), np.float16), tuple(Settings(is_causal=True))
+    inputs = q, q, q, None, NO_EXTRAS
+    with tw.simulate(target, sms=4):
+        results = attention_forward(*inputs, settings, True)
+        if is_backward:
+            built.clear()
+            attention_backward(inputs, *results, q, None, settings, False)
+    with warnings.catch_warnings():
+        if (target.capability, size, is_backward) == (70, 256, True):
+            warnings.filterwarnings("ignore", "(?s).* spills ")  # a stated limit
+        binaries = [nvrtc.compile_program(program, target.capability) for program in built]
+    assert len(binaries) == (3 if is_backward else 1)
+    assert not any(binary.notes for binary in binaries)
 
 
 @pytest.mark.skipif(MAJOR < 13, reason="NVRTC 12 builds for Volta")

@@ -100,6 +100,7 @@ _EXCUSES = {
         _removed("sm_90", "bar.warp.sync", 3, 5, 7),
         _removed("sm_90 unaligned", "bar.warp.sync", 4, 5),
         _removed("sm_90 syrk", "bar.warp.sync", 3),
+        _removed("sm_120", "bar.warp.sync", 3, 5),
         _removed("sm_90 forward", "bar.warp.sync", 6),
         _removed("sm_90 backward", "bar.warp.sync", 5, 7),
     ],
@@ -119,6 +120,10 @@ _EXCUSES = {
     ],
     "The loader has just waited for the last task's queries, which were released after its keys.": [
         _removed("sm_90 forward", "mbarrier.try_wait.parity.shared.b64", 2),
+    ],
+    "This gives back a stage whose release lagged, and with mma.sync none does.": [
+        _removed("sm_120", opcode, 2)
+        for opcode in ("fence.proxy.async.shared::cta", "bar.warp.sync", "mbarrier.arrive.shared.b64")
     ],
     "Turns change only speed.": [_removed("sm_90 forward", "bar.sync", 2, 3)],
     "These registers have not been used since the last fence.": [
