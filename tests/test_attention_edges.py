@@ -1,10 +1,12 @@
 """Inputs that have broken other attention kernels."""
 
+import numpy as np
 import pytest
 import torch
 from attentions import INF, NAN, QUIET, assert_close, both_passes, check, formula, integers, normal, operands, sampled
 from attentions import surroundings as surroundings
 
+import tilewright as tw
 from tilewright import ops
 
 pytestmark = QUIET
@@ -198,3 +200,24 @@ def test_memory_is_linear_at_131072_tokens():
     exact, _ = formula(last, k, v, is_causal=True, align="bottom_right")
     for found, wide in [(out, exact), (d_q, *torch.autograd.grad(exact, last, d_out[:, :, -8:].cpu().double()))]:
         assert (found[:, :, -8:].cpu() - wide).norm() < 0.01 * wide.norm()
+
+
+def steeper_towards_the_end(scores, batch, head, query, key):
+    return scores / (20 - query)
+
+
+@pytest.mark.parametrize(
+    ("options", "factor"),
+    [
+        ({"score_function": steeper_towards_the_end, "scale": 1.0}, 1 / (20 - np.arange(20.0)[:, None])),
+        pytest.param({"scale": 1e-46}, np.zeros(1), marks=pytest.mark.exhaustive),
+    ],
+)
+def test_scores_that_are_infinite_past_the_last_query_or_vanish(options, factor):
+    torch.manual_seed(0)
+    q, k, v = inputs = [torch.randn(1, 1, 20, 32, dtype=torch.float16, requires_grad=True) for _ in range(3)]
+    with tw.simulate("sm_80"):
+        out = ops.attention(q, k, v, **options)
+    exact = (q.double() @ k.double().mT * torch.from_numpy(factor)).softmax(-1) @ v.double()
+    for ours, wanted in zip(*(torch.autograd.grad(x.sum(), inputs) for x in (out, exact)), strict=True):
+        torch.testing.assert_close(ours, wanted, atol=0.02, rtol=0.01)

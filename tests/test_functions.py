@@ -121,3 +121,28 @@ def test_the_quick_float64_fma_rounds_as_exact_fractions_do():
     a[:6], c[:6] = [0, -0.0, np.inf, 1e-310, 1e308, np.nan], [-0.0, -0.0, 1, 1e-320, -1e308, 0]
     exact = np.frompyfunc(_fused_float64, 3, 1)(a.tolist(), b.tolist(), c.tolist()).astype(np.float64)
     np.testing.assert_array_equal(fused_multiply_add(a, b, c), exact)
+
+
+@on("sm_80")
+def test_derivatives_by_a_part_and_behind_a_clamp(machine):
+    @tw.kernel
+    def slopes(x, out):
+        both = tw.load(x.tile((128, 64), (0, 0)), like=tw.accumulator((128, 64))) + 0.0
+        a, b = both.tile((64, 64), (0, 0)), both.tile((64, 64), (1, 0))
+        tw.store(out.tile((64, 64), (0, 0)), tw.derivative(a * b + tw.sqrt(tw.maximum(a, 0)), a))
+
+    x, out = random((128, 64)), poisoned((64, 64))
+    machine(slopes, x, out)
+    np.testing.assert_allclose(out, x[64:] + np.where(x[:64] > 0, 0.5 / np.sqrt(abs(x[:64])), 0), rtol=1e-5, atol=1e-5)
+
+
+def test_a_derivative_by_an_accumulator_that_has_changed_is_an_error():
+    @tw.kernel
+    def stale():
+        total = tw.accumulator((64, 64))
+        square = total * total
+        total += 1
+        tw.derivative(square, total)
+
+    with tw.simulate("sm_80"), pytest.raises(tw.Error, match="has changed since"):
+        stale()

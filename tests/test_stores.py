@@ -100,3 +100,14 @@ def test_bad_stores(body, message):
 
     with tw.simulate("sm_90"), pytest.raises(tw.Error, match=message):
         kernel(np.zeros(8, np.float32))
+
+
+def test_pooling_never_takes_more_barriers_than_there_are():
+    @tw.kernel(warps=32)
+    def wide(out):
+        tw.store(out.T.tile((512, 64), (0, 0)), tw.accumulator((512, 64)) + 1)
+
+    out = np.zeros((64, 512), np.float32)
+    with tw.simulate("sm_80"):
+        wide(out)
+    assert (out == 1).all()

@@ -1,5 +1,6 @@
 """Attention's backward pass: each task keeps a tile of keys and values, and streams the queries past it."""
 
+from math import inf
 from typing import NamedTuple
 
 import tilewright as tw
@@ -99,6 +100,8 @@ def _through_softmax(
 
     reference = term(0)
     scores, applied = scoring.changed(products, top, start)
+    if applied:
+        scores = tw.where(reference == inf, 0, scores)  # a user's function need not be finite past the last query
     # Hidden after the subtraction: a branch on the accumulator itself makes ptxas serialise the MMAs.
     exponents = scoring.hidden(scores - reference, top, start) * scoring.exponent
     weights = used = tw.exp2(exponents - term(2) if scoring.rescales else exponents, fast=True)

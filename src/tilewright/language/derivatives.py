@@ -12,7 +12,7 @@ from tilewright.isa.approximate import Approximate
 from tilewright.isa.arithmetic import Elementwise
 from tilewright.isa.convert import Bitcast, Cast, Narrow, Widen
 from tilewright.language.trace import current
-from tilewright.language.values import Numeric, Value, apply, as_value, repeated, where
+from tilewright.language.values import Numeric, Value, apply, as_value, constants, repeated, where
 
 # For each function, given its result and its inputs: its derivative by each input.
 _SLOPES: dict[str, Callable[..., tuple[Numeric, ...]]] = {
@@ -37,6 +37,7 @@ _SLOPES: dict[str, Callable[..., tuple[Numeric, ...]]] = {
     "tanh": lambda y, x: (1 - y * y,),
     "erf": lambda y, x: (2 / sqrt(pi) * apply("exp", -x * x),),
 }
+_STEEP = ("div", "pow", "log", "log2", "sqrt", "rsqrt", "reciprocal", "exp", "exp2")
 _STEPS = ("floor", "ceil", "rint", "floordiv")
 
 
@@ -46,7 +47,9 @@ def derivative(y: Numeric, x: Value) -> Value:
         raise InvalidTypeError(f"A derivative is taken by a float that the kernel has worked out, not {x!r}.")
     result, source = as_value(y), x.operand.variable
     moving, working = _downstream(source), x.dtype if x.dtype.size == 8 else as_value(0.0).dtype
-    known = {source: Value(repeated(1.0, source.count, working))}
+    known = {source: constants((i in x.operand.indices for i in range(source.count)), working)}
+    order = {op: number for number, op in enumerate(ops(current().program.body))}
+    last_set = {output.variable: number for op, number in order.items() for output in op.outputs}
 
     def of(operand: Operand) -> Value | None:
         if not isinstance(operand, Registers) or operand.variable not in moving:
@@ -66,6 +69,12 @@ def derivative(y: Numeric, x: Value) -> Value:
             raise UnsupportedError(
                 "This has no derivative element by element: it passes through a branch, a reduction or memory.",
                 "tw.where chooses without a branch.",
+                variable.line,
+            )
+        if any(last_set.get(each, 0) > order[op] for each in op.variables() if not each.definition):
+            raise UnsupportedError(
+                "An accumulator that this was worked out from has changed since, so its derivative is lost.",
+                "Work from a copy: `x = +total`.",
                 variable.line,
             )
         return _chained(op.instruction.name, op, [of(operand) for operand in op.inputs])
@@ -97,4 +106,6 @@ def _chained(name: str, op: Op, slopes: list[Value | None]) -> Numeric:
         first, second = (0.0 if slope is None else slope for slope in slopes[-2:])
         return where(inputs[0] if name == "select" else y == inputs[0], first, second)
     factors = _SLOPES[name](y, *inputs)
-    return sum(slope * factor for slope, factor in zip(slopes, factors, strict=True) if slope is not None)
+    # What does not move adds nothing, even where the function is infinitely steep.
+    pairs = ((slope, factor) for slope, factor in zip(slopes, factors, strict=True) if slope is not None)
+    return sum(where(slope == 0, 0, slope * factor) if name in _STEEP else slope * factor for slope, factor in pairs)

@@ -32,6 +32,7 @@ from tilewright.targets import Feature
 
 _SLICE_BYTES = 2048
 _ROUNDS_WITH_TMA = 2
+_MOST_BARRIERS_FOR_POOLING = 12  # of the 16; streams may still need some
 STAGING_BYTES_PER_WARP = _ROUNDS_WITH_TMA * _SLICE_BYTES
 
 
@@ -127,7 +128,9 @@ def try_staged_store(
         return False
     scope, warps = trace.at.scope, trace.program.compute_warps
     in_step = may_sync and scope.first_warp % WARPGROUP == 0 and scope.warps * scope.groups % WARPGROUP == 0
-    part = _pooled(part, layout, axis, tile.dtype.size) if in_step else part
+    taken = sum(barriers.count for barriers in trace.program.block_barriers)
+    if in_step and taken + scope.warps * scope.groups // 2 <= _MOST_BARRIERS_FOR_POOLING:
+        part = _pooled(part, layout, axis, tile.dtype.size)
     team = part.warp_count
     teams = Scope(scope.first_warp, team, scope.groups * scope.warps // team)
     sent = tuple(side if a == axis else side // team for a, side in enumerate(part.shape))

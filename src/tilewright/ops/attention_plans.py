@@ -20,6 +20,7 @@ from tilewright.targets import Feature
 MOST_TOKENS = 2**29  # positions and windows are added in 32 bits
 ORDERED_COPIES = 8  # of the queries' gradient, in a backward pass that repeats bit for bit
 _MOST_PARTS = 128
+_LEAST_PLAIN_SCALE = 1e-20  # the plain path divides by it, and takes the largest product for the largest score
 _TILE_OVERHEAD = 128  # what starting and finishing a tile of queries costs, in keys
 
 
@@ -71,8 +72,8 @@ def _loadable(plan: Plan, tensor: View) -> View:
 
 
 def _for_kernels(plan: Plan, call: Attention) -> Attention:
-    if call.rules.scale <= 0 and not rescales(call.rules, call.function):
-        call = replace(call, function=_unchanged)  # the largest product is then not the largest score
+    if call.rules.scale < _LEAST_PLAIN_SCALE and not rescales(call.rules, call.function):
+        call = replace(call, function=_unchanged)
     if 0 in (call.q.shape[2], call.k.shape[2]):
         call = replace(call, rules=call.rules._replace(right=-2 * MOST_TOKENS))
     return replace(call, q=_loadable(plan, call.q), k=_loadable(plan, call.k), v=_loadable(plan, call.v))
