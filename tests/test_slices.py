@@ -38,11 +38,10 @@ def test_a_slice_of_a_slice_stores_nothing_past_its_ends(machine):
         np.testing.assert_array_equal(out, expected)
 
 
-def test_slices_go_by_tma():
+def test_only_the_tiles_that_cross_a_slices_ends_go_without_tma():
     with tw.simulate("sm_90") as run:
-        stream_slice(random((2, 100, 64), np.float16), poisoned((192, 64), np.float16), 5, 37)
-        fill_slice(np.zeros((100, 64), np.float16), 5, 37)
-    assert {opcode.split(".")[4:6][0] for opcode in run.instructions if "bulk.tensor" in opcode} == {"3d", "4d"}
+        stream_slice(random((2, 100, 64), np.float16), poisoned((192, 64), np.float16), 5, 75)
+    assert sum(count for opcode, count in run.instructions.items() if "bulk.tensor" in opcode) == 2
 
 
 @on("sm_80", "sm_90")

@@ -89,7 +89,7 @@ def _encode_map(parameter: Parameter, tensor: TensorArgument) -> Any:
         seen.address,
         [cu.cuuint64_t(size) for size in seen.shape],
         [cu.cuuint64_t(stride * dtype.size) for stride in seen.strides[1:] or [0]],
-        [cu.cuuint32_t(side) for side in layout.sides],
+        [cu.cuuint32_t(side) for side in layout.box],
         [cu.cuuint32_t(1)] * len(seen.shape),
         cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
         getattr(cu.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{f'{layout.swizzle}B' if layout.swizzle else 'NONE'}"),
@@ -111,7 +111,7 @@ class Launch:
     """A call with everything fixed but the stream and the tensors' addresses, which must stay as aligned."""
 
     def __init__(self, kernel: LoadedKernel, arguments: list[Argument], grid: Grid) -> None:
-        self._kernel, self._grid, self._arguments = kernel, grid, arguments
+        self._kernel, self._grid = kernel, grid
         tensors = [i for i, argument in enumerate(arguments) if isinstance(argument, TensorArgument)]
         self._configs: dict[int, Any] = {}  # by stream
         self._is_empty = 0 in grid
@@ -161,10 +161,6 @@ class Launch:
         if not parameter.tensor_map:
             number = ctypes.c_uint64(address)
             return ctypes.addressof(number), number
-        first = self._arguments[parameter.argument]
-        assert isinstance(first, TensorArgument)
-        if parameter.tensor_map.sliced_axis is not None:
-            address += parameter.tensor_map.as_seen(first).address - first.address
         room = (ctypes.c_char * (2 * _MAP_BYTES))()
         aligned = -(-ctypes.addressof(room) // _MAP_BYTES) * _MAP_BYTES
         ctypes.memmove(aligned, self._template[index][0], _MAP_BYTES)

@@ -19,26 +19,13 @@ class TensorMap:
     box: tuple[int, ...]
     swizzle: int
     adds: bool = False  # TMA must then know the element type, and not just its size
-    sliced_axis: int | None = None  # see `as_seen`
 
     def as_seen(self, tensor: TensorArgument) -> TensorArgument:
-        """The tensor that is encoded, with its axes in this order.
-
-        TMA clips only at an axis's end. So for `x[start:stop]`, the slice is placed at the end of its axis, and one
-        more axis with the same stride, at coordinate `stop`, moves it back to where it lies.
-        """
+        """The tensor that is encoded, with its axes in this order."""
         # The stride of an axis of size 1 means nothing, and need not be aligned.
-        strides = [stride if size > 1 else 0 for size, stride in zip(tensor.shape, tensor.strides, strict=True)]
-        address, shape, steps = tensor.address, [tensor.shape[a] for a in self.axes], [strides[a] for a in self.axes]
-        if self.sliced_axis is not None:
-            size, stride = tensor.shape[self.sliced_axis], strides[self.sliced_axis]
-            address, shape, steps = address - size * stride * tensor.dtype.size, [*shape, size + 1], [*steps, stride]
-        return TensorArgument(address, tuple(shape), (1, *steps[1:]), tensor.dtype)
-
-    @property
-    def sides(self) -> tuple[int, ...]:
-        """The box, along every encoded axis."""
-        return self.box if self.sliced_axis is None else (*self.box, 1)
+        strides = [tensor.strides[axis] if tensor.shape[axis] > 1 else 0 for axis in self.axes[1:]]
+        shape = tuple(tensor.shape[axis] for axis in self.axes)
+        return TensorArgument(tensor.address, shape, (1, *strides), tensor.dtype)
 
 
 @dataclass(frozen=True)

@@ -41,7 +41,7 @@ class _MapInstruction(Instruction):
     ) -> tuple[Array, Array, Array]:
         """For each element of the box: its global address, whether it is in bounds, its shared address."""
         tensor = self.tensor_map.as_seen(machine.parameter(self.parameter))
-        size, box = tensor.dtype.size, self.tensor_map.sides
+        size, box = tensor.dtype.size, self.tensor_map.box
         if shared % BOX_ALIGNMENT or corner[0] * size % CHUNK:
             raise SimulationError(
                 f"TMA needs a shared address that is a multiple of {BOX_ALIGNMENT} and a box that starts at a "
@@ -83,7 +83,7 @@ class TensorLoad(_MapInstruction):
     @property
     def opcode(self) -> str:
         return (
-            f"cp.async.bulk.tensor.{len(self.tensor_map.sides)}d.shared::{'cta' if self.own_block_only else 'cluster'}"
+            f"cp.async.bulk.tensor.{len(self.tensor_map.box)}d.shared::{'cta' if self.own_block_only else 'cluster'}"
             f".global.mbarrier::complete_tx::bytes{'.multicast::cluster' if self.multicast else ''}"
         )
 
@@ -118,7 +118,7 @@ class TensorStore(_MapInstruction):
     @property
     def opcode(self) -> str:
         reduce, add = (".reduce", ".add") if self.tensor_map.adds else ("", "")
-        return f"cp{reduce}.async.bulk.tensor.{len(self.tensor_map.sides)}d.global.shared::cta{add}.bulk_group"
+        return f"cp{reduce}.async.bulk.tensor.{len(self.tensor_map.box)}d.global.shared::cta{add}.bulk_group"
 
     def cuda(self, outputs: Operands, inputs: Operands) -> str:
         asm = Asm()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from math import prod
 from typing import overload
 
 from tilewright import dtypes
@@ -52,10 +51,9 @@ class Barrier:
     def expect(self, *tiles: SharedTile) -> None:
         """One arrival for the scope, and the phase also awaits the TMA loads that fill these tiles."""
         with one_thread():
-            self.expect_bytes(*tiles)
+            self.expect_bytes(sum(tile.size_bytes for tile in tiles))
 
-    def expect_bytes(self, *tiles: SharedTile) -> None:
-        size = sum(prod(tile.shape) * tile.dtype.size for tile in tiles)
+    def expect_bytes(self, size: Index) -> None:
         current().run(ArriveExpecting(), self.address.operand, int32(size))
 
     def wait(self, phase: Index) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from math import prod
+from math import gcd, prod
 
 from tilewright.errors import InvalidTypeError, InvalidValueError
 from tilewright.ir.nodes import Publish
@@ -15,7 +15,7 @@ from tilewright.isa.resources import Buffer
 from tilewright.language.functions import minimum
 from tilewright.language.global_access import global_places, read_global, write_global
 from tilewright.language.loops import counting_to, when
-from tilewright.language.scopes import is_first_copy, sync, warp_count
+from tilewright.language.scopes import is_first_copy, sync, sync_threads, warp_count
 from tilewright.language.shared import SharedTile
 from tilewright.language.shared_access import read_shared, shared_addresses, write_shared
 from tilewright.language.tensors import GlobalTile
@@ -63,8 +63,10 @@ def chunk_layout(tile: GlobalTile) -> ThreadLayout:
 
 
 def _slab(tile: MemoryTile, shape: tuple[int, ...], index: list[Index]) -> MemoryTile:
-    if isinstance(tile, SharedTile):
-        return tile.tile(shape, index)
+    return tile.tile(shape, index) if isinstance(tile, SharedTile) else _global_slab(tile, shape, index)
+
+
+def _global_slab(tile: GlobalTile, shape: tuple[int, ...], index: list[Index]) -> GlobalTile:
     return replace(tile, shape=shape, origin=tuple(tile.position([i * n for i, n in zip(index, shape, strict=True)])))
 
 
@@ -123,6 +125,21 @@ def start_copy(destination: SharedTile, source: GlobalTile, wanted: Value | bool
             tensor=source.source.argument,
         )
     return None
+
+
+def copy_in_slabs(destination: SharedTile, source: GlobalTile) -> None:
+    """By cp.async, in a loop that needs few registers. It has landed on return."""
+    trace, cut = current(), len(source.shape) - 1 - source.contiguous_axis
+    line = source.shape[source.contiguous_axis] * source.dtype.size
+    lines = gcd(source.shape[cut], 1 << (warp_count() * WARP * CHUNK // line // 2).bit_length())
+    shape = tuple(lines if axis == cut else side for axis, side in enumerate(source.shape))
+    with counting_to(source.shape[cut] // lines) as slab:
+        index: list[Index] = [slab if axis == cut else 0 for axis in range(len(shape))]
+        start_copy(destination.tile(shape, index), _global_slab(source, shape, index))
+    trace.run(Commit(Unit.CP_ASYNC))
+    trace.run(WaitGroups(Unit.CP_ASYNC, 0))
+    trace.add(Publish(destination.buffer))
+    sync_threads()
 
 
 def _copied_buffers() -> dict[Buffer, None]:

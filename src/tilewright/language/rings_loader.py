@@ -16,10 +16,10 @@ from tilewright.isa.machine import Space
 from tilewright.isa.warp import SyncWarp
 from tilewright.isa.wgmma import WARPGROUP
 from tilewright.language.barriers import Barrier, Barriers
-from tilewright.language.copies import copy
+from tilewright.language.copies import copy, copy_in_slabs
 from tilewright.language.loops import when
 from tilewright.language.rings import Ring
-from tilewright.language.scopes import elected_lane, lane_index, one_thread, settle, special
+from tilewright.language.scopes import elected_lane, lane_index, one_thread, settle, special, warp_index
 from tilewright.language.shared import SharedTile
 from tilewright.language.staging import STAGING_BYTES_PER_WARP
 from tilewright.language.tensors import GlobalTile, mark_spare
@@ -111,7 +111,7 @@ class LoaderRing(Ring):
         """Says how many of the loader's warps it takes."""
         trace, tiles = current(), self.tiles_of(step)
         pairs = list(zip(self.stage(slot), tiles, strict=True))
-        by_threads = [pair for pair in pairs if why_not_tma(pair[1], pair[0].memory)]
+        by_threads = [pair for pair in pairs if why_not_tma(pair[1].unsliced(), pair[0].memory)]
         by_tma = [pair for pair in pairs if pair not in by_threads]
         warps, full = WARPGROUP if by_threads else 1, self._full.unchecked(slot)
         arrivals = bool(by_tma) + (warps if by_threads else 0)
@@ -123,9 +123,7 @@ class LoaderRing(Ring):
         self._empty.unchecked(slot).await_parity(parity ^ 1)
         with trace.changed(scope=Scope(trace.program.compute_warps, warps)):
             if by_tma:
-                with one_thread():
-                    full.expect_bytes(*(shared for shared, _ in by_tma))
-                    trace.later(lambda: self._issue(by_tma, full))
+                self._fill_by_tma(by_tma, full)
             for shared, tile in by_threads:
                 copy(shared, tile)
             if by_threads:
@@ -133,18 +131,33 @@ class LoaderRing(Ring):
                 full.signal(elected_lane())
         return warps
 
-    def _issue(self, pairs: list[tuple[SharedTile, GlobalTile]], full: Barrier) -> None:
-        cluster = current().program.cluster
-        for shared, tile in pairs:
-            boxes = Boxes.of(shared, tile)
-            for axis in self._sharing_axes(tile) if self._blocks_in_step > 1 else ():
-                place, stride = special(f"cluster_ctaid.{'xy'[axis]}"), cluster[0] if axis else 1
-                if share := boxes.share(cluster[axis], place):
-                    line = sum(1 << i * stride for i in range(cluster[axis]))
-                    share.load(full, line << special("cluster_ctarank") - place * stride)
-                    break
-            else:
-                boxes.load(full)
+    def _fill_by_tma(self, pairs: list[tuple[SharedTile, GlobalTile]], full: Barrier) -> None:
+        """TMA cannot stop at a slice's end, so the first warp copies the tiles that cross one."""
+        trace, within = current(), [tile.is_within_slice() for _, tile in pairs]
+        crossing = [(pair, ~inside) for pair, inside in zip(pairs, within, strict=True) if isinstance(inside, Value)]
+        for (shared, tile), crosses in crossing:
+            with when(crosses & (warp_index() == 0)), trace.changed(scope=trace.at.scope._replace(warps=1)):
+                copy_in_slabs(shared, tile)
+
+        def issue() -> None:
+            for (shared, tile), inside in zip(pairs, within, strict=True):
+                with when(inside):
+                    self._issue(shared, tile, full)
+
+        with one_thread():
+            full.expect_bytes(
+                sum(shared.size_bytes * inside for (shared, _), inside in zip(pairs, within, strict=True))
+            )
+            trace.later(issue)
+
+    def _issue(self, shared: SharedTile, tile: GlobalTile, full: Barrier) -> None:
+        cluster, boxes = current().program.cluster, Boxes.of(shared, tile.unsliced())
+        for axis in self._sharing_axes(tile) if self._blocks_in_step > 1 else ():
+            place, stride = special(f"cluster_ctaid.{'xy'[axis]}"), cluster[0] if axis else 1
+            if share := boxes.share(cluster[axis], place):
+                line = sum(1 << i * stride for i in range(cluster[axis]))
+                return share.load(full, line << special("cluster_ctarank") - place * stride)
+        return boxes.load(full)
 
     def _give_back(self, slot: Value) -> None:
         trace = current()

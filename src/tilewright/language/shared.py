@@ -61,6 +61,10 @@ class SharedTile:
     def T(self) -> SharedTile:
         return replace(self, memory=self.memory.T, shape=self.shape[::-1], origin=self.origin[::-1])
 
+    @property
+    def size_bytes(self) -> int:
+        return prod(self.shape) * self.dtype.size
+
     def tile(self, shape: int | Sequence[int], index: Index | Sequence[Index]) -> SharedTile:
         """The part numbered `index`, when this tile is cut into parts of `shape`."""
         sides, place = tile_shape(shape), index_tuple(index)

@@ -30,12 +30,6 @@ class TensorType:
     ends_aligned: bool  # and so is the length of its contiguous axis
 
 
-class Slice(NamedTuple):
-    axis: int
-    start: Value
-    whole: Value  # the axis's size in the argument
-
-
 @dataclass(frozen=True, eq=False)
 class Source:
     """A tensor argument, or a slice of one."""
@@ -47,7 +41,8 @@ class Source:
     address: Value
     sizes: tuple[Value, ...]
     strides: tuple[Index, ...]
-    slices: tuple[Slice, ...] = ()
+    starts: tuple[tuple[int, Value], ...] = ()  # of a slice: each axis that is cut, and where in the argument
+    whole: Source | None = None  # and the argument itself
 
     def sliced(self, axis: int, bounds: slice) -> Source:
         if bounds.step is not None:
@@ -60,14 +55,14 @@ class Source:
 
         start = as_value(0) if bounds.start is None else clamped(bounds.start)
         length = maximum((size if bounds.stop is None else clamped(bounds.stop)) - start, 0)
-        earlier = {each.axis: each for each in self.slices}
-        before = earlier.pop(axis, Slice(axis, as_value(0), size))
+        earlier = dict(self.starts)
         return replace(
             self,
             type=replace(self.type, aligned=False, ends_aligned=False) if axis == self.type.unit_axis else self.type,
             address=self.address + start.astype(dtypes.int64) * self.strides[axis] * self.type.dtype.size,
             sizes=(*self.sizes[:axis], length, *self.sizes[axis + 1 :]),
-            slices=(*earlier.values(), before._replace(start=before.start + start)),
+            starts=tuple((earlier | {axis: start + earlier.get(axis, 0)}).items()),
+            whole=self.whole or self,
         )
 
     def offset(self, position: Sequence[Index]) -> Index:
@@ -274,8 +269,21 @@ class GlobalTile:
     @property
     def whereabouts(self) -> list[Operand]:
         """All that says which elements it has."""
-        bounds = (bound for axis, start, _ in self.source.slices for bound in (start, self.source.sizes[axis]))
+        bounds = (bound for axis, start in self.source.starts for bound in (start, self.source.sizes[axis]))
         return [as_value(index).operand for index in (*self.origin, *bounds)]
+
+    def unsliced(self) -> GlobalTile:
+        """The tile at the same place in the whole argument, which a slice's ends do not clip."""
+        starts = dict(self.source.starts)
+        origin = tuple(index + starts.get(axis, 0) for axis, index in enumerate(self.origin))
+        return replace(self, source=self.source.whole or self.source, origin=origin)
+
+    def is_within_slice(self) -> Value | bool:
+        within: Value | bool = True
+        for axis, side in zip(self.axes, self.shape, strict=True):
+            if axis in dict(self.source.starts):
+                within &= (self.origin[axis] >= 0) & (self.source.sizes[axis] - self.origin[axis] >= side)
+        return within
 
     def position(self, within: Sequence[Index]) -> list[Index]:
         """Where an element of the tile lies, along each of the source's axes."""

@@ -19,7 +19,7 @@ from tilewright.language.scopes import one_thread, sync_threads
 from tilewright.language.shared import SharedTile
 from tilewright.language.tensors import GlobalTile, store_guard
 from tilewright.language.trace import current
-from tilewright.language.values import Index, as_index, as_value, int32, where
+from tilewright.language.values import Index, as_index, int32
 from tilewright.layouts.memory import CHUNK, MemoryLayout
 from tilewright.targets import Feature
 
@@ -31,11 +31,10 @@ def why_not_tma(tile: GlobalTile, memory: MemoryLayout) -> str | None:
             "TMA needs a contiguous axis, with the tensor's address, its other strides, and the tile's start "
             f"and width all multiples of {CHUNK} bytes"
         )
-    slices = tile.source.slices
-    if tile.source.type.rank + len(slices) > MAX_RANK:
-        return f"TMA takes at most {MAX_RANK} axes, and a slice counts as one"
-    if len(slices) > 1 or (slices and not tile.on_grid):
-        return "TMA takes a slice along only one axis, and its tiles by their index, not at="
+    if tile.source.type.rank > MAX_RANK:
+        return f"TMA takes at most {MAX_RANK} axes"
+    if tile.source.whole:
+        return "TMA stops only at a tensor's edges, and not at a slice's"
     if memory.contiguous_axis != tile.contiguous_axis:
         return "the two tiles are contiguous along different axes (see order= in tw.shared)"
     return (
@@ -97,8 +96,7 @@ class Boxes:
         source = self.tile.source
         sides = dict(zip(self.tile.axes, self.box, strict=True))
         axes = sorted(range(source.type.rank), key=lambda a: (a != source.type.unit_axis, a not in sides, -a))
-        box, sliced = tuple(sides.get(axis, 1) for axis in axes), source.slices[0].axis if source.slices else None
-        layout = TensorMap(tuple(axes), box, self.shared.memory.swizzle, adds, sliced)
+        layout = TensorMap(tuple(axes), tuple(sides.get(axis, 1) for axis in axes), self.shared.memory.swizzle, adds)
         maps = tensor_maps()
         new = Parameter(f"{source.c_name}_map{len(maps)}", source.argument, "map", source.type.dtype, tensor_map=layout)
         return maps.setdefault((source.argument, layout), new)
@@ -106,12 +104,7 @@ class Boxes:
     def _each(self, instruction: TensorLoad | TensorStore, *operands: Index) -> None:
         for start in product(*(range(0, n, side) for n, side in zip(self.tile.shape, self.box, strict=True))):
             position = self.tile.position(start)
-            stops = []
-            for axis, first, whole in self.tile.source.slices:
-                length, row = self.tile.source.sizes[axis], as_value(position[axis])
-                position[axis] = where((row < 0) | (row > length), whole, whole - length + row)
-                stops.append(first + length)
-            corner = [*(position[axis] for axis in instruction.tensor_map.axes), *stops]
+            corner = [position[axis] for axis in instruction.tensor_map.axes]
             inputs = map(int32, (self.shared.unswizzled_address(start), *operands, *corner))
             current().run(instruction, *inputs, buffers=(self.shared.buffer,), tensor=self.tile.source.argument)
 
