@@ -30,6 +30,8 @@ class Feature(Flag):
     MULTICAST = auto()
     SETMAXNREG = auto()
     WGMMA = auto()
+    TCGEN05 = auto()
+    TCGEN05_INT8 = auto()
     DEPENDENT_LAUNCH = auto()
 
 
@@ -75,8 +77,8 @@ TARGETS = {
         Target(86, "Ampere", 99 * 1024, _AMPERE),
         Target(89, "Ada", 99 * 1024, _ADA),
         Target(90, "Hopper", 227 * 1024, _WITH_TMA | Feature.MULTICAST | Feature.WGMMA),
-        Target(100, "Blackwell", 227 * 1024, _WITH_TMA | Feature.MULTICAST),
-        Target(103, "Blackwell", 227 * 1024, _WITH_TMA | Feature.MULTICAST),
+        Target(100, "Blackwell", 227 * 1024, _WITH_TMA | Feature.MULTICAST | Feature.TCGEN05 | Feature.TCGEN05_INT8),
+        Target(103, "Blackwell", 227 * 1024, _WITH_TMA | Feature.MULTICAST | Feature.TCGEN05),
         Target(120, "Blackwell", 99 * 1024, _WITH_TMA | Feature.MMA_F8F6F4),
     )
 }
