@@ -8,8 +8,10 @@ from tilewright.dtypes import (
     DType,
     bfloat16,
     bool_,
+    float4_e2m1fn_x2,
     float8_e4m3fn,
     float8_e5m2,
+    float8_e8m0fnu,
     float16,
     float32,
     float64,
@@ -28,6 +30,7 @@ from tilewright.language.barriers import Barrier, Barriers, barrier
 from tilewright.language.copies import copy, copy_async, copy_wait
 from tilewright.language.debugging import breakpoint
 from tilewright.language.derivatives import derivative
+from tilewright.language.fp4 import pack_fp4, unpack_fp4
 from tilewright.language.functions import (
     cdiv,
     ceil,
@@ -126,8 +129,10 @@ __all__ = [
     "exp",
     "exp2",
     "fence",
+    "float4_e2m1fn_x2",
     "float8_e4m3fn",
     "float8_e5m2",
+    "float8_e8m0fnu",
     "float16",
     "float32",
     "float64",
@@ -150,6 +155,7 @@ __all__ = [
     "mma",
     "mma_wait",
     "op",
+    "pack_fp4",
     "prefetch",
     "print",
     "ptx",
@@ -177,6 +183,7 @@ __all__ = [
     "uint16",
     "uint32",
     "uint64",
+    "unpack_fp4",
     "warp_count",
     "warp_index",
     "warp_scope",

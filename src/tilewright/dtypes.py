@@ -17,7 +17,7 @@ class DType:
 
     name: str
     short: str
-    kind: Literal["bool", "signed", "unsigned", "float"]
+    kind: Literal["bool", "signed", "unsigned", "float", "packed"]
     numpy: np.dtype[Any]
     c_type: str
 
@@ -39,6 +39,11 @@ class DType:
         """Held as bits, with its arithmetic done in float32."""
         return self.is_float and self.size < 4
 
+    @property
+    def is_packed(self) -> bool:
+        """Each element is a byte that holds several numbers. It can be moved, but has no arithmetic."""
+        return self.kind == "packed"
+
     def holds(self, number: int) -> bool:
         bits = 8 * self.size
         return 0 <= number + (2 ** (bits - 1) if self.kind == "signed" else 0) < 2**bits
@@ -58,6 +63,9 @@ uint32 = DType("uint32", "u32", "unsigned", np.dtype(np.uint32), "unsigned")
 uint64 = DType("uint64", "u64", "unsigned", np.dtype(np.uint64), "unsigned long long")
 float8_e4m3fn = DType("float8_e4m3fn", "e4m3", "float", np.dtype(ml_dtypes.float8_e4m3fn), "unsigned char")
 float8_e5m2 = DType("float8_e5m2", "e5m2", "float", np.dtype(ml_dtypes.float8_e5m2), "unsigned char")
+float8_e8m0fnu = DType("float8_e8m0fnu", "e8m0", "float", np.dtype(ml_dtypes.float8_e8m0fnu), "unsigned char")
+# The first of its two numbers is in the low four bits. NumPy has no such type.
+float4_e2m1fn_x2 = DType("float4_e2m1fn_x2", "e2m1", "packed", np.dtype(np.uint8), "unsigned char")
 float16 = DType("float16", "f16", "float", np.dtype(np.float16), "unsigned short")
 bfloat16 = DType("bfloat16", "bf16", "float", np.dtype(ml_dtypes.bfloat16), "unsigned short")
 float32 = DType("float32", "f32", "float", np.dtype(np.float32), "float")
@@ -65,8 +73,9 @@ float64 = DType("float64", "f64", "float", np.dtype(np.float64), "double")
 
 SIGNED = {dtype.size: dtype for dtype in (int8, int16, int32, int64)}
 UNSIGNED = {dtype.size: dtype for dtype in (uint8, uint16, uint32, uint64)}
-FLOATS = (float8_e4m3fn, float8_e5m2, float16, bfloat16, float32, float64)
-ALL = (bool_, *SIGNED.values(), *UNSIGNED.values(), *FLOATS)
+FP8 = (float8_e4m3fn, float8_e5m2)
+FLOATS = (*FP8, float8_e8m0fnu, float16, bfloat16, float32, float64)
+ALL = (bool_, *SIGNED.values(), *UNSIGNED.values(), *FLOATS, float4_e2m1fn_x2)
 _BY_NAME = {name: dtype for dtype in ALL for name in (dtype.name, dtype.short)}
 
 
@@ -81,10 +90,21 @@ def as_dtype(dtype: object) -> DType:
     return _BY_NAME[name]
 
 
+def refuse_packed(*types: DType) -> None:
+    if float4_e2m1fn_x2 in types:
+        raise InvalidTypeError(
+            f"An element of {float4_e2m1fn_x2} holds two numbers, so it has no arithmetic and no astype.",
+            "tw.unpack_fp4 gives them as floats, and tw.pack_fp4 rounds floats to it.",
+        )
+
+
 def promote(left: DType, right: DType) -> DType:
     """The type of `left + right`: a float beats an integer, and otherwise the result holds both."""
     if left is right:
         return left
+    refuse_packed(left, right)
+    if float8_e8m0fnu in (left, right):  # it has no sign and no zero, and float16 lacks its range
+        return float64 if float64 in (left, right) else float32
     if left.is_float != right.is_float:
         return left if left.is_float else right
     if bool_ in (left, right):
@@ -99,6 +119,8 @@ def promote(left: DType, right: DType) -> DType:
 
 def of_number(number: bool | int | float, beside: DType | None = None) -> DType:
     """The type that a Python number takes: that of the value `beside` it, if it fits."""
+    if beside is float8_e8m0fnu:
+        return float32
     if isinstance(number, float):
         return beside if beside and beside.is_float else float32
     if isinstance(number, bool):

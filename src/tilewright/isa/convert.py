@@ -51,13 +51,13 @@ class Cast(Instruction):
         return np.where(too_large, self.result.numpy.type(limits.max), inside.astype(self.result.numpy))
 
 
-_WIDEN_F16 = """__device__ inline float from_f16(unsigned short bits) {
+WIDEN_F16 = """__device__ inline float from_f16(unsigned short bits) {
   float value;
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
   return value;
 }"""
 _WIDEN = {
-    dtypes.float16: _WIDEN_F16,
+    dtypes.float16: WIDEN_F16,
     dtypes.bfloat16: """__device__ inline float from_bf16(unsigned short bits) {
   return __uint_as_float((unsigned)bits << 16);
 }""",
@@ -66,6 +66,9 @@ _WIDEN = {
 }""",
     dtypes.float8_e4m3fn: """__device__ inline float from_e4m3(unsigned char bits) {
   return from_f16((bits & 0x7f) == 0x7f ? 0x7fff : (bits & 0x80) << 8 | (bits & 0x7f) << 7) * 256.f;
+}""",
+    dtypes.float8_e8m0fnu: """__device__ inline float from_e8m0(unsigned char bits) {
+  return __uint_as_float(bits == 0xff ? 0x7fffffff : bits ? bits << 23 : 0x400000);  // 2^-127 is subnormal
 }""",
 }
 
@@ -84,7 +87,7 @@ class Widen(Instruction):
 
     @property
     def helpers(self) -> tuple[str, ...]:
-        return (_WIDEN_F16, _WIDEN[self.source])
+        return (WIDEN_F16, _WIDEN[self.source])
 
     def cuda(self, outputs: Operands, inputs: Operands) -> str:
         return f"{outputs[0][0]} = from_{self.source.short}({inputs[0][0]});"
@@ -187,6 +190,30 @@ class Narrow(Instruction):
             values = np.clip(values, -largest, largest)
         narrow = values.astype(self.result.numpy)
         return reinterpret(narrow, dtypes.UNSIGNED[2 * self.result.size].numpy) if self.paired else narrow
+
+
+_ROUND_E8M0 = """__device__ inline unsigned char to_e8m0(float value) {
+  unsigned size = __float_as_uint(value) & 0x7fffffff;
+  return value != value ? 0xff : size < 0x600000 ? 0 : min((size + 0x400000) >> 23, 0xfeu);
+}"""
+
+
+@dataclass(frozen=True)
+class NarrowToPowerOfTwo(Instruction):
+    """A float32's magnitude to the nearest e8m0, with ties upwards. It saturates at both ends, and keeps NaN."""
+
+    traits = Traits(pure=True)
+    opcode = "cvt.rna.satfinite.e8m0.f32"
+    helpers = (_ROUND_E8M0,)
+
+    def cuda(self, outputs: Operands, inputs: Operands) -> str:
+        return f"{outputs[0][0]} = to_e8m0({inputs[0][0]});"
+
+    def execute(self, machine: Machine | None, *inputs: Array) -> Array:
+        (values,) = inputs
+        fraction, exponent = np.frexp(np.clip(np.abs(values.astype(np.float64)), 2.0**-127, 2.0**127))
+        bits = np.where(np.isnan(values), 0xFF, exponent + 126 + (fraction >= 0.75))
+        return bits.astype(np.uint8).view(dtypes.float8_e8m0fnu.numpy)
 
 
 _TO_BITS = {dtypes.float32: "__float_as_uint({})", dtypes.float64: "__double_as_longlong({})"}

@@ -16,11 +16,13 @@ import numpy as np
 from tilewright import dtypes
 from tilewright.dtypes import DType
 from tilewright.isa.base import reinterpret
+from tilewright.isa.fp4 import unpacked
 from tilewright.isa.fused import fused_multiply_add
 from tilewright.isa.machine import Array, Machine
 
 _QUIET_FLOAT64 = np.uint64(1 << 51)
 _INVALID_FLOAT64 = np.uint64(0xFFF8 << 48)  # what inf - inf and 0 * inf give
+_NO_EXPONENT = -1000
 
 
 def operand_name(dtype: DType) -> str:
@@ -55,8 +57,9 @@ def _adder(capability: int, operand_size: int) -> _Adder:
 
 def _exponents(values: Array) -> Array:
     """Subnormals count at their type's least exponent, and zeros not at all."""
-    exponents = np.maximum(np.frexp(values.astype(np.float64))[1] - 1, ml_dtypes.finfo(values.dtype).minexp)
-    return np.where(values == 0, -1000, exponents)
+    wide = values.astype(np.float64)
+    exponents = np.maximum(np.frexp(wide)[1] - 1, ml_dtypes.finfo(values.dtype).minexp)
+    return np.where(wide == 0, _NO_EXPONENT, exponents)
 
 
 def _cut(values: Array, exponents: Array) -> Array:
@@ -66,10 +69,14 @@ def _cut(values: Array, exponents: Array) -> Array:
 
 def _add_block(a: Array, b: Array, c: Array, adder: _Adder, result: DType) -> Array:
     a, b = a[..., :, :, None], b[..., None, :, :]
-    largest = np.maximum((_exponents(a) + _exponents(b)).max(axis=-2), _exponents(c))
+    return _add_terms(a.astype(np.float64) * b.astype(np.float64), _exponents(a) + _exponents(b), c, adder, result)
+
+
+def _add_terms(terms: Array, exponents: Array, c: Array, adder: _Adder, result: DType) -> Array:
+    """`terms` are exact, `[..., m, term, n]`, and are lined up by `exponents`."""
+    largest = np.maximum(exponents.max(axis=-2), _exponents(c))
     last_place = np.maximum(largest, adder.least_exponent) - adder.fraction_bits
-    products = _cut(a.astype(np.float64) * b.astype(np.float64), last_place[..., None, :])
-    total = products.sum(axis=-2) + _cut(c.astype(np.float64), last_place)
+    total = _cut(terms, last_place[..., None, :]).sum(axis=-2) + _cut(c.astype(np.float64), last_place)
     if result is dtypes.float32:
         total = _cut(total, np.maximum(np.frexp(total)[1] - 1, -126) - adder.result_bits)
     return np.asarray(total.astype(result.numpy) + result.numpy.type(0))  # a tensor core never gives -0
@@ -142,5 +149,43 @@ def multiply_accumulate(
         total = _emulated_fp8(a, b, c, result, capability)
     else:
         total = _exact_floats(a, b, c, result, capability)
+    return _with_canonical_nans(total, result)
+
+
+def _with_canonical_nans(total: Array, result: DType) -> Array:
     bits = dtypes.UNSIGNED[result.size].numpy
     return np.where(np.isnan(total), np.iinfo(bits).max >> 1, reinterpret(total, bits)).view(result.numpy)
+
+
+_FP4_ADDER = _Adder(64, 35, -133)
+_FP4_RUN = 16  # products that are summed exactly before they are scaled
+
+
+def scaled_multiply_accumulate(
+    machine: Machine, a: Array, b: Array, c: Array, scale_a: Array, scale_b: Array, element_a: DType, element_b: DType
+) -> Array:
+    """`(a * scale_a) @ (b * scale_b) + c` in float32, over stacks of matrices.
+
+    `a` is `[..., m, k bytes]` and `b` is `[..., k bytes, n]`; the scales are `[..., m, blocks]` and `[..., blocks, n]`.
+    An e4m3 scale has no sign.
+    """
+    a = unpacked(a, -1) if element_a.is_packed else a.view(element_a.numpy)
+    b = unpacked(b, -2) if element_b.is_packed else b.view(element_b.numpy)
+    block = a.shape[-1] // scale_a.shape[-1]
+    x = a.astype(np.float64) * np.abs(scale_a.astype(np.float64)).repeat(block, axis=-1)
+    y = b.astype(np.float64) * np.abs(scale_b.astype(np.float64)).repeat(block, axis=-2)
+    if not machine.exact:
+        return np.asarray(x @ y + c).astype(np.float32)
+    terms = x[..., :, :, None] * y[..., None, :, :]
+    exponents = (_exponents(scale_a)[..., :, :, None] + _exponents(scale_b)[..., None, :, :]).repeat(block, axis=-2)
+    if element_a.is_packed:
+        adder, run = _FP4_ADDER, _FP4_RUN
+        terms = terms.reshape(*terms.shape[:-2], -1, run, terms.shape[-1]).sum(axis=-2)
+        exponents = np.where(terms == 0, _NO_EXPONENT, exponents[..., ::run, :])
+    else:
+        adder, run = _adder(machine.target.capability, 1), 1
+        exponents = exponents + _exponents(a)[..., :, :, None] + _exponents(b)[..., None, :, :]
+    for start in range(0, terms.shape[-2], adder.products // run):
+        part = slice(start, start + adder.products // run)
+        c = _add_terms(terms[..., part, :], exponents[..., part, :], c, adder, dtypes.float32)
+    return _with_canonical_nans(c, dtypes.float32)

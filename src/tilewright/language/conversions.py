@@ -5,7 +5,7 @@ from __future__ import annotations
 from tilewright import dtypes
 from tilewright.dtypes import DType
 from tilewright.ir.values import Operand, Registers
-from tilewright.isa.convert import Bitcast, Cast, Narrow, Widen, WidenToFloat16, pair_conversion
+from tilewright.isa.convert import Bitcast, Cast, Narrow, NarrowToPowerOfTwo, Widen, WidenToFloat16, pair_conversion
 from tilewright.language.trace import current
 
 
@@ -14,7 +14,8 @@ def convert(operand: Operand, result: DType) -> Operand:
     trace, source, count = current(), operand.dtype, operand.count
     if source is result:
         return operand
-    if source.is_narrow_float and result is dtypes.float16 and source.size == 1 and count % 4 == 0:
+    dtypes.refuse_packed(source, result)
+    if source in dtypes.FP8 and result is dtypes.float16 and count % 4 == 0:
         words = bitcast(operand, dtypes.uint32)
         return bitcast(
             trace.compute(WidenToFloat16(source), dtypes.uint32, count // 2, words, repeat=count // 4), result
@@ -24,6 +25,8 @@ def convert(operand: Operand, result: DType) -> Operand:
     if not result.is_narrow_float:
         return trace.compute(Cast(source, result), result, count, operand, repeat=count)
     floats = convert(operand, dtypes.float32)
+    if result is dtypes.float8_e8m0fnu:
+        return trace.compute(NarrowToPowerOfTwo(), result, count, floats, repeat=count)
     if count % 2 or not trace.target.has(pair_conversion(result)):
         return trace.compute(Narrow(result, paired=False), result, count, floats, repeat=count)
     pair = dtypes.UNSIGNED[2 * result.size]

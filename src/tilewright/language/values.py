@@ -239,7 +239,9 @@ def as_value(thing: object, dtype: DType | None = None) -> Value:
     dtype = dtype or dtypes.of_number(number)
     if dtype.is_integer and not (abs(number) < 2**64 and dtype.holds(int(number))):
         raise InvalidValueError(f"{number} does not fit in {dtype}.")
-    if dtype.size == 1 and dtype.is_float:
+    if dtype.is_packed and number == 0:
+        return as_value(0, dtypes.uint8).view(dtype)
+    if dtype.size == 1 and (dtype.is_float or dtype.is_packed):
         return as_value(number, dtypes.float32).astype(dtype)
     number = float(number) if dtype.is_float else int(number) if dtype.is_integer else bool(number)
     return Value(Constant(dtype, (number,)), None, abs(number) if isinstance(number, int) else 1)
@@ -248,6 +250,8 @@ def as_value(thing: object, dtype: DType | None = None) -> Value:
 def as_index(thing: object, what: str) -> Index:
     """An integer scalar, known now or at run time."""
     number = plain(thing)
+    if isinstance(number, Value):
+        dtypes.refuse_packed(number.dtype)
     if isinstance(number, float) or (isinstance(number, Value) and (number.layout or number.dtype.is_float)):
         raise InvalidTypeError(f"{what} must be an integer scalar, not {number!r}.")
     return at_least_32_bits(number) if isinstance(number, Value) else number
@@ -359,6 +363,7 @@ def apply(name: str, *things: object) -> Value:
     if len(operands) == 2 and (simple := _simplified(name, *operands)) is not None:
         return simple
     dtype = common_dtype(operands)
+    dtypes.refuse_packed(dtype)
     if dtype is dtypes.bool_ and name not in _ON_BOOLEANS:
         dtype = dtypes.int32
     if name not in functions_for(dtype):

@@ -13,7 +13,6 @@ from tilewright.errors import InvalidTypeError, InvalidValueError, UnsupportedEr
 from tilewright.ops.plans import View
 from tilewright.runtime import arrays
 
-FP8 = (dtypes.float8_e4m3fn, dtypes.float8_e5m2)
 NARROW_RESULTS = (dtypes.float16, dtypes.bfloat16, dtypes.float32)
 RESULT_TYPES: dict[DType, tuple[DType, ...]] = {  # of a product, by the operands' type; the default first
     dtypes.float16: NARROW_RESULTS,

@@ -117,7 +117,7 @@ def _checked_result(given: dict[str, Any], settings: _Settings) -> tuple[tuple[i
     a, b, bias, out, *inputs = given.values()
     check_tensors(a=a, b=b, **{name: given[name] for name in ("bias", "out") if given[name] is not None})
     if a.dtype is not b.dtype or a.dtype not in RESULT_TYPES:
-        hint = "scaled_matmul multiplies fp8." if a.dtype in arguments.FP8 else ""
+        hint = "scaled_matmul multiplies fp8." if a.dtype in dtypes.FP8 else ""
         raise InvalidTypeError(
             f"matmul takes two operands of one type ({listed(RESULT_TYPES)}), not {a.dtype} and {b.dtype}.", hint
         )

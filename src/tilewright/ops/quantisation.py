@@ -5,14 +5,14 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from tilewright import dtypes
-from tilewright.dtypes import DType, as_dtype
+from tilewright.dtypes import FP8, DType, as_dtype
 from tilewright.errors import InvalidTypeError, InvalidValueError
 from tilewright.kernels import quantise as kernels
 from tilewright.kernels.gemm_steps import SCALE_BLOCK
 from tilewright.kernels.quantise import MOST_PARTS, Shape
 from tilewright.language.functions import cdiv
 from tilewright.ops import arguments, views
-from tilewright.ops.arguments import FP8, NARROW_RESULTS, check_choice, check_tensors, listed
+from tilewright.ops.arguments import NARROW_RESULTS, check_choice, check_tensors, listed
 from tilewright.ops.plans import Plan, View, run_planned
 from tilewright.runtime import arrays
 from tilewright.runtime.op import op

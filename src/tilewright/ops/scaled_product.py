@@ -6,13 +6,13 @@ from dataclasses import replace
 from typing import Any
 
 from tilewright import dtypes
-from tilewright.dtypes import DType, as_dtype
+from tilewright.dtypes import FP8, DType, as_dtype
 from tilewright.errors import InvalidTypeError, InvalidValueError
 from tilewright.kernels import gemm_finishes
 from tilewright.kernels.gemm_steps import SCALE_BLOCK, PromotedStep, Step
 from tilewright.language.functions import cdiv
 from tilewright.ops import arguments, views
-from tilewright.ops.arguments import FP8, NARROW_RESULTS, check_choice, check_tensors, listed
+from tilewright.ops.arguments import NARROW_RESULTS, check_choice, check_tensors, listed
 from tilewright.ops.gemm_plans import Product, plan_product
 from tilewright.ops.plans import Plan, View, run_planned
 from tilewright.runtime import arrays

@@ -1,0 +1,86 @@
+"""Packing floats into fp4, two to a byte, and unpacking them."""
+
+from __future__ import annotations
+
+from typing import overload
+
+from tilewright import dtypes
+from tilewright.errors import InvalidTypeError, InvalidValueError
+from tilewright.ir.values import Operand
+from tilewright.isa.fp4 import PackFp4, UnpackFp4
+from tilewright.language.tiles import relaid
+from tilewright.language.trace import current
+from tilewright.language.values import Numeric, Value, aligned, as_value, assign
+from tilewright.layouts.arguments import axis_number
+from tilewright.layouts.thread import Factor, ThreadLayout
+from tilewright.targets import Feature
+
+_WITH_CONVERSION = Feature.MMA_F8F6F4 | Feature.TCGEN05  # each of these comes with an instruction that packs
+
+
+def _with_pairs(packed: ThreadLayout, axis: int) -> ThreadLayout:
+    """Twice as long along `axis`, with two registers in the place of each."""
+    shape = tuple(side * 2 if a == axis else side for a, side in enumerate(packed.shape))
+    registers, lanes, warps = (
+        tuple(f._replace(step=2 * f.step) if f.axis == axis else f for f in factors)
+        for factors in (packed.registers, packed.lanes, packed.warps)
+    )
+    return ThreadLayout(shape, (Factor(2, axis, 1), *registers), lanes, warps)
+
+
+def _packed_layout(layout: ThreadLayout, axis: int) -> ThreadLayout:
+    """If each thread holds whole pairs, it keeps them."""
+    shape = tuple(side // 2 if a == axis else side for a, side in enumerate(layout.shape))
+    if Factor(2, axis, 1) not in layout.registers:
+        return ThreadLayout.spread(shape, layout.warp_count, along=axis)
+    return layout.remapped(
+        shape, lambda f: f if f.axis != axis else f._replace(step=f.step // 2) if f.step > 1 else Factor(2)
+    )
+
+
+@overload
+def unpack_fp4(packed: Value) -> tuple[Value, Value]: ...
+@overload
+def unpack_fp4(packed: Value, axis: int) -> Value: ...
+def unpack_fp4(packed: Value, axis: int | None = None) -> Value | tuple[Value, Value]:
+    """The numbers in a value of `float4_e2m1fn_x2` or uint8, as float32.
+
+    With `axis`, they are one tile, twice as long along it; without, the first and the second of each byte.
+    """
+    packed = as_value(packed)
+    if packed.dtype not in (dtypes.float4_e2m1fn_x2, dtypes.uint8):
+        raise InvalidTypeError(f"unpack_fp4 takes {dtypes.float4_e2m1fn_x2} or uint8, not {packed.dtype}.")
+    count = packed.operand.count
+    numbers = current().compute(UnpackFp4(), dtypes.float32, 2 * count, packed.operand, repeat=count)
+    if axis is None:
+        first, second = (Value(numbers.pick(range(half, 2 * count, 2)), packed.layout) for half in (0, 1))
+        return first, second
+    layout = packed.tile_layout("unpack_fp4 with an axis")
+    return Value(numbers, _with_pairs(layout, axis_number(axis, layout.rank)))
+
+
+def pack_fp4(numbers: Value | tuple[Numeric, Numeric], axis: int | None = None) -> Value:
+    """Undoes `unpack_fp4`: takes a tile and the `axis` to halve, or a pair of values.
+
+    It rounds to nearest even and saturates at 6. fp4 has no NaN, so that becomes 6 too.
+    """
+    if axis is None:
+        if not isinstance(numbers, tuple) or len(numbers) != 2:
+            raise InvalidTypeError(f"pack_fp4 takes a tile and an axis, or a pair of values; got {numbers!r}.")
+        halves, layout = aligned([as_value(half, dtypes.float32) for half in numbers])
+        both = current().variable(dtypes.float32, 2 * halves[0].count).whole
+        for start, half in enumerate(halves):
+            assign(both.pick(range(start, both.count, 2)), half)
+        return _packed(both, layout)
+    tile = as_value(numbers, dtypes.float32)
+    axis = axis_number(axis, tile.tile_layout("pack_fp4 with an axis").rank)
+    if tile.shape[axis] % 2:
+        raise InvalidValueError(f"pack_fp4 packs pairs, and axis {axis} of a tile of shape {tile.shape} is odd.")
+    layout = _packed_layout(tile.tile_layout("pack_fp4"), axis)
+    return _packed(relaid(tile, _with_pairs(layout, axis)).operand, layout)
+
+
+def _packed(pairs: Operand, layout: ThreadLayout | None) -> Value:
+    trace, count = current(), pairs.count // 2
+    instruction = PackFp4(trace.target.features & _WITH_CONVERSION)
+    return Value(trace.compute(instruction, dtypes.float4_e2m1fn_x2, count, pairs, repeat=count), layout)
