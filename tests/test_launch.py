@@ -166,7 +166,24 @@ class TwoGpus:
             return (bindings.CUresult.CUDA_ERROR_INVALID_VALUE,)
         first = ctypes.c_uint64.from_address(ctypes.c_void_p.from_address(parameters).value).value
         self.launches.append((function, stream, first))
+        self.parameters = parameters
         return (0,)
+
+    def cuTensorMapEncodeTiled(self, *arguments):
+        encoded = bindings.CUtensorMap()
+        ctypes.memset(encoded.getPtr(), 0xFF, 128)
+        return 0, encoded
+
+    def cuTensorMapReplaceAddress(self, encoded, address):
+        """At its worst, it sets the other bits anew."""
+        ctypes.memset(encoded.getPtr(), 0xFF, 128)
+        ctypes.c_uint64.from_address(encoded.getPtr()).value = address
+        return (0,)
+
+    def bits_of_parameter(self, index):
+        return int.from_bytes(
+            ctypes.string_at(ctypes.c_void_p.from_address(self.parameters + 8 * index), 128), "little"
+        )
 
 
 @pytest.fixture
@@ -208,6 +225,32 @@ def test_a_target_that_asks_too_much_of_the_gpu(install):
     tensor = TensorArgument(4096, (64, 64), (64, 1), tw.float16)
     with tw.target("sm_90"), pytest.raises(tw.Error, match=r"sm_90 program uses .* \(Stand-in, sm_86\) lacks"):
         gemm.prepare([tensor] * 3, place_for({"a": 0}))
+
+
+@tw.kernel
+def streamed(x, out):
+    for tile in tw.stream(lambda step: x.tile((16, 64), (step, 0)), 1):
+        tw.store(out.tile((16, 64), (0, 0)), tw.load(tile))
+
+
+@pytest.mark.parametrize(
+    ("capability", "shape", "strides", "is_cleared"),
+    [
+        ((10, 0), (4096, 64), (0, 1), True),  # a megabyte of elements, in 256 bytes
+        ((12, 0), (256, 64), (128, 1), True),  # padded, and 256 bytes short of 128 KB
+        ((10, 3), (257, 64), (128, 1), False),
+        ((10, 0), (512, 64), (64, 1), False),
+        ((9, 0), (4096, 64), (0, 1), False),
+    ],
+)
+def test_bit_85_of_a_small_tensors_map_is_cleared_on_blackwell(install, capability, shape, strides, is_cleared):
+    gpus = install(capability=capability)
+    tensors = [TensorArgument(4096, shape, strides, float32), TensorArgument(8192, (16, 64), (65, 1), float32)]
+    launch = streamed.prepare(tensors, place_for({"x": 0})).launch
+    (index,) = (i for i, parameter in enumerate(launch._kernel.parameters) if parameter.kind == "map")
+    for address in (4096, 2**40, 4096):
+        launch((address, 8192), 0)
+        assert gpus.bits_of_parameter(index) == 2**1024 - 2**64 - is_cleared * 2**85 + address
 
 
 def test_a_compiler_newer_than_the_driver_names_both(install):

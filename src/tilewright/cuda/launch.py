@@ -8,6 +8,7 @@ from typing import Any
 
 from tilewright.cuda import driver, nvrtc
 from tilewright.cuda.driver import Device
+from tilewright.cuda.tensor_maps import EncodedMap
 from tilewright.errors import ResourceError, UnsupportedError
 from tilewright.ir.grid import Grid
 from tilewright.ir.nodes import ops
@@ -16,7 +17,6 @@ from tilewright.ir.values import Constant
 from tilewright.isa.resources import Argument, Parameter, TensorArgument
 from tilewright.targets import Feature, nearest_target
 
-_MAP_BYTES = 128
 _REMEMBERED_CALLS = 256  # for each launch: sets of addresses whose argument buffers are kept
 
 _Slot = tuple[int, object]  # where some bytes are, and the object that keeps them there
@@ -78,31 +78,9 @@ def _check_device_can_run(program: Program, device: Device) -> None:
         raise ResourceError(f"{needs}; {where} has {device.shared_bytes:,}.", line=program.line)
 
 
-def _encode_map(parameter: Parameter, tensor: TensorArgument) -> Any:
-    cu, layout, dtype = driver.library(), parameter.tensor_map, tensor.dtype
-    assert layout
-    seen, element = layout.as_seen(tensor), dtype.name.upper() if layout.adds else f"UINT{8 * dtype.size}"
-    return driver.call(
-        "cuTensorMapEncodeTiled",
-        getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}"),
-        len(seen.shape),
-        seen.address,
-        [cu.cuuint64_t(size) for size in seen.shape],
-        [cu.cuuint64_t(stride * dtype.size) for stride in seen.strides[1:] or [0]],
-        [cu.cuuint32_t(side) for side in layout.box],
-        [cu.cuuint32_t(1)] * len(seen.shape),
-        cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        getattr(cu.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{f'{layout.swizzle}B' if layout.swizzle else 'NONE'}"),
-        cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-        cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-    )
-
-
 def _slot(parameter: Parameter, arguments: list[Argument]) -> _Slot:
-    argument = arguments[parameter.argument]
-    if parameter.kind == "map" and isinstance(argument, TensorArgument):
-        encoded = _encode_map(parameter, argument)
-        return encoded.getPtr(), encoded
+    if parameter.kind == "map":
+        return 0, None  # each call puts its own there
     value = Constant(parameter.dtype, (parameter.value(arguments),)).array()
     return value.ctypes.data, value
 
@@ -122,11 +100,16 @@ class Launch:
         # made, so threads can share a launch.
         self._calls: dict[tuple[int, ...], _Slot] = {}
         self._slots: dict[tuple[int, int], _Slot] = {}
+        self._template = [_slot(parameter, arguments) for parameter in kernel.parameters]
         with kernel.device.current():
-            self._template = [_slot(parameter, arguments) for parameter in kernel.parameters]
+            self._maps = {
+                i: EncodedMap(parameter.tensor_map, tensor, kernel.device)
+                for i, parameter in enumerate(kernel.parameters)
+                if parameter.tensor_map and isinstance(tensor := arguments[parameter.argument], TensorArgument)
+            }
         self._pointers = ctypes.c_void_p * max(len(self._template), 1)
         self._moving = [
-            (i, tensors.index(parameter.argument), parameter)
+            (i, tensors.index(parameter.argument))
             for i, parameter in enumerate(kernel.parameters)
             if parameter.kind in ("address", "map")
         ]
@@ -136,9 +119,9 @@ class Launch:
             self._calls.clear()
             self._slots.clear()
         slots = self._template.copy()
-        for i, tensor, parameter in self._moving:
+        for i, tensor in self._moving:
             key = i, addresses[tensor]
-            slots[i] = self._slots.get(key) or self._slots.setdefault(key, self._moved(i, parameter, key[1]))
+            slots[i] = self._slots.get(key) or self._slots.setdefault(key, self._moved(*key))
         pointers = self._pointers(*[slot[0] for slot in slots])
         prepared = self._calls[addresses] = ctypes.addressof(pointers), (pointers, slots)
         return prepared
@@ -157,15 +140,11 @@ class Launch:
         self._configs[stream] = config
         return config
 
-    def _moved(self, index: int, parameter: Parameter, address: int) -> _Slot:
-        if not parameter.tensor_map:
-            number = ctypes.c_uint64(address)
-            return ctypes.addressof(number), number
-        room = (ctypes.c_char * (2 * _MAP_BYTES))()
-        aligned = -(-ctypes.addressof(room) // _MAP_BYTES) * _MAP_BYTES
-        ctypes.memmove(aligned, self._template[index][0], _MAP_BYTES)
-        driver.call("cuTensorMapReplaceAddress", driver.library().CUtensorMap(aligned), address)
-        return aligned, room
+    def _moved(self, index: int, address: int) -> _Slot:
+        if index in self._maps:
+            return self._maps[index].at(address)
+        number = ctypes.c_uint64(address)
+        return ctypes.addressof(number), number
 
     def __call__(self, addresses: tuple[int, ...], stream: int) -> None:
         if self._is_empty:

@@ -1,0 +1,57 @@
+"""The 128 bytes by which TMA knows a tensor."""
+
+from __future__ import annotations
+
+import ctypes
+from typing import Any
+
+from tilewright.cuda import driver
+from tilewright.isa.resources import TensorArgument, TensorMap
+
+_MAP_BYTES = 128
+_Words = ctypes.c_uint64 * (_MAP_BYTES // 8)
+
+# NVIDIA's release notes for driver 595.71.05: on Blackwell, the driver may set bit 85 for a padded or broadcast
+# tensor of under 128 KB, and TMA then faults now and then. The bit may mean something else on other chips.
+_BLACKWELL = range(100, 130)
+_SMALL_BYTES = 128 * 1024
+_BIT_85 = 1 << 85 - 64
+
+
+class EncodedMap:
+    """A tensor map for tensors of one shape and one set of strides, wherever they lie."""
+
+    def __init__(self, layout: TensorMap, tensor: TensorArgument, device: driver.Device) -> None:
+        seen = layout.as_seen(tensor)
+        self._encoded = _encode(layout, seen)
+        low, high = seen.span
+        self._clears_bit_85 = device.capability in _BLACKWELL and high - low < _SMALL_BYTES
+
+    def at(self, address: int) -> tuple[int, object]:
+        """Where a new map of the tensor at `address` is, and the object that keeps it there."""
+        room = (ctypes.c_char * (2 * _MAP_BYTES))()
+        aligned = -(-ctypes.addressof(room) // _MAP_BYTES) * _MAP_BYTES
+        ctypes.memmove(aligned, self._encoded.getPtr(), _MAP_BYTES)
+        driver.call("cuTensorMapReplaceAddress", driver.library().CUtensorMap(aligned), address)
+        if self._clears_bit_85:  # last, since nothing says which other bits a new address changes
+            _Words.from_address(aligned)[1] &= ~_BIT_85
+        return aligned, room
+
+
+def _encode(layout: TensorMap, seen: TensorArgument) -> Any:
+    cu, dtype = driver.library(), seen.dtype
+    element = dtype.name.upper() if layout.adds else f"UINT{8 * dtype.size}"
+    return driver.call(
+        "cuTensorMapEncodeTiled",
+        getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}"),
+        len(seen.shape),
+        seen.address,
+        [cu.cuuint64_t(size) for size in seen.shape],
+        [cu.cuuint64_t(stride * dtype.size) for stride in seen.strides[1:] or [0]],
+        [cu.cuuint32_t(side) for side in layout.box],
+        [cu.cuuint32_t(1)] * len(seen.shape),
+        cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        getattr(cu.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{f'{layout.swizzle}B' if layout.swizzle else 'NONE'}"),
+        cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+        cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )
