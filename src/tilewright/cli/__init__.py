@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import typer
 
-from tilewright.cli import atom, bench, build, demo, doctor, targets
+from tilewright.cli import atom, bench, build, demo, doctor, report, targets
 from tilewright.errors import Error
 
 app = typer.Typer(
@@ -13,7 +13,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (demo.demo, doctor.doctor, targets.targets, atom.atom, build.build, bench.bench):
+for command in (demo.demo, doctor.doctor, targets.targets, atom.atom, build.build, bench.bench, report.report):
     app.command()(command)
 
 

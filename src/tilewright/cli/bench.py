@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -14,11 +15,13 @@ from tilewright.cli.bench_fp8 import bench_quantise, bench_scaled_matmul
 from tilewright.cli.bench_matmul import bench_matmul
 from tilewright.cli.bench_syrk import bench_syrk
 from tilewright.cli.gpu import torch_with_gpu
+from tilewright.cli.output import check_writable
+from tilewright.cli.skipping import Skipped, or_skipped
 from tilewright.cuda import nvrtc
 from tilewright.errors import InvalidValueError
 
 # Each takes torch, prints its tables, and gives its figures for the JSON file.
-_OPS = {
+OPS: dict[str, Callable[[Any], dict[str, Any] | Skipped]] = {
     "matmul": bench_matmul,
     "scaled_matmul": bench_scaled_matmul,
     "quantise": bench_quantise,
@@ -27,19 +30,26 @@ _OPS = {
 }
 
 
+def figures_of(torch: Any, op: str) -> dict[str, Any]:
+    """Prints the op's tables. If it cannot run at all, the figures are just the reason, as "skipped"."""
+    figures = or_skipped(torch, (), op, lambda: OPS[op](torch))
+    if isinstance(figures, Skipped):
+        typer.echo(f"\n{figures}")
+        return {"skipped": figures.skipped}
+    return figures
+
+
 def bench(
-    op: Annotated[
-        str | None, typer.Argument(metavar="[OP]", help=f"One of: {', '.join(_OPS)}. All by default.")
-    ] = None,
+    op: Annotated[str | None, typer.Argument(metavar="[OP]", help=f"One of: {', '.join(OPS)}. All by default.")] = None,
     json_file: Annotated[
         Path | None, typer.Option("--json", metavar="FILE", help="Write the figures there too.")
     ] = None,
 ) -> None:
     """Check each op on the GPU, then time it against its rivals in the same run."""
-    if op is not None and op not in _OPS:
-        raise InvalidValueError(f"There is no op {op!r}.", f"The ops are: {', '.join(_OPS)}.")
-    if json_file and (json_file.is_dir() or not json_file.parent.is_dir()):
-        raise InvalidValueError(f"{json_file} cannot be written: it is a folder, or its folder does not exist.")
+    if op is not None and op not in OPS:
+        raise InvalidValueError(f"There is no op {op!r}.", f"The ops are: {', '.join(OPS)}.")
+    if json_file:
+        check_writable(json_file)
     torch = torch_with_gpu()
     torch.manual_seed(0)
     setting = {
@@ -49,6 +59,6 @@ def bench(
         "nvrtc": "{}.{}".format(*nvrtc.version()),
     }
     typer.echo(", ".join(f"{name} {value}" for name, value in setting.items()).removeprefix("gpu "))
-    figures = {name: measure(torch) for name, measure in _OPS.items() if op in (None, name)}
+    figures = {name: figures_of(torch, name) for name in OPS if op in (None, name)}
     if json_file:
         json_file.write_text(json.dumps(setting | figures, indent=2) + "\n")

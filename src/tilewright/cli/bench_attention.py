@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import typer
@@ -13,9 +14,10 @@ import tilewright as tw
 from tilewright import ops
 from tilewright.cli import attention_rivals
 from tilewright.cli.attention_rivals import Call
-from tilewright.cli.comparisons import Comparison, report
+from tilewright.cli.comparisons import Comparison, Line, report
 from tilewright.cli.gpu import native_target, sixteen_bit_type, torch_with_gpu
 from tilewright.cli.output import print_table
+from tilewright.cli.skipping import Skipped, or_skipped, trying_rival
 from tilewright.cli.timing import check_error, device_seconds
 from tilewright.cli.workers import workers_for
 from tilewright.ops.attention_checks import Settings
@@ -30,6 +32,7 @@ DEVICE = "cuda"
 _FLASH = "FlashAttention-2"
 _TURN_FLOPS = 1.2e12  # about two milliseconds, which the short rest below makes up for
 _TIMING: dict[str, Any] = {"rounds": 5, "rest_seconds": 0.02}
+Errors = tuple[float, float]  # ours and FlashAttention-2's, or on a GPU that lacks it the rival's
 
 
 def _normal(torch: Any, *shape: int) -> Any:
@@ -83,31 +86,39 @@ class _Pass:
         q, k, v, d_out = tensors
         return attention_rivals.passes(torch, name, q, k, v, d_out, self.is_causal)[self.is_backward]
 
-    def check(self) -> list[tuple[float, float]]:
-        """Our errors and FlashAttention-2's, or on a GPU that lacks it the rival's."""
-        torch, errors = torch_with_gpu(), []
+    def check(self) -> list[Errors | Skipped]:
+        torch = torch_with_gpu()
         torch.manual_seed(0)
-        for length in LENGTHS:
-            q, k, v, d_out = tensors = [_normal(torch, *self.shape(length)) for _ in range(4)]
-            self._ours(*tensors, only_compiles=True)()  # meanwhile another worker compiles the forward pass
-            self._theirs(torch, self.rival, tensors)()
-            expected = attention_rivals.exact(torch, q[0, 0], k[0, 0], v[0, 0], d_out[0, 0], self.is_causal)
-            expected = expected[1:] if self.is_backward else expected[:1]
-            judge = self._theirs(torch, _FLASH if self.rival == "cuDNN" else self.rival, [x[:1] for x in tensors])
-            errors.append((_error(self._ours(*tensors)(), expected), _error(judge(), expected)))
-            check_error(errors[-1][0], torch.finfo(q.dtype).eps, f"{self.case} attention at {self.shape(length)}")
-        return errors
+        return [or_skipped(torch, self.shape(n), self.case, partial(self._errors, torch, n)) for n in LENGTHS]
 
-    def time(self, errors: list[tuple[float, float]]) -> list[Comparison]:
-        torch, lines = torch_with_gpu(), []
-        for length, (error, rival_error) in zip(LENGTHS, errors, strict=True):
-            tensors = [_normal(torch, *self.shape(length)) for _ in range(4)]
-            flops = 4 * TOKENS * MODEL_WIDTH * length * (0.5 if self.is_causal else 1) * (1 + 1.5 * self.is_backward)
-            rivals = self._ours(*tensors), self._theirs(torch, self.rival, tensors)
-            ours, theirs = _seconds(torch, rivals, min(max(int(_TURN_FLOPS / flops), 1), 8))
-            speeds = flops / ours / 1e12, flops / theirs / 1e12, theirs / ours
-            lines.append(Comparison(self.shape(length), self.case, *speeds, error, rival_error))
-        return lines
+    def _errors(self, torch: Any, length: int) -> Errors:
+        q, k, v, d_out = tensors = [_normal(torch, *self.shape(length)) for _ in range(4)]
+        self._ours(*tensors, only_compiles=True)()  # meanwhile another worker compiles the forward pass
+        expected = attention_rivals.exact(torch, q[0, 0], k[0, 0], v[0, 0], d_out[0, 0], self.is_causal)
+        expected = expected[1:] if self.is_backward else expected[:1]
+        error = _error(self._ours(*tensors)(), expected)
+        check_error(error, torch.finfo(q.dtype).eps, f"{self.case} attention at {self.shape(length)}")
+        with trying_rival(torch):
+            self._theirs(torch, self.rival, tensors)()
+            judge = self._theirs(torch, _FLASH if self.rival == "cuDNN" else self.rival, [x[:1] for x in tensors])
+            return error, _error(judge(), expected)
+
+    def time(self, checked: list[Errors | Skipped]) -> list[Line]:
+        torch = torch_with_gpu()
+        return [
+            errors
+            if isinstance(errors, Skipped)
+            else or_skipped(torch, self.shape(length), self.case, partial(self._timed, torch, length, errors))
+            for length, errors in zip(LENGTHS, checked, strict=True)
+        ]
+
+    def _timed(self, torch: Any, length: int, errors: Errors) -> Comparison:
+        tensors = [_normal(torch, *self.shape(length)) for _ in range(4)]
+        flops = 4 * TOKENS * MODEL_WIDTH * length * (0.5 if self.is_causal else 1) * (1 + 1.5 * self.is_backward)
+        rivals = self._ours(*tensors), self._theirs(torch, self.rival, tensors)
+        ours, theirs = _seconds(torch, rivals, min(max(int(_TURN_FLOPS / flops), 1), 8))
+        speeds = flops / ours / 1e12, flops / theirs / 1e12, theirs / ours
+        return Comparison(self.shape(length), self.case, *speeds, *errors)
 
 
 @dataclass(frozen=True)
@@ -160,8 +171,9 @@ def _extra_memory() -> list[dict[str, int]]:
 
 
 def _then_freeing(work: Callable[..., Any], *arguments: Any) -> Any:
-    result = work(*arguments)
-    torch_with_gpu().cuda.empty_cache()  # for the other workers
+    torch = torch_with_gpu()
+    result = or_skipped(torch, (), "this table", lambda: work(*arguments))
+    torch.cuda.empty_cache()  # for the other workers
     return result
 
 
@@ -185,6 +197,8 @@ def bench_attention(torch: Any) -> dict[str, Any]:
         errors = {job: check.result() for job, check in checks.items()}
 
         def timed(job: _Pass | _Decoding) -> Any:
+            if isinstance(errors[job], Skipped):
+                return errors[job]
             return workers[job].submit(_then_freeing, job.time, errors[job]).result()  # while the others are idle
 
         for (target, rival, is_backward), table in tables.items():
@@ -196,12 +210,21 @@ def bench_attention(torch: Any) -> dict[str, Any]:
             )
         figures["decoding"] = _report_decoding(timed(_Decoding()))
         long_causal = tables[*programs[0], True][-1]
-        figures["extra_memory"] = _report_memory(workers[long_causal].submit(_extra_memory).result())
+        figures["extra_memory"] = _report_memory(workers[long_causal].submit(_then_freeing, _extra_memory).result())
+    if not has_flash:
+        figures["against_flash"] = _report_skipped(Skipped((), f"cuDNN and {_FLASH}", "they need sm_80."))
     return figures
 
 
-def _report_decoding(lines: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def _report_skipped(table: Skipped) -> dict[str, str]:
+    typer.echo(table)
+    return {"skipped": table.skipped}
+
+
+def _report_decoding(lines: list[dict[str, Any]] | Skipped) -> object:
     typer.echo(f"\nOne query, as batch x heads x key heads x keys; the head size is {HEAD_SIZES[-1]}")
+    if isinstance(lines, Skipped):
+        return _report_skipped(lines)
     rows = [
         [
             " x ".join(map(str, line["shape"])),
@@ -216,8 +239,10 @@ def _report_decoding(lines: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return lines
 
 
-def _report_memory(lines: list[dict[str, int]]) -> list[dict[str, int]]:
+def _report_memory(lines: list[dict[str, int]] | Skipped) -> object:
     typer.echo(f"\nMiB besides inputs, output and gradients, for {LONG_HEADS} causal heads of {HEAD_SIZES[-1]}")
+    if isinstance(lines, Skipped):
+        return _report_skipped(lines)
     rows = [[f"{tokens:,}", *(f"{size / 2**20:.1f}" for size in sizes)] for tokens, *sizes in map(dict.values, lines)]
     print_table(("tokens", "q itself", "forward", "backward"), rows)
     return lines

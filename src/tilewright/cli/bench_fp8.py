@@ -8,9 +8,10 @@ import typer
 
 from tilewright import ops
 from tilewright.cli.bench_matmul import LARGE_SHAPES, Shape
-from tilewright.cli.comparisons import Comparison, compare, report
+from tilewright.cli.comparisons import Line, compare, report
 from tilewright.cli.gpu import native_target, sixteen_bit_type
 from tilewright.cli.output import print_table
+from tilewright.cli.skipping import Skipped
 from tilewright.cli.timing import check_error, device_seconds
 from tilewright.targets import Feature
 
@@ -19,18 +20,18 @@ _QUANTISED_SHAPE = 16384, 4096
 _GROUPS: list[Any] = ["tensor", "row", "column", (1, 128), (128, 1), (128, 128)]
 
 
-def bench_scaled_matmul(torch: Any) -> dict[str, Any]:
+def bench_scaled_matmul(torch: Any) -> dict[str, Any] | Skipped:
     if not native_target(torch).has(Feature.MMA_FP8):
-        typer.echo("\nscaled_matmul is left out: torch has no fp8 product on this GPU.")
-        return {}
+        return Skipped((), "scaled_matmul", "torch has no fp8 product before sm_89.")
     figures = {}
     for name, fast in (("accurate", False), ("fast", True)):
         lines = [_measure(torch, shape, "row scales", "row", "column", fast) for shape in SHAPES]
         figures[name] = report(f"e4m3 x @ w.T, {name} accumulation", "torch", lines, mean_of=len(lines))
-    if native_target(torch).capability == 90:  # torch has these scales only there
-        line = _measure(torch, SHAPES[1], "1 x 128 and 128 x 128", (1, 128), (128, 128), False)
-        figures["blocks"] = report("e4m3 x @ w.T, block scales", "torch", [line])
-    return figures
+    case = "1 x 128 and 128 x 128"
+    line: Line = Skipped(SHAPES[1], case, "torch has these scales only on sm_90.")
+    if native_target(torch).capability == 90:
+        line = _measure(torch, SHAPES[1], case, (1, 128), (128, 128), False)
+    return figures | {"blocks": report("e4m3 x @ w.T, block scales", "torch", [line])}
 
 
 def _dequantised(values: Any, scales: Any) -> Any:
@@ -40,7 +41,7 @@ def _dequantised(values: Any, scales: Any) -> Any:
     return values.double() * scales
 
 
-def _measure(torch: Any, shape: Shape, case: str, of_a: Any, of_b: Any, fast: bool) -> Comparison:
+def _measure(torch: Any, shape: Shape, case: str, of_a: Any, of_b: Any, fast: bool) -> Line:
     m, n, k = shape
 
     def inputs() -> tuple[Any, ...]:

@@ -12,9 +12,10 @@ from typing import Any
 
 import tilewright as tw
 from tilewright import ops
-from tilewright.cli.comparisons import Comparison, compare, report
+from tilewright.cli.comparisons import Line, compare, report
 from tilewright.cli.gpu import native_target, sixteen_bit_type
 from tilewright.cli.output import print_table
+from tilewright.cli.skipping import Skipped
 from tilewright.cli.timing import host_seconds
 from tilewright.errors import CudaError
 from tilewright.targets import Feature, as_target
@@ -55,16 +56,21 @@ def bench_matmul(torch: Any) -> dict[str, Any]:
     figures["further_shapes"] = report("Further shapes", "cuBLAS", further, mean_of=len(further))
     cube = LARGE_SHAPES[0]
     types = [measure_matmul(torch, cube, name) for name in ("float32", "float64")]
-    if native.has(Feature.MMA_AMPERE):  # torch has neither of these before
+    if native.has(Feature.MMA_AMPERE):
         types += [measure_matmul(torch, cube, "float32", precision="tf32"), _measure_int8(torch, cube)]
+    else:
+        types += [Skipped(cube, name, "torch's product needs sm_80.") for name in ("bfloat16", "tf32", "int8")]
     figures["types"] = report("Other types, and a fused layer", "torch", [*types, _measure_layer(torch, cube, dtype)])
     if older := [
         measure_matmul(torch, shape, older_dtype, name)
+        if native.shared_bytes >= as_target(name).shared_bytes
+        else Skipped(shape, f"{older_dtype}, {name}", "this GPU has less shared memory than that target.")
         for name, older_dtype in _OLDER_PROGRAMS
-        if native.capability > as_target(name).capability and native.shared_bytes >= as_target(name).shared_bytes
+        if native.capability > as_target(name).capability
         for shape in LARGE_SHAPES[:2]
     ]:
         figures["older_programs"] = report("Older targets' programs", "cuBLAS", older)
+    torch.cuda.empty_cache()  # for the new processes
     host = measure_host(torch, dtype)
     times = [(name, f"{s:.2f} s" if s > 1e-3 else f"{s * 1e6:.1f} us") for name, s in host.items()]
     print_table(["on the host", "time"], times)
@@ -91,7 +97,7 @@ def _torch_precision(torch: Any, precision: str) -> Iterator[None]:
 
 def measure_matmul(
     torch: Any, shape: Shape, dtype: str, target: str | None = None, *, transposed: bool = True, precision: str = "ieee"
-) -> Comparison:
+) -> Line:
     """`x @ w.T`, or `x @ w`, on normal random inputs."""
     m, n, k = shape
     rounding = 2**-9 if precision == "tf32" else torch.finfo(getattr(torch, dtype)).eps
@@ -113,7 +119,7 @@ def measure_matmul(
         )
 
 
-def _measure_int8(torch: Any, shape: Shape) -> Comparison:
+def _measure_int8(torch: Any, shape: Shape) -> Line:
     def integers(rows: int) -> Any:
         return torch.randint(-128, 128, (rows, shape[2]), dtype=torch.int8, device="cuda")
 
@@ -130,7 +136,7 @@ def _measure_int8(torch: Any, shape: Shape) -> Comparison:
     )
 
 
-def _measure_layer(torch: Any, shape: Shape, dtype: str) -> Comparison:
+def _measure_layer(torch: Any, shape: Shape, dtype: str) -> Line:
     """Against torch's two kernels. cuBLAS's own fused gelu is the tanh approximation."""
     (m, n, k), gelu = shape, torch.nn.functional.gelu
     return compare(

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from tilewright import ops
-from tilewright.cli.comparisons import Comparison, compare, report
+from tilewright.cli.comparisons import Line, compare, report
 from tilewright.cli.cublas import lower_syrk
 from tilewright.cli.gpu import sixteen_bit_type
 
@@ -21,7 +21,7 @@ def bench_syrk(torch: Any) -> dict[str, Any]:
     }
 
 
-def _measure(torch: Any, shape: tuple[int, int], dtype: str) -> Comparison:
+def _measure(torch: Any, shape: tuple[int, int], dtype: str) -> Line:
     (n, k), element = shape, getattr(torch, dtype)
     is_full = element.itemsize == 2
     c = torch.zeros(n, n, dtype=element, device="cuda")
