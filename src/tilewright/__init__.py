@@ -73,6 +73,16 @@ from tilewright.language.scopes import (
 from tilewright.language.shared import SharedTile, SharedTiles, shared, shared_scope
 from tilewright.language.streams import Stream, stream
 from tilewright.language.tasks import tasks
+from tilewright.language.tcgen05 import (
+    tcgen05_commit,
+    tcgen05_copy,
+    tcgen05_fence,
+    tcgen05_load,
+    tcgen05_mma,
+    tcgen05_store,
+    tcgen05_wait,
+)
+from tilewright.language.tensor_memory import TensorMemoryTile, tensor_memory
 from tilewright.language.tensors import GlobalTile, Tensor
 from tilewright.language.threads import any_in_warp, atomic_add, broadcast, ptx, shuffle
 from tilewright.language.tiles import convert, full, indices, load, store, zeros
@@ -102,6 +112,7 @@ __all__ = [
     "SharedTiles",
     "Stream",
     "Tensor",
+    "TensorMemoryTile",
     "Value",
     "accumulator",
     "any_in_warp",
@@ -175,6 +186,14 @@ __all__ = [
     "tanh",
     "target",
     "tasks",
+    "tcgen05_commit",
+    "tcgen05_copy",
+    "tcgen05_fence",
+    "tcgen05_load",
+    "tcgen05_mma",
+    "tcgen05_store",
+    "tcgen05_wait",
+    "tensor_memory",
     "thread_index",
     "tma_load",
     "tma_store",

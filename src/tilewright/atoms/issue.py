@@ -20,7 +20,7 @@ from tilewright.isa.tensor_core import accumulator_register, operand_register
 from tilewright.isa.wgmma import WARPGROUP, Wgmma, WgmmaFence
 from tilewright.language.conversions import bitcast
 from tilewright.language.copies import MemoryTile, read
-from tilewright.language.mma_warpgroup import descriptors, is_readable
+from tilewright.language.descriptors import descriptors, is_mn_major, is_readable
 from tilewright.language.shared import SharedTile
 from tilewright.language.tiles import full, load, relaid, to_scratch
 from tilewright.language.trace import current
@@ -128,8 +128,8 @@ def _by_warpgroup(wgmma: Wgmma, a: Tile, b: Tile, c: Tile) -> Operand:
     wgmma = replace(
         wgmma,
         a_in_registers=not a_rows,
-        a_mn_major=a_rows is not None and a_rows.memory.contiguous_axis == 0,
-        b_mn_major=b_rows.memory.contiguous_axis == 0,
+        a_mn_major=a_rows is not None and is_mn_major(a_rows),
+        b_mn_major=is_mn_major(b_rows),
     )
     group = trace.add(MmaGroup([], total.variable, tuple(registers.variable for registers in words), buffers))
     with trace.changed(body=group.body):

@@ -13,10 +13,10 @@ from tilewright.ir.waits import place_waits
 
 
 def finish(program: Program) -> Program:
-    _flatten(program)
+    flatten(program.body)
     split_by_role(program)
     place_waits(program)
-    _flatten(program)
+    flatten(program.body)
     place_fences(program)
     overlap(program)
     relieve_pressure(program)
@@ -24,13 +24,13 @@ def finish(program: Program) -> Program:
     return program
 
 
-def _flatten(program: Program) -> None:
+def flatten(body: Body) -> None:
     """Dissolves the blocks that no exit leaves."""
-    for node in walk(program.body):
+    for node in walk(body):
         if isinstance(node, Block):
             _drop_final_exits(node.body, {node.label})
-    left = {node.label for node in walk(program.body) if isinstance(node, Exit)}
-    rewrite(program.body, lambda node: node.body if isinstance(node, Block) and node.label not in left else None)
+    left = {node.label for node in walk(body) if isinstance(node, Exit)}
+    rewrite(body, lambda node: node.body if isinstance(node, Block) and node.label not in left else None)
 
 
 def _drop_final_exits(body: Body, ending_here: set[object]) -> None:

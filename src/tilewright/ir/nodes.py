@@ -111,13 +111,18 @@ class LoaderSection(Compound):
 
 
 @dataclass(eq=False)
+class MmaSection(Compound):
+    """Runs in the MMA warp, and not in the compute warps."""
+
+
+@dataclass(eq=False)
 class Refill(Compound):
     """Starts copies that nothing waits for soon, so it may be put off until some MMAs are under way."""
 
 
 @dataclass(eq=False)
 class Handover(Node):
-    """All compute warps, and the loader if it needs to, read what one thread has left in `buffer`."""
+    """All compute warps, and the loader and the MMA warp if they need to, read what one thread has left in `buffer`."""
 
     result: Registers
     buffer: Buffer
@@ -200,6 +205,18 @@ def walk(body: Body) -> Iterator[Node]:
 
 def ops(body: Body) -> Iterator[Op]:
     return (node for node in walk(body) if isinstance(node, Op))
+
+
+def compute_ops(body: Body) -> Iterator[Op]:
+    """Without those of the loader and the MMA warp."""
+    elsewhere = set(ops([node for node in walk(body) if isinstance(node, LoaderSection | MmaSection)]))
+    return (op for op in ops(body) if op not in elsewhere)
+
+
+def labels_left(body: Body) -> set[object]:
+    """Those outside `body` that it jumps to."""
+    nodes = list(walk(body))
+    return {node.label for node in nodes if isinstance(node, Exit)} - {n.label for n in nodes if isinstance(n, Block)}
 
 
 def rewrite(body: Body, change: Callable[[Node], Body | None]) -> None:

@@ -10,7 +10,7 @@ from dataclasses import replace
 from itertools import takewhile
 from typing import TypeGuard
 
-from tilewright.ir.nodes import Block, Body, Exit, Loop, Node, Op, Refill, rewrite, walk
+from tilewright.ir.nodes import Block, Body, Exit, Loop, Node, Op, Refill, labels_left, rewrite, walk
 from tilewright.ir.program import Program
 from tilewright.ir.slicing import copied
 from tilewright.isa.barriers import SyncBarrier
@@ -49,8 +49,8 @@ def _rotated(node: Node) -> Body | None:
         not any(isinstance(inner, Op) and isinstance(inner.instruction, SyncBarrier) for inner in head)
         or any(total in inner.variables() or any(o.variable in operands for o in inner.writes) for inner in passed)
         or any(isinstance(inner, Loop) for inner in passed)  # a slow copy, which needs the registers more
-        or _leaving(tail)
-        or _leaving(head) != {node.label}
+        or labels_left(tail)
+        or labels_left(head) != {node.label}
     ):
         return None
     first_iteration, steady = copied(head + tail, lambda _: True), Block([Loop([*head, last, *tail], line=loop.line)])
@@ -58,12 +58,6 @@ def _rotated(node: Node) -> Body | None:
         if isinstance(inner, Exit) and inner.label is node.label:
             inner.label = steady.label
     return [replace(node, body=[*first_iteration, steady, replace(last)])]
-
-
-def _leaving(body: Body) -> set[object]:
-    """The labels outside `body` that it jumps to."""
-    nodes = list(walk(body))
-    return {node.label for node in nodes if isinstance(node, Exit)} - {n.label for n in nodes if isinstance(n, Block)}
 
 
 def _may_pass(node: Node) -> bool:

@@ -10,6 +10,7 @@ from tilewright.ir.nodes import Body, If, Loop, Op, ops, walk
 from tilewright.ir.program import Program
 from tilewright.isa.mma_sync import MmaSync
 from tilewright.isa.special import SpecialRegister
+from tilewright.isa.tensor_memory import LoadTensorMemory
 from tilewright.isa.wgmma import Wgmma
 
 _THREAD_INDEX = SpecialRegister("tid.x")
@@ -17,7 +18,7 @@ _THREAD_INDEX = SpecialRegister("tid.x")
 
 def relieve_pressure(program: Program) -> None:
     def multiplies(body: Body) -> bool:
-        return any(isinstance(op.instruction, MmaSync | Wgmma) for op in ops(body))
+        return any(isinstance(op.instruction, MmaSync | Wgmma | LoadTensorMemory) for op in ops(body))
 
     def visit(body: Body, is_hot: bool) -> None:
         for node in body:

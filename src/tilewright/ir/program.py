@@ -31,7 +31,7 @@ class Program:
     blocks_per_sm: int = 1
     line: SourceLine | None = None
 
-    # Every warp, the loader's too, runs the prologue and the epilogue.
+    # Every warp, the helpers too, runs the prologue and the epilogue.
     prologue: Body = field(default_factory=list)
     body: Body = field(default_factory=list)
     epilogue: Body = field(default_factory=list)
@@ -39,14 +39,15 @@ class Program:
     arena: Arena = field(default_factory=Arena)
     block_barriers: list[BlockBarriers] = field(default_factory=list)
     task_counts: list[Operand] = field(default_factory=list)  # in clusters, one for each persistent loop
+    blocks_in_mmas: int = 1  # of a pair, only the even block has an MMA warp
 
     # Set by the finishing steps.
-    loader_warps: int = 0
+    helper_warps: int = 0  # the loader and the MMA warp, in whole warpgroups
     shared_bytes: int = 0
 
     @property
     def threads(self) -> int:
-        return (self.compute_warps + self.loader_warps) * WARP
+        return (self.compute_warps + self.helper_warps) * WARP
 
     @property
     def cluster_size(self) -> int:

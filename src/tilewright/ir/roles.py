@@ -2,6 +2,7 @@
 
 The loader gets its sections, and a copy of the scalars and branches that they depend on. It then runs
 the author's control flow on its own, as far ahead of the compute warps as the streams' rings allow.
+The MMA warp is made in the same way.
 """
 
 from __future__ import annotations
@@ -13,18 +14,21 @@ from tilewright.errors import InvalidValueError, ResourceError, UnsupportedError
 from tilewright.ir.nodes import (
     AwaitReads,
     Body,
+    Compound,
     Exit,
     FinishReads,
     Handover,
     If,
     LoaderSection,
     MmaGroup,
+    MmaSection,
     Node,
     Op,
     Publish,
     Release,
     Rendezvous,
     Role,
+    ops,
     rewrite,
     walk,
 )
@@ -33,7 +37,7 @@ from tilewright.ir.slicing import copied, dependencies
 from tilewright.ir.uniformity import Uniformity
 from tilewright.ir.values import Constant, Operand, Registers, Variable
 from tilewright.isa.arithmetic import Elementwise
-from tilewright.isa.barriers import AwaitEarlierGrids, SyncBarrier
+from tilewright.isa.barriers import AwaitEarlierGrids, SyncBarrier, SyncCluster
 from tilewright.isa.base import Instruction, Varies
 from tilewright.isa.machine import Space
 from tilewright.isa.memory import Load
@@ -46,21 +50,51 @@ from tilewright.targets import Feature
 
 _REGISTER_FILE = 65536
 _MOST_REGISTERS = 256
+_MOST_THREADS = 1024
 _PLENTY_OF_REGISTERS = 232
 _LOADER_REGISTERS = {1: 40, WARPGROUP: 72}  # by its warps: issuing TMA, or moving data itself
 _FEWEST_REGISTERS = 24  # for issuing TMA, where wgmma alone takes half of what the compute warps start with
 
 
+def _warps_of_helpers(program: Program) -> dict[type[Compound], range]:
+    """Those that the kernel has, by their kind of section."""
+    nodes, first = list(walk(program.body)), program.compute_warps
+    loading = max((node.warps for node in nodes if isinstance(node, LoaderSection)), default=0)
+    multiplying = any(isinstance(node, MmaSection) for node in nodes)
+    warps = {
+        LoaderSection: range(first, first + loading),
+        MmaSection: range(first + loading, first + loading + multiplying),
+    }
+    return {kind: own for kind, own in warps.items() if own}
+
+
+def thread_count(program: Program) -> int:
+    """Of a program that is yet to be split."""
+    helping = sum(map(len, _warps_of_helpers(program).values()))
+    return (program.compute_warps + -(-helping // WARPGROUP) * WARPGROUP) * WARP
+
+
+def check_has_mma_warp(program: Program) -> None:
+    """Raises what stands in the way, at a time when the kernel can still do without."""
+    if thread_count(program) > _MOST_THREADS:
+        raise ResourceError("The block has no room for an MMA warp.")
+    for op in ops(program.body):
+        if isinstance(op.instruction, SyncCluster):
+            raise UnsupportedError("cluster_sync would wait for the MMA warp.", line=op.line)
+    for node in walk(program.body):
+        if isinstance(node, Role) and node.registers:
+            raise UnsupportedError("This role sets its own registers.", line=node.line)
+    _needed_by(program, MmaSection)
+
+
 def split_by_role(program: Program) -> None:
     """Leaves one body for all threads, without the nodes whose results nothing uses."""
-    sections = [node for node in walk(program.body) if isinstance(node, LoaderSection)]
-    working = max((section.warps for section in sections), default=0)
-    loader = _loader_body(program, sections, working) if sections else []
-    rewrite(program.body, lambda node: [] if isinstance(node, LoaderSection) else None)
-    _expand_meetings(program, loader, working)
-    if sections:
-        program.loader_warps = WARPGROUP
-        program.body = _with_loader(program, loader, working)
+    helpers = [_helper(program, kind, warps) for kind, warps in _warps_of_helpers(program).items()]
+    program.helper_warps = thread_count(program) // WARP - program.compute_warps
+    rewrite(program.body, lambda node: [] if isinstance(node, LoaderSection | MmaSection) else None)
+    _expand_meetings(program, helpers)
+    if helpers:
+        program.body = _with_helpers(program, helpers)
     program.body = program.prologue + program.body + program.epilogue
     program.prologue, program.epilogue = [], []
     _lower_roles(program)
@@ -76,15 +110,20 @@ def _has_effect(node: Node) -> bool:
     )
 
 
-def _loader_body(program: Program, sections: list[LoaderSection], working: int) -> Body:
-    own = {*walk(list(sections)), *(node for node in walk(program.body) if isinstance(node, Rendezvous))}
+def _needed_by(program: Program, kind: type[Compound]) -> set[Node]:
+    roots = kind | Rendezvous if kind is LoaderSection else kind
+    own = set(walk([node for node in walk(program.body) if isinstance(node, roots)]))
     needed = dependencies(program.body, own)
     uniformity, written = Uniformity(program.prologue + program.body), program.written_tensors()
+    who = "A stream's loads" if kind is LoaderSection else "The MMAs"
     for node in walk(program.body):
         if node in needed and node not in own:
-            _check_repeatable(node, uniformity, written)
-    body = copied(program.body, needed.__contains__)
-    first = program.compute_warps
+            _check_repeatable(node, uniformity, written, who)
+    return needed
+
+
+def _helper(program: Program, kind: type[Compound], warps: range) -> Role:
+    body = copied(program.body, _needed_by(program, kind).__contains__)
     renamed = {output.variable: replace(output.variable) for node in walk(body) for output in node.writes}
 
     def rename(registers: Registers) -> Registers:
@@ -96,16 +135,20 @@ def _loader_body(program: Program, sections: list[LoaderSection], working: int) 
             node.outputs = tuple(map(rename, node.outputs))
         elif isinstance(node, If) and isinstance(node.condition, Registers):
             node.condition = rename(node.condition)
-        elif isinstance(node, LoaderSection) and node.warps < working:
-            return [Role(node.body, range(first, first + node.warps), line=node.line)]
+        elif isinstance(node, LoaderSection) and node.warps < len(warps):
+            return [Role(node.body, warps[: node.warps], line=node.line)]
         elif isinstance(node, Handover):
             node.result = rename(node.result)
-        return node.body if isinstance(node, LoaderSection | Role) else None
+        return node.body if isinstance(node, kind | Role) else None
 
     rewrite(body, change)
     if program.target.has(Feature.DEPENDENT_LAUNCH):
         _await_earlier_grids(body)
-    return body
+    if kind is MmaSection and program.blocks_in_mmas > 1:
+        branch, body = body, []
+        rank = _compute(body, SpecialRegister("cluster_ctarank"))
+        body.append(If(_compute(body, Elementwise("eq", dtypes.int32), rank, 0, boolean=True), branch))
+    return Role(body, warps)
 
 
 def _await_earlier_grids(body: Body) -> None:
@@ -118,18 +161,18 @@ def _await_earlier_grids(body: Body) -> None:
     return None
 
 
-def _check_repeatable(node: Node, uniformity: Uniformity, written: set[int]) -> None:
+def _check_repeatable(node: Node, uniformity: Uniformity, written: set[int], who: str) -> None:
     hint = "The loader is a warp of its own. tw.broadcast(value) hands it one thread's value."
     if isinstance(node, Op):
         traits = node.instruction.traits
         reads_constant = traits.reads is Space.GLOBAL and not traits.writes and node.tensor not in written
         if not (traits.pure or reads_constant):
-            raise UnsupportedError("A stream's loads depend on this, which cannot be run twice.", hint, node.line)
+            raise UnsupportedError(f"{who} depend on this, which cannot be run twice.", hint, node.line)
     differs = uniformity.of(*node.reads) if isinstance(node, If) else uniformity.of(*node.writes)
     if isinstance(node, Exit):
         differs = uniformity.of_reaching(node)
     if differs & Varies.IN_BLOCK:
-        raise UnsupportedError("A stream's loads depend on this, which differs between threads.", hint, node.line)
+        raise UnsupportedError(f"{who} depend on this, which differs between threads.", hint, node.line)
 
 
 def _compute(body: Body, instruction: Instruction, *inputs: Operand | int, boolean: bool = False) -> Registers:
@@ -139,28 +182,28 @@ def _compute(body: Body, instruction: Instruction, *inputs: Operand | int, boole
     return result
 
 
-def _expand_meetings(program: Program, loader: Body, working: int) -> None:
-    shared_with_loader = {node.buffer for node in walk(loader) if isinstance(node, Handover)}
-    barriers: dict[tuple[range, bool], BlockBarriers] = {}
+def _expand_meetings(program: Program, helpers: list[Role]) -> None:
+    readers = [(helper, {n.buffer for n in walk(helper.body) if isinstance(n, Handover)}) for helper in helpers]
+    barriers: dict[tuple[range, ...], BlockBarriers] = {}
 
-    def sync(node: Node, warps: range, with_loader: bool) -> Body:
+    def sync(node: Node, *meeting: range) -> Body:
         body: Body = []
-        number = _compute(body, BarrierNumber(barriers.setdefault((warps, with_loader), BlockBarriers(1, node.line))))
-        return [*body, Op(SyncBarrier(WARP * (len(warps) + working * with_loader)), (), (number,), line=node.line)]
+        number = _compute(body, BarrierNumber(barriers.setdefault(meeting, BlockBarriers(1, node.line))))
+        return [*body, Op(SyncBarrier(WARP * sum(map(len, meeting))), (), (number,), line=node.line)]
 
     def expand(node: Node) -> Body | None:
         if isinstance(node, Rendezvous):
-            return sync(node, node.warps, True)
+            return sync(node, node.warps, helpers[0].warps)
         if not isinstance(node, Handover):
             return None
-        meeting = node, range(program.compute_warps), node.buffer in shared_with_loader
-        body = sync(*meeting)
+        meeting = range(program.compute_warps), *(helper.warps for helper, read in readers if node.buffer in read)
+        body = sync(node, *meeting)
         inputs = _compute(body, BufferAddress(node.buffer)), Constant(dtypes.bool_, (True,))
         load = Op(Load(Space.SHARED, node.result.dtype), (node.result,), inputs, buffers=(node.buffer,), line=node.line)
-        return [*body, load, *sync(*meeting)]
+        return [*body, load, *sync(node, *meeting)]
 
     rewrite(program.body, expand)
-    rewrite(loader, expand)
+    rewrite(list(helpers), expand)
     program.block_barriers.extend(barriers.values())
 
 
@@ -170,25 +213,30 @@ def _entry_registers(program: Program) -> int:
     return min(_REGISTER_FILE // (warps * WARP * program.blocks_per_sm) // 8 * 8, _MOST_REGISTERS)
 
 
-def _with_loader(program: Program, loader: Body, working: int) -> Body:
-    first, entry = program.compute_warps, _entry_registers(program)
-    if program.threads > 1024:
+def _with_helpers(program: Program, helpers: list[Role]) -> Body:
+    first, more, working, entry = (
+        program.compute_warps,
+        program.helper_warps,
+        len(helpers[0].warps),
+        _entry_registers(program),
+    )
+    if program.threads > _MOST_THREADS:
         raise ResourceError(
-            f"{program.name} has {first} warps, and its streams need {WARPGROUP} more; a block has at most 32.",
+            f"{program.name} has {first} warps, and its streams need {more} more; a block has at most 32.",
             line=program.line,
         )
     for node in walk(program.body):
         if isinstance(node, Role) and node.registers:
             raise InvalidValueError("A kernel with streams divides its registers itself.", line=node.line)
-    loading = Role([Role(loader, range(first, first + working))], range(first, first + WARPGROUP))
+    helping = Role(list(helpers), range(first, first + more))
     computing = Role(program.body, range(first))
     groups = [node for node in walk(program.body) if isinstance(node, MmaGroup)]
     in_mmas = sum(variable.count for variable in {v for g in groups for v in (g.accumulator, *g.operands) if v})
     few = _FEWEST_REGISTERS if working == 1 and 2 * in_mmas >= entry else _LOADER_REGISTERS[working]
     if program.target.has(Feature.SETMAXNREG) and first % WARPGROUP == 0 and few < entry < _PLENTY_OF_REGISTERS:
-        computing.registers = min((entry + (entry - few) * WARPGROUP // first) // 8 * 8, _MOST_REGISTERS)
-        loading.registers = (entry - (computing.registers - entry) * first // WARPGROUP) // 8 * 8
-    return [loading, computing]
+        computing.registers = min((entry + (entry - few) * more // first) // 8 * 8, _MOST_REGISTERS)
+        helping.registers = (entry - (computing.registers - entry) * first // more) // 8 * 8
+    return [helping, computing]
 
 
 def _check_register_split(program: Program, roles: list[Role]) -> None:

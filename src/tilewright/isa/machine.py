@@ -23,6 +23,7 @@ class Space(Enum):
     GLOBAL = "global"
     SHARED = "shared"
     CLUSTER = "shared::cluster"
+    TENSOR = "tensor memory"
 
 
 class Unit(Enum):
@@ -32,6 +33,10 @@ class Unit(Enum):
     TMA_LOAD = "TMA load"
     TMA_STORE = "TMA store"
     WGMMA = "wgmma"
+    TENSOR_MMA = "tcgen05.mma"
+    TENSOR_COPY = "tcgen05.cp"
+    TENSOR_LOAD = "tcgen05.ld"
+    TENSOR_STORE = "tcgen05.st"
 
 
 class Machine(Protocol):
@@ -91,3 +96,14 @@ class Machine(Protocol):
         """For the thread in `row`: adds to the bytes awaited (a finished copy subtracts), then arrives."""
 
     def held_at_mbarrier(self, addresses: Array, parities: Array) -> Array: ...
+
+    def allocate_columns(self, columns: int) -> int:
+        """Of tensor memory. Gives the first."""
+
+    def free_columns(self, first: int, columns: int) -> None: ...
+
+    def await_moves(self, unit: Unit) -> None:
+        """Finishes these warps' loads from tensor memory, or their stores."""
+
+    def arrive_after_mmas(self, address: int) -> None:
+        """One arrival at an mbarrier, which comes after this thread's tcgen05 MMAs and copies."""

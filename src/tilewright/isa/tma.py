@@ -74,10 +74,15 @@ class TensorLoad(_MapInstruction):
 
     multicast: bool = False
     own_block_only: bool = False  # sm_120 takes a slow path for the cluster form
+    in_pair: bool = False  # the barrier may be that of the other block in the pair
+
+    def credited(self, barrier: int, rank: int) -> int:
+        """The barrier that counts the bytes which this block of the cluster receives."""
+        return barrier if self.in_pair else int(in_block(np.array(barrier), rank))
 
     @property
     def traits(self) -> Traits:
-        needs = Feature.MULTICAST if self.multicast else Feature.TMA
+        needs = Feature.TCGEN05 if self.in_pair else Feature.MULTICAST if self.multicast else Feature.TMA
         return Traits(reads=Space.GLOBAL, writes=Space.SHARED, unit=Unit.TMA_LOAD, async_proxy=True, needs=needs)
 
     @property
@@ -85,6 +90,7 @@ class TensorLoad(_MapInstruction):
         return (
             f"cp.async.bulk.tensor.{len(self.tensor_map.box)}d.shared::{'cta' if self.own_block_only else 'cluster'}"
             f".global.mbarrier::complete_tx::bytes{'.multicast::cluster' if self.multicast else ''}"
+            f"{'.cta_group::2' if self.in_pair else ''}"
         )
 
     def cuda(self, outputs: Operands, inputs: Operands) -> str:
@@ -101,7 +107,7 @@ class TensorLoad(_MapInstruction):
             own = int(machine.special("cluster_ctarank"))
             for rank in [rank for rank in range(16) if mask >> rank & 1] if self.multicast else [own]:
                 machine.store(Space.CLUSTER, in_block(chunks, rank), data)
-                machine.update_mbarrier(int(in_block(barrier, rank)), 0, expected_bytes=-data.size)
+                machine.update_mbarrier(self.credited(barrier, rank), 0, expected_bytes=-data.size)
 
 
 @dataclass(frozen=True)

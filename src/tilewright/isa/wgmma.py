@@ -13,44 +13,14 @@ from tilewright import dtypes
 from tilewright.dtypes import DType
 from tilewright.errors import SimulationError
 from tilewright.isa.base import Asm, Bare, Instruction, Operands, Traits, Varies, constraint, reinterpret
+from tilewright.isa.descriptors import DEPTH_BYTES, read_matrix
 from tilewright.isa.machine import Array, Machine, Space, Unit
-from tilewright.isa.mbarrier import in_block
 from tilewright.isa.mma_sync import OperandName, accumulator_fragment, operand_fragment
 from tilewright.isa.tensor_core import accumulator_register, multiply_accumulate, operand_name
-from tilewright.layouts.memory import CHUNK, swizzled
 from tilewright.layouts.thread import WARP, Factor, Table, ThreadLayout
 from tilewright.targets import Feature
 
 WARPGROUP = 4  # warps
-DEPTH_BYTES = 32
-ADDRESS_MASK = 0x3FFFF
-_SWIZZLE_OF_CODE = (0, 128, 64, 32)
-
-
-def descriptor_fields(leading_bytes: int, stride_bytes: int, swizzle: int) -> tuple[int, int]:
-    """The low and high words of a matrix descriptor, without its start address."""
-    return (leading_bytes >> 4) << 16, stride_bytes >> 4 | _SWIZZLE_OF_CODE.index(swizzle) << 30
-
-
-def _read_matrix(machine: Machine, descriptor: int, rows: range, dtype: DType, mn_major: bool) -> Array:
-    """The `[rows, k]` that a descriptor points at."""
-    start, leading, stride = ((descriptor >> shift & 0x3FFF) << 4 for shift in (0, 16, 32))
-    width = _SWIZZLE_OF_CODE[descriptor >> 62]
-    if descriptor >> 49 & 7:
-        raise SimulationError("The simulator does not model a matrix descriptor's base offset.")
-    if mn_major:
-        k = np.arange(DEPTH_BYTES // dtype.size)[:, None]
-        along = np.arange(rows.start * dtype.size, rows.stop * dtype.size, CHUNK)
-        if width:
-            offsets = along // width * leading + along % width + k // 8 * stride + k % 8 * width
-        else:
-            offsets = along // CHUNK * stride + k // 8 * leading + k % 8 * CHUNK
-    else:
-        row = np.array(rows)[:, None]
-        offsets = row // 8 * stride + row % 8 * (width or CHUNK) + np.arange(2) * (CHUNK if width else leading)
-    addresses = in_block(swizzled(start + offsets, width), machine.special("cluster_ctarank"))
-    elements = reinterpret(machine.load(Space.SHARED, addresses, CHUNK).reshape(len(offsets), -1), dtype.numpy)
-    return elements.T if mn_major else elements
 
 
 @dataclass(frozen=True)
@@ -129,7 +99,7 @@ class Wgmma(Instruction):
             read = {}
             for descriptor, top in dict.fromkeys(wanted):
                 readers = machine.narrowed(np.repeat([each == (descriptor, top) for each in wanted], WARP))
-                read[descriptor, top] = _read_matrix(readers, descriptor, range(top, top + rows), dtype, mn_major)
+                read[descriptor, top] = read_matrix(readers, descriptor, range(top, top + rows), dtype, mn_major)
             return np.stack([read[each] for each in (wanted if len(read) > 1 else wanted[:1])])
 
         tops = machine.threads[::WARP] // WARP % WARPGROUP * 16

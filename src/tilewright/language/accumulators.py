@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from tilewright import dtypes
 from tilewright.dtypes import DType, as_dtype
 from tilewright.errors import InvalidTypeError, InvalidValueError
-from tilewright.ir.values import Registers
+from tilewright.ir.nodes import Compound
+from tilewright.ir.values import Registers, Variable
 from tilewright.isa.mma_sync import MmaSync, OperandName, accumulator_fragment
+from tilewright.isa.tensor_memory import LANES
+from tilewright.isa.wgmma import WARPGROUP
 from tilewright.language.trace import current
 from tilewright.language.values import (
     Numeric,
@@ -22,8 +25,16 @@ from tilewright.language.values import (
     snapshot,
     spread_over,
 )
-from tilewright.layouts.thread import Factor, ThreadLayout
+from tilewright.layouts.thread import WARP, Factor, ThreadLayout
 from tilewright.targets import Feature
+
+
+@dataclass(eq=False)
+class NewAccumulator(Compound):
+    """While tracing for tcgen05: where one is made. The body zeroes it, if anything does."""
+
+    variable: Variable | None = None
+    layout: ThreadLayout | None = None  # as the instruction sees it
 
 
 def _in_place(name: str) -> Callable[[Accumulator, Numeric], Accumulator]:
@@ -109,13 +120,34 @@ def accumulator(
     `warps=(down, across)` says how the scope's warps divide it; by default, by rows. `transposed` holds it as
     the product of the transposes, so that B takes A's place in the instruction.
     """
-    total = unset_accumulator(shape, as_dtype(dtype), warps, transposed)
-    total.set(0)
-    return total
+    return new_accumulator(shape, as_dtype(dtype), warps, transposed, zeroed=True)
 
 
-def unset_accumulator(
-    shape: Sequence[int], element: DType, warps: tuple[int, int] | None, transposed: bool
+def dealt_to_warps(fragment: ThreadLayout, shape: Sequence[int], down: int, across: int, band: int) -> ThreadLayout:
+    """Warps take turns at the rows, which is how a warpgroup's four hold a `band` of 64.
+
+    In a band of 128, each of the four has a quarter, as tensor memory's lanes are divided.
+    """
+    (rows, columns), (height, width) = shape, fragment.shape
+    more = [Factor(columns // (across * width), 1, width), Factor(rows // (down * height), 0, down * height)]
+    owners = [Factor(down, 0, height)]
+    if band == LANES and down == WARPGROUP:
+        owners, more[1:] = [Factor(down, 0, WARP)], [Factor(2, 0, height), Factor(rows // band, 0, band)]
+    elif band == LANES:
+        owners = [Factor(WARPGROUP, 0, WARP), Factor(2, 0, height), Factor(down * height // band, 0, band)]
+    owners.append(Factor(across, 1, columns // across))
+    return replace(fragment, shape=(rows, columns), registers=(*fragment.registers, *more), warps=tuple(owners))
+
+
+def band_of(layout: ThreadLayout) -> int:
+    """The rows that one warpgroup's instruction covers, or 0 if the warps do not hold them as one would."""
+    return next(
+        (4 * step for step in (16, WARP) if layout.warps[:2] == (Factor(2, 0, step), Factor(2, 0, 2 * step))), 0
+    )
+
+
+def new_accumulator(
+    shape: Sequence[int], element: DType, warps: tuple[int, int] | None, transposed: bool, *, zeroed: bool
 ) -> Accumulator:
     trace = current()
     count = trace.at.scope.warps
@@ -135,9 +167,13 @@ def unset_accumulator(
             f"{least[::order]}; {tuple(shape)} is not.",
             "warps=(down, across) divides it another way.",
         )
-    # Warps take turns at the rows, which is how a warpgroup's four hold them.
-    more = Factor(columns // least[1], 1, atom.shape[1]), Factor(rows // least[0], 0, least[0])
-    owners = Factor(down, 0, atom.shape[0]), Factor(across, 1, columns // across)
-    layout = replace(atom, shape=(rows, columns), registers=atom.registers + more, warps=owners)
+    has_tcgen05 = trace.target.has(Feature.TCGEN05) and element.size == 4
+    fills_lanes = has_tcgen05 and rows % LANES == 0 and (down == WARPGROUP or down % (2 * WARPGROUP) == 0)
+    layout = dealt_to_warps(atom, (rows, columns), down, across, LANES if fills_lanes else 64)
     registers = trace.variable(element, layout.register_count).whole
-    return Accumulator(registers, layout.T if transposed else layout, transposed)
+    total = Accumulator(registers, layout.T if transposed else layout, transposed)
+    body = trace.add(NewAccumulator([], registers.variable, layout)).body if has_tcgen05 else trace.at.body
+    if zeroed:
+        with trace.changed(body=body):
+            total.set(0)
+    return total

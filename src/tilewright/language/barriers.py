@@ -43,10 +43,12 @@ class Barrier:
 
     def signal(self, guard: Value, block: Index | None = None, *, publishes: bool = False) -> None:
         """A bare arrival, from each thread where `guard` holds."""
-        trace, address = current(), self.address.operand
-        if block is not None:
-            address = trace.compute(MapToBlock(), dtypes.int32, 1, address, int32(as_index(block, "block")))
-        trace.run(Arrive(block is not None, publishes), address, guard.operand)
+        barrier = self if block is None else self.in_block(block)
+        current().run(Arrive(block is not None, publishes), barrier.address.operand, guard.operand)
+
+    def in_block(self, block: Index) -> Barrier:
+        inputs = self.address.operand, int32(as_index(block, "block"))
+        return Barrier(Value(current().compute(MapToBlock(), dtypes.int32, 1, *inputs)))
 
     def expect(self, *tiles: SharedTile) -> None:
         """One arrival for the scope, and the phase also awaits the TMA loads that fill these tiles."""

@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 
 class Retrace(BaseException):
-    """A loop carries a wider value than was guessed. The kernel is traced again, knowing that."""
+    """A guess was wrong, such as how wide a value a loop carries. The kernel is traced again, knowing better."""
 
 
 class RunTimeIterable(Generic[T]):

@@ -10,8 +10,9 @@ from tilewright.errors import InvalidTypeError, InvalidValueError, describe
 from tilewright.isa.groups import WaitGroups
 from tilewright.isa.machine import Unit
 from tilewright.isa.mma_sync import MmaSync, all_mma_sync
-from tilewright.language.accumulators import Accumulator, unset_accumulator, warp_fragment
+from tilewright.language.accumulators import Accumulator, new_accumulator, warp_fragment
 from tilewright.language.copies import pending_groups
+from tilewright.language.mma_tcgen05 import multiply_in_tensor_memory, suits_tcgen05
 from tilewright.language.mma_warp import Matrix, multiply_by_fma, multiply_by_warps
 from tilewright.language.mma_warpgroup import multiply_by_warpgroups, suits_wgmma
 from tilewright.language.shared import SharedTile
@@ -92,7 +93,7 @@ def mma(
     """`total += a @ b`, or with `overwrite` `total = a @ b`. Operands are shared or register tiles, or their `.T`.
 
     float32 goes to the tensor cores, which cut it to tf32, only with `precision="tf32"`.
-    Where the instruction is asynchronous, the waits are placed for you; with `manual`, by `tw.mma_wait`.
+    Where the instruction is asynchronous, the waits are placed for you; for wgmma with `manual`, by `tw.mma_wait`.
     """
     _multiply(total, a, b, precision, overwrite=overwrite, manual=manual, is_new=False)
 
@@ -107,6 +108,8 @@ def _multiply(
     on_tensor_cores = a.dtype is not dtypes.float32 or precision == "tf32"
     if on_tensor_cores and suits_wgmma(total, a, b):
         return multiply_by_warpgroups(total, a, b, overwrite, manual, is_new)
+    if on_tensor_cores and suits_tcgen05(total, a, b):
+        return multiply_in_tensor_memory(total, a, b, overwrite)
     if overwrite:
         total.set(0)
     instructions, depth = _warp_instructions(total, a, b) if on_tensor_cores else [], a.shape[1]
@@ -133,7 +136,7 @@ def dot(
 ) -> Accumulator:
     """`a @ b` in a new accumulator, with no time spent on zeroing it."""
     _check_operands(a, b)
-    total = unset_accumulator((*a.shape[:1], *b.shape[1:]), _accumulator_type(a.dtype), warps, transposed)
+    total = new_accumulator((*a.shape[:1], *b.shape[1:]), _accumulator_type(a.dtype), warps, transposed, zeroed=False)
     _multiply(total, a, b, precision, overwrite=True, manual=False, is_new=True)
     return total
 

@@ -32,6 +32,7 @@ class Ring:
         self.most_held = 1
         self.gives_one_tile = False
         self._example: list[GlobalTile] = []
+        self._halved: dict[int, int] = {}  # the tiles of which a block holds only its half, each with the axis
         self._parts: list[tuple[int, MemoryLayout]] = []  # each tile's offset in a stage, and its layout
 
     def open(self) -> None:
@@ -78,18 +79,22 @@ class Ring:
         trace.later(check_uniform)
         return tiles
 
+    def _own_shape(self, part: int) -> tuple[int, ...]:
+        shape = self._example[part].shape
+        return tuple(side // 2 if axis == self._halved.get(part) else side for axis, side in enumerate(shape))
+
     @cached_property
     def buffer(self) -> Buffer:
         """Made once the load function has shown what a stage holds."""
         end, alignment = 0, 1
-        for tile in self._example:
-            memory = MemoryLayout.for_tile(tile.shape, tile.dtype.size, along=tile.contiguous_axis)
+        for part, tile in enumerate(self._example):
+            memory = MemoryLayout.for_tile(self._own_shape(part), tile.dtype.size, along=tile.contiguous_axis)
             start = -(-end // tile_alignment(memory)) * tile_alignment(memory)
             self._parts.append((start, memory))
             end, alignment = start + memory.size_bytes, max(alignment, tile_alignment(memory))
         buffer = Buffer("stream", end, alignment, self.line, copies_are_stages=True)
         fitting = (spare_shared_bytes(current().program) - self._reserved_bytes()) // buffer.stride
-        buffer.copies = self._wanted_stages or max(min(fitting, self.most_stages), 1)
+        buffer.copies = self._wanted_stages or max(min(fitting, self.most_stages * (2 if self._halved else 1)), 1)
         self._arena().buffers.append(buffer)
         return buffer
 
@@ -100,8 +105,8 @@ class Ring:
     def stage(self, slot: Index) -> list[SharedTile]:
         address = buffer_address(self.buffer, slot)
         return [
-            SharedTile.whole(self.buffer, address + start, tile.dtype, memory)
-            for (start, memory), tile in zip(self._parts, self._example, strict=True)
+            SharedTile(self.buffer, address + start, tile.dtype, memory, tile.shape, (0,) * len(tile.shape), part)
+            for part, ((start, memory), tile) in enumerate(zip(self._parts, self._example, strict=True))
         ]
 
     def advance(self, slot: Cell) -> Value:

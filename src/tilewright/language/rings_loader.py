@@ -2,14 +2,28 @@
 
 Each stage has a "full" barrier, which its loads complete, and an "empty" one, at which every compute warp
 arrives when it is done. Where blocks of a cluster want the same tile, each loads a share for all of them.
+
+With tcgen05, the MMA warp waits for the stages that it reads, and its commit is its arrival. The compute warps take
+part only if they read them too. The loads of a pair all complete the even block's barrier.
 """
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import cached_property
 
 from tilewright.errors import InvalidValueError, UnsupportedError
-from tilewright.ir.nodes import AwaitReads, FinishReads, LastRelease, LoaderSection, Node, Release, Rendezvous, ops
+from tilewright.ir.nodes import (
+    AwaitReads,
+    FinishReads,
+    LastRelease,
+    LoaderSection,
+    Node,
+    Release,
+    Rendezvous,
+    compute_ops,
+    ops,
+)
 from tilewright.ir.program import Arena
 from tilewright.isa.base import Varies
 from tilewright.isa.machine import Space
@@ -17,9 +31,11 @@ from tilewright.isa.warp import SyncWarp
 from tilewright.isa.wgmma import WARPGROUP
 from tilewright.language.barriers import Barrier, Barriers
 from tilewright.language.copies import copy, copy_in_slabs
+from tilewright.language.handovers import commit_to, in_mma_warp
 from tilewright.language.loops import when
+from tilewright.language.mma_tcgen05 import HALVED_TILES, PlannedMma, blocks_in_mmas, is_read_by_mma_warp
 from tilewright.language.rings import Ring
-from tilewright.language.scopes import elected_lane, lane_index, one_thread, settle, special, warp_index
+from tilewright.language.scopes import cluster_rank, elected_lane, lane_index, one_thread, settle, special, warp_index
 from tilewright.language.shared import SharedTile
 from tilewright.language.staging import STAGING_BYTES_PER_WARP
 from tilewright.language.tensors import GlobalTile, mark_spare
@@ -30,6 +46,10 @@ from tilewright.targets import Feature
 
 _NO_STAGE = -1
 _BARRIER_BYTES = 256
+
+
+def loader_rings() -> list[LoaderRing]:
+    return current().once(loader_rings, list)
 
 
 class LoaderRing(Ring):
@@ -49,8 +69,12 @@ class LoaderRing(Ring):
             )
         trace.later(self._await_writers)
         self._sites: list[Node] = []  # every take and release
-        self._tma_tiles: list[GlobalTile] = []
-        self._full_arrivals = 0
+        self._tma_tiles: list[tuple[int, GlobalTile]] = []  # each with its number in the stage
+        self._full_arrivals, self._threads_copy = 0, False
+        self.number = len(loader_rings())
+        loader_rings().append(self)
+        halved = trace.learnt.get(HALVED_TILES, {})
+        self._halved = {part: axis for (number, part), axis in halved.items() if number == self.number}
         # Positions last from one task to the next.
         with trace.moved(body=trace.start.body, region=0):
             self._slot, self._parity = Cell.holding(0, "slot"), Cell.holding(0, "parity")
@@ -61,7 +85,7 @@ class LoaderRing(Ring):
         """Whether the loads depend on memory that this kernel writes."""
         trace = current()
         loading = list(ops([site for site in self._sites if isinstance(site, LoaderSection)]))
-        read = {op.tensor for op in loading} | {tile.source.argument for tile in self._tma_tiles}
+        read = {op.tensor for op in loading} | {tile.source.argument for _, tile in self._tma_tiles}
         written = trace.program.written_tensors() | trace.late_stores.keys()
         return bool(read & written) or any(op.instruction.traits.reads is Space.SHARED for op in loading)
 
@@ -77,7 +101,36 @@ class LoaderRing(Ring):
 
     @cached_property
     def _empty(self) -> Barriers:
-        return Barriers(self.stages, lambda: self._scope.warps * self._blocks_in_step)
+        return Barriers(self.stages, self._empty_arrivals)
+
+    def _empty_arrivals(self) -> int:
+        in_each_block = self._scope.warps * self._is_read_by_compute_warps + is_read_by_mma_warp(self.buffer)
+        return 1 if self._serves_a_pair else in_each_block * self._blocks_in_step
+
+    @cached_property
+    def _is_read_by_compute_warps(self) -> bool:
+        if not is_read_by_mma_warp(self.buffer):
+            return True
+        users = (op for op in compute_ops(current().program.body) if self.buffer in op.buffers)
+        return not all(isinstance(op.instruction, PlannedMma) for op in users)
+
+    @property
+    def _serves_a_pair(self) -> bool:
+        return blocks_in_mmas() > 1 and is_read_by_mma_warp(self.buffer)
+
+    @property
+    def is_taken(self) -> bool:
+        return bool(self._sites)
+
+    @property
+    def can_serve_a_pair(self) -> bool:
+        return self._runs_alike and not (self._threads_copy or self._is_read_by_compute_warps)
+
+    def common_axis(self, rows: SharedTile) -> int | None:
+        """The axis of a stage's tile that runs down these rows, if they are all of it and both blocks want them."""
+        axis = int(rows.memory != self._parts[rows.part][1])
+        is_common = all(0 in self._sharing_axes(tile) for part, tile in self._tma_tiles if part == rows.part)
+        return axis if is_common and rows.shape[0] == rows.memory.shape[0] else None
 
     def _sharing_axes(self, tile: GlobalTile) -> list[int]:
         """The axes of the cluster along which all blocks want this same tile."""
@@ -88,13 +141,19 @@ class LoaderRing(Ring):
         return [axis for axis, side in enumerate(trace.program.cluster) if side > 1 and flags[axis] not in varies]
 
     @cached_property
+    def _runs_alike(self) -> bool:
+        """Whether the cluster's blocks take and release alike, and none need wait for another's writes."""
+        uniformity = current().uniformity
+        assert uniformity
+        differs = any(uniformity.of_reaching(site) & Varies.IN_CLUSTER for site in self._sites)
+        return not (differs or self._reads_own_writes)
+
+    @cached_property
     def _blocks_in_step(self) -> int:
-        """The whole cluster, if its blocks take and release alike and have a tile in common."""
+        """The whole cluster, if it runs alike and its blocks have a tile in common."""
         trace = current()
-        assert trace.uniformity
-        alike = not any(trace.uniformity.of_reaching(site) & Varies.IN_CLUSTER for site in self._sites)
-        shares = trace.target.has(Feature.MULTICAST) and any(map(self._sharing_axes, self._tma_tiles))
-        return trace.program.cluster_size if alike and shares and not self._reads_own_writes else 1
+        shares = trace.target.has(Feature.MULTICAST) and any(self._sharing_axes(tile) for _, tile in self._tma_tiles)
+        return trace.program.cluster_size if (shares and self._runs_alike) or self._serves_a_pair else 1
 
     def take(self, step: Value) -> list[SharedTile]:
         trace, slot, parity = current(), self._slot.get(), self._parity.get()
@@ -103,14 +162,22 @@ class LoaderRing(Ring):
         with trace.inside(section.body, scope=Scope(trace.program.compute_warps, 1)):
             mark_spare()
             section.warps = self._fill(step, slot, parity)
-        self._full.unchecked(slot).await_parity(parity)
+
+        def await_stage() -> None:
+            if is_read_by_mma_warp(self.buffer):
+                with in_mma_warp():
+                    self._full.unchecked(slot).await_parity(parity)
+            if self._is_read_by_compute_warps:
+                self._full.unchecked(slot).await_parity(parity)
+
+        trace.later(await_stage)
         self._parity.set(parity ^ self.advance(self._slot))
         return self.stage(slot)
 
     def _fill(self, step: Value, slot: Value, parity: Value) -> int:
         """Says how many of the loader's warps it takes."""
         trace, tiles = current(), self.tiles_of(step)
-        pairs = list(zip(self.stage(slot), tiles, strict=True))
+        pairs = [self._own_share(*pair) for pair in zip(self.stage(slot), tiles, strict=True)]
         by_threads = [pair for pair in pairs if why_not_tma(pair[1].unsliced(), pair[0].memory)]
         by_tma = [pair for pair in pairs if pair not in by_threads]
         warps, full = WARPGROUP if by_threads else 1, self._full.unchecked(slot)
@@ -118,7 +185,8 @@ class LoaderRing(Ring):
         if self._full_arrivals not in (0, arrivals):
             raise InvalidValueError("A stream's load function must give tiles of the same alignment at every step.")
         self._full_arrivals = arrivals
-        self._tma_tiles += [tile for _, tile in by_tma]
+        self._threads_copy |= bool(by_threads) or any(tile.source.whole for tile in tiles)
+        self._tma_tiles += [(shared.part, tile) for shared, tile in by_tma]
         trace.late_loads.update(tile.source.argument for _, tile in by_tma)
         self._empty.unchecked(slot).await_parity(parity ^ 1)
         with trace.changed(scope=Scope(trace.program.compute_warps, warps)):
@@ -131,6 +199,13 @@ class LoaderRing(Ring):
                 full.signal(elected_lane())
         return warps
 
+    def _own_share(self, shared: SharedTile, tile: GlobalTile) -> tuple[SharedTile, GlobalTile]:
+        if shared.part not in self._halved:
+            return shared, tile
+        shape = self._own_shape(shared.part)
+        origin = tile.position([(whole - own) * cluster_rank() for whole, own in zip(tile.shape, shape, strict=True)])
+        return replace(shared, shape=shape), replace(tile, shape=shape, origin=tuple(origin))
+
     def _fill_by_tma(self, pairs: list[tuple[SharedTile, GlobalTile]], full: Barrier) -> None:
         """TMA cannot stop at a slice's end, so the first warp copies the tiles that cross one."""
         trace, within = current(), [tile.is_within_slice() for _, tile in pairs]
@@ -140,14 +215,19 @@ class LoaderRing(Ring):
                 copy_in_slabs(shared, tile)
 
         def issue() -> None:
+            size = sum(shared.size_bytes * inside for (shared, _), inside in zip(pairs, within, strict=True))
+            if self._serves_a_pair:
+                with when(cluster_rank() == 0):
+                    full.expect_bytes(2 * size)
+                for shared, tile in pairs:
+                    Boxes.of(shared, tile).load_for_pair(full)
+                return
+            full.expect_bytes(size)
             for (shared, tile), inside in zip(pairs, within, strict=True):
                 with when(inside):
                     self._issue(shared, tile, full)
 
         with one_thread():
-            full.expect_bytes(
-                sum(shared.size_bytes * inside for (shared, _), inside in zip(pairs, within, strict=True))
-            )
             trace.later(issue)
 
     def _issue(self, shared: SharedTile, tile: GlobalTile, full: Barrier) -> None:
@@ -164,6 +244,11 @@ class LoaderRing(Ring):
 
         def arrive() -> None:
             empty, blocks = self._empty.unchecked(slot), self._blocks_in_step
+            if is_read_by_mma_warp(self.buffer):
+                with in_mma_warp():
+                    commit_to(empty, blocks)
+            if not self._is_read_by_compute_warps:
+                return
             trace.add(FinishReads(self.buffer))
             trace.run(SyncWarp())
             if blocks == 1:
@@ -181,7 +266,7 @@ class LoaderRing(Ring):
     def release(self, *, may_lag: bool) -> None:
         trace, slot = current(), self._oldest.get()
         self.advance(self._oldest)
-        if not may_lag or self.stages == 1:
+        if not may_lag or self.stages == 1 or trace.target.has(Feature.TCGEN05):
             self._sites.append(trace.add(AwaitReads(self.buffer)))
             return self._give_back(slot)
         node = trace.add(Release(self.buffer))
@@ -194,6 +279,8 @@ class LoaderRing(Ring):
 
     def flush(self) -> None:
         trace = current()
+        if trace.target.has(Feature.TCGEN05):
+            return
         with trace.inside(trace.add(LastRelease()).body):
             trace.add(AwaitReads(self.buffer, lagging=True))
             self._give_back_lagging()

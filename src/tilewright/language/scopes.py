@@ -232,16 +232,12 @@ def sync() -> None:
     sync_threads()
 
 
-def has_loader() -> bool:
-    return any(isinstance(node, LoaderSection) for node in walk(current().program.body))
-
-
 def cluster_sync() -> None:
     """As `sync`, for every thread of every block in the cluster."""
     trace = current()
 
     def check() -> None:
-        if has_loader():
+        if any(isinstance(node, LoaderSection) for node in walk(trace.program.body)):
             raise UnsupportedError(
                 "cluster_sync waits for every warp, and this kernel's streams have a loader that runs ahead.",
                 "Use a tw.barrier with arrive(block=) instead.",

@@ -50,6 +50,7 @@ class SharedTile:
     memory: MemoryLayout  # of the whole tile that this may be part of
     shape: tuple[int, ...]
     origin: tuple[Index, ...]
+    part: int = 0  # which of the tiles of a stream's stage
 
     run_time_fields = ("address", "origin")
 

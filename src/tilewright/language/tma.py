@@ -117,6 +117,10 @@ class Boxes:
             0 if blocks is None else blocks,
         )
 
+    def load_for_pair(self, barrier: Barrier) -> None:
+        """Run by one thread. The bytes count at that barrier of the even block."""
+        self._each(TensorLoad(self._map(), in_pair=True), barrier.in_block(0).address, 0)
+
     def store(self, adds: bool = False) -> None:
         """Run by one thread."""
         self._each(TensorStore(self._map(adds)))

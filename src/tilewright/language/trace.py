@@ -62,8 +62,9 @@ class Position:
 
 
 class Trace:
-    def __init__(self, program: Program, root: FrameType) -> None:
+    def __init__(self, program: Program, root: FrameType, learnt: dict[str, Any]) -> None:
         self.program, self.target = program, program.target
+        self.learnt = learnt  # of the whole kernel, by earlier traces of it
         self.start = Block()  # set-up that each role repeats for itself
         program.body.append(self.start)
         self.at = Position(program.body, Scope(0, program.compute_warps), program.arena)

@@ -14,6 +14,7 @@ from tilewright import dtypes
 from tilewright.dtypes import DType
 from tilewright.errors import Error, PerformanceWarning, ScopeError, SourceLine
 from tilewright.ir.program import Program
+from tilewright.ir.roles import thread_count
 from tilewright.isa.barriers import AllowNextGrid, AwaitEarlierGrids, SyncBarrier, SyncCluster
 from tilewright.isa.groups import WaitGroups
 from tilewright.isa.machine import Unit
@@ -21,16 +22,16 @@ from tilewright.isa.mbarrier import InitFence
 from tilewright.isa.resources import Parameter
 from tilewright.isa.special import ReadParameter
 from tilewright.isa.tma import PrefetchMap
-from tilewright.isa.wgmma import WARPGROUP
 from tilewright.language.barriers import all_barriers
 from tilewright.language.joins import Unreachable, flow
 from tilewright.language.loops import Retrace, when
-from tilewright.language.scopes import has_loader, special, staged_stores
+from tilewright.language.residence import move_to_tensor_memory
+from tilewright.language.scopes import special, staged_stores
+from tilewright.language.tensor_memory import allocation
 from tilewright.language.tensors import Source, Tensor, TensorType
 from tilewright.language.tma import tensor_maps
 from tilewright.language.trace import GENERATED_PREFIX, Trace, active, current, is_ours
 from tilewright.language.values import Value, int32
-from tilewright.layouts.thread import WARP
 from tilewright.targets import Feature
 
 # A tensor, a number, or an argument that was left out.
@@ -42,8 +43,9 @@ def trace_kernel(
 ) -> Program:
     """`function` takes the arguments in the order of `types`."""
     carried: dict[Any, Any] = {}
+    learnt: dict[str, Any] = {}
     while True:
-        trace = Trace(empty_program(), sys._getframe())
+        trace = Trace(empty_program(), sys._getframe(), learnt)
         token = active.set(trace)
         try:
             flow().carried = carried
@@ -78,6 +80,7 @@ def _run(function: Callable[..., object], types: dict[str, ArgumentType]) -> Non
             _innermost_line(error.__traceback__),
         ) from None
     trace.fill_deferred()
+    move_to_tensor_memory()
     _set_up_and_wind_down()
 
 
@@ -127,7 +130,9 @@ def _set_up_and_wind_down() -> None:
         if in_cluster:
             trace.run(SyncCluster(relaxed=True))  # the fence above has published the barriers
         elif all_barriers():
-            trace.run(SyncBarrier((program.compute_warps + WARPGROUP * has_loader()) * WARP), int32(0))
+            trace.run(SyncBarrier(thread_count(program)), int32(0))
+        if allocation().columns:
+            allocation().make()
     if trace.target.has(Feature.DEPENDENT_LAUNCH):
         # The prologue touches no global memory, so it overlaps with the end of the kernel before.
         with trace.moved(body=trace.start.body):
@@ -138,3 +143,5 @@ def _set_up_and_wind_down() -> None:
             trace.run(WaitGroups(Unit.TMA_STORE, 0, reads_only=True))
         if in_cluster:
             trace.run(SyncCluster(relaxed=True))  # a block's barriers must outlast its peers' arrivals
+        if allocation().columns:
+            allocation().free()

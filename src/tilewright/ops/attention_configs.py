@@ -54,8 +54,12 @@ def forward_configs(target: Target, depth: int, width: int, *, is_float16: bool,
     def config(
         m: int, n: int, warps: int, stages: int = 2, blocks: int = 1, speed: float = 1.0, **how: bool
     ) -> Forward:
-        return Forward(Tiling(m, n, depth, width, stages, target.has(Feature.WGMMA), **how), warps, blocks, speed)
+        overlaps = target.has(Feature.WGMMA) or target.has(Feature.TCGEN05)
+        return Forward(Tiling(m, n, depth, width, stages, overlaps, **how), warps, blocks, speed)
 
+    if target.has(Feature.TCGEN05):
+        n = 128 if largest <= 128 and is_plain else 64
+        return [config(128, n, 8), config(64, n, 4, speed=0.6)]
     if target.has(Feature.WGMMA):
         if largest > 128 or not is_plain:
             n = 64 if is_plain or width <= 128 else 32
@@ -97,6 +101,8 @@ def backward_config(target: Target, depth: int, width: int, *, is_float16: bool,
     ) -> Backward:
         return Backward(BackwardTiling(m, n, depth, width, key_split, query_split, stages, exchanges), blocks)
 
+    if target.has(Feature.TCGEN05) and largest <= 128:  # above that, two of the gradients fill tensor memory
+        return config(128, 128, (8, 1), (8, 1)) if largest <= 64 and is_plain else config(64, 128, (8, 1), (4, 2))
     if target.has(Feature.WGMMA):
         if largest > 128 or (largest > 64 and not is_plain):
             return config(64, 64, (4, 2), (4, 2), 1 if largest > 128 else 2)

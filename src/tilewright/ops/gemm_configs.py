@@ -21,7 +21,7 @@ class Config(NamedTuple):
     n: int
     k: int
     split: tuple[int, int]  # how the warps divide the tile
-    stages: int
+    stages: int | None  # None for as many as fit
     speed: float  # of an SM that is kept busy with these tiles, next to the first of its list
     cluster: tuple[int, int] = (1, 1)
     blocks_per_sm: int = 1
@@ -59,9 +59,11 @@ class _Tile(NamedTuple):
     def on(self, target: Target, dtype: DType) -> Config:
         room = (target.shared_bytes + 1024) // self.blocks_per_sm - _OTHER_SHARED_BYTES
         most = 3 if target.has(Feature.CP_ASYNC) else 2
-        if target.has(Feature.WGMMA):
+        if target.has(Feature.WGMMA) or (target.has(Feature.TCGEN05) and self in _TCGEN05):
             room, most = room - STAGING_BYTES_PER_WARP * prod(self.split), _MOST_STAGES
-        stages = min(room // ((self.m + self.n) * self.depth_bytes), most)
+        # Only the compiler knows whether the blocks will pair up, and each hold half of B.
+        may_pair = target.has(Feature.TCGEN05) and self.cluster == _DOWN
+        stages = None if may_pair else min(room // ((self.m + self.n) * self.depth_bytes), most)
         return Config(self.m, self.n, self.depth_bytes // dtype.size, self.split, stages, *self[4:])
 
 
@@ -106,6 +108,18 @@ _WGMMA[Arithmetic.TF32] = _WGMMA[Arithmetic.PLAIN]
 _WGMMA[Arithmetic.BLOCK_SCALED] = tuple(tile for tile in _WGMMA[Arithmetic.PROMOTED] if tile.n <= 128)
 _WGMMA[Arithmetic.COLUMN_SCALED] = _WGMMA[Arithmetic.BLOCK_SCALED][1:]
 
+# These speeds are guesses, from how much of the tensor cores a tile fills and how much shared memory it reads.
+_TCGEN05 = (
+    _Tile(128, 256, 128, (8, 1), 1.0, _DOWN),
+    _Tile(128, 256, 128, (8, 1), 0.85),
+    _Tile(128, 192, 128, (8, 1), 0.8),
+    _Tile(128, 128, 128, (8, 1), 0.7),
+    _Tile(128, 64, 128, (8, 1), 0.45),
+    _Tile(32, 128, 128, (1, 4), 0.25, transposed=True),
+    _Tile(16, 128, 128, (1, 4), 0.15, transposed=True),
+    _Tile(64, 64, 128, (4, 1), 0.3),
+)
+
 _THIN = _Tile(16, 128, 128, (1, 4), 0.3, blocks_per_sm=2)
 _SQUARE, _SMALL = _Tile(128, 128, 128, (2, 4), 1.0), _Tile(64, 64, 128, (2, 2), 0.6)
 _ROOMY = (_Tile(128, 256, 128, (2, 4), 1.0), _SQUARE._replace(speed=0.85), _THIN, _SMALL._replace(blocks_per_sm=3))
@@ -120,6 +134,8 @@ def _tiles(target: Target, dtype: DType, arithmetic: Arithmetic) -> tuple[_Tile,
     if target.has(Feature.WGMMA) and dtype.size < 8 and not by_fma:
         return _WGMMA[arithmetic]
     is_scaled = arithmetic in (Arithmetic.BLOCK_SCALED, Arithmetic.COLUMN_SCALED)
+    if target.has(Feature.TCGEN05 if dtype.is_float else Feature.TCGEN05_INT8) and dtype.size < 8 and not by_fma:
+        return tuple(tile for tile in _TCGEN05 if tile.n <= 128 or not is_scaled)
     if is_scaled or (dtype.size == 8 and not target.has(Feature.TMA)):
         return _CROWDED
     if not target.has(Feature.CP_ASYNC):
@@ -139,4 +155,6 @@ def peak_rate(target: Target, dtype: DType, arithmetic: Arithmetic) -> float:
     has_instruction = target.has(Feature.MMA_VOLTA if dtype.size < 2 or dtype is dtypes.float16 else Feature.MMA_AMPERE)
     if not has_instruction or dtype.size == 8 or (dtype.size == 4 and arithmetic is not Arithmetic.TF32):
         return 2.5e5
+    if target.has(Feature.TCGEN05 if dtype.is_float else Feature.TCGEN05_INT8):
+        return 1.7e7 / dtype.size
     return (8.72e6 if target.has(Feature.WGMMA) else 3e6) / dtype.size

@@ -122,8 +122,8 @@ def _with_fast_operands(plan: Plan, product: Product) -> Product:
     if prod(a.shape) * n < _WORTH_REPACKING:
         return product
     # Tensor cores transpose only 16-bit elements as they read them.
-    by_wgmma = product.step.precision == "tf32" and plan.place.target.has(Feature.WGMMA)
-    needs_rows = a.dtype.size == 1 or by_wgmma
+    reads_shared = plan.place.target.has(Feature.WGMMA) or plan.place.target.has(Feature.TCGEN05)
+    needs_rows = a.dtype.size == 1 or (product.step.precision == "tf32" and reads_shared)
     fast_a = repacked(plan, a, needs_rows) if n > 16 else a
     fast_b = fast_a if b == a else repacked(plan, b, needs_rows) if m > 16 else b
     return replace(product, a=fast_a, b=views.transposed(fast_b))

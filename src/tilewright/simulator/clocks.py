@@ -22,7 +22,10 @@ class Kind(IntEnum):
     WGMMA = 2
     TMA_STORE_READ = 3
     TMA_STORE_WRITE = 4
-    TMA_LOAD = 5  # not a warp's: there is one for each barrier
+    TCGEN05 = 5  # its MMAs and copies
+    TENSOR_LOAD = 6
+    TENSOR_STORE = 7
+    TMA_LOAD = 8  # not a warp's: there is one for each barrier
 
 
 # The rows of a clock: what has happened, and what of that a fence has since passed on. A proxy fence passes

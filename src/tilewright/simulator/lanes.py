@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from tilewright.errors import Error, OutOfBoundsError, SimulationError
 from tilewright.isa.machine import RANK_SHIFT, Array, Space, Unit
-from tilewright.isa.mbarrier import in_block
 from tilewright.isa.resources import Parameter
+from tilewright.isa.tma import TensorLoad
 from tilewright.isa.wgmma import WARPGROUP
 from tilewright.layouts.banks import extra_passes, extra_sectors
 from tilewright.layouts.thread import WARP
@@ -30,6 +30,10 @@ _KINDS = {
     Unit.WGMMA: Kind.WGMMA,
     Unit.TMA_LOAD: Kind.TMA_LOAD,
     Unit.TMA_STORE: Kind.TMA_STORE_READ,
+    Unit.TENSOR_MMA: Kind.TCGEN05,
+    Unit.TENSOR_COPY: Kind.TCGEN05,
+    Unit.TENSOR_LOAD: Kind.TENSOR_LOAD,
+    Unit.TENSOR_STORE: Kind.TENSOR_STORE,
 }
 
 
@@ -98,6 +102,9 @@ class Lanes:
         if space is Space.GLOBAL:
             return self.block.device.memory.regions(addresses)
         shared, ranks = self.block.cluster.shared, addresses >> RANK_SHIFT
+        if space is Space.TENSOR:
+            self._check_running(int(ranks[0]))
+            return [(self.block.cluster.blocks[ranks[0]].tensor_memory.region_at(addresses), slice(None))]
         if space is Space.SHARED:
             return split_by_region({self.block.rank: shared[self.block.rank]}, ranks, "this block's shared memory")
         regions = split_by_region(shared, ranks, "the cluster's shared memory")
@@ -108,13 +115,13 @@ class Lanes:
     def _check_running(self, rank: int) -> None:
         if rank != self.block.rank and self.block.cluster.blocks[rank].exited.all():
             raise SimulationError(
-                f"{self.block} uses the shared memory of {self.block.cluster.blocks[rank]}, which has exited."
+                f"{self.block} uses the memory of {self.block.cluster.blocks[rank]}, which has exited."
             )
 
     def _flattened(self, addresses: Array, active: Array | None) -> tuple[Array, Array]:
         """The addresses in use, and the row of each. Those of TMA and wgmma are not by thread."""
         by_thread = not self.step.traits.async_proxy
-        rows = np.arange(addresses.size) // (addresses.size // len(self.threads) if by_thread else addresses.size)
+        rows = np.arange(addresses.size) * (len(self.threads) if by_thread else 0) // addresses.size
         used = slice(None) if active is None else active.ravel()
         return addresses.ravel()[used].astype(np.int64), rows[used]
 
@@ -124,13 +131,16 @@ class Lanes:
             self.profile.global_bytes += moved
             if not self.step.traits.async_proxy and addresses.ndim == 2:
                 self.profile.extra_sectors += extra_sectors(*self._by_warp(addresses, active), size)
-        else:
+        elif space is not Space.TENSOR:
             # Warpgroups that run a wgmma together each read its operands.
             readers = len(np.unique(self.threads // (WARPGROUP * WARP))) if self.step.traits.unit is Unit.WGMMA else 1
             self.profile.shared_bytes += moved * readers
 
-    def _knows(self) -> dict[int, Knowledge]:
+    def _knows(self, space: Space | None = None) -> dict[int, Knowledge]:
         assert self._order
+        if space is Space.TENSOR:
+            is_mma = self.step.traits.unit is Unit.TENSOR_MMA
+            return {warp: self._order.tensor_clock(warp, is_mma=is_mma) for warp in self.warps}
         return {warp: (self._operation.knows if self._operation else self._order.knows)[warp] for warp in self.warps}
 
     def _accesses(self, region: Region, space: Space, addresses: Array, rows: Array, size: int) -> Accesses:
@@ -146,14 +156,17 @@ class Lanes:
         actors = order.actor(kind, warps)
         if kind is Kind.TMA_LOAD:
             assert operation
-            barrier = in_block(operation.inputs[1][0, 0], addresses[0] >> RANK_SHIFT if is_shared else self.block.rank)
-            self.mbarrier(int(barrier))
-            actors = np.full(len(warps), order.loads_of(int(barrier)))
+            assert isinstance(self.step.instruction, TensorLoad)
+            rank = int(addresses[0]) >> RANK_SHIFT if is_shared else self.block.rank
+            barrier = self.step.instruction.credited(int(operation.inputs[1][0, 0]), rank)
+            self.mbarrier(barrier)
+            actors = np.full(len(warps), order.loads_of(barrier))
         time = operation.time if operation and kind is not Kind.TMA_LOAD else order.tick(self.step.line)
-        what = self.block.name_of(self.step, int(addresses[0])) if is_shared else region.name
+        is_named = space in (Space.GLOBAL, Space.TENSOR)
+        what = region.name if is_named else self.block.name_of(self.step, int(addresses[0]))
         offsets = region.offsets(addresses)
         return Accesses(
-            order, kind, time, self.step.line, what, is_shared, offsets, size, warps, actors, lanes, self._knows()
+            order, kind, time, self.step.line, what, is_shared, offsets, size, warps, actors, lanes, self._knows(space)
         )
 
     def peek(self, addresses: Array, size: int) -> NDArray[np.uint8]:
@@ -254,9 +267,18 @@ class Lanes:
             self._order.set_up(address, self.warps[0], self.step.line)
 
     def update_mbarrier(self, address: int, row: int, *, arrivals: int = 0, expected_bytes: int = 0) -> None:
-        barrier, warp = self.mbarrier(address), int(self._warp_of_row[row])
-        if self._order:
-            self._order.arrive(address, warp, self._knows()[warp], self.step.line, by_tma=not arrivals)
+        warp = int(self._warp_of_row[row])
+        self._update(address, warp, self._knows()[warp] if self._order else None, arrivals, expected_bytes)
+
+    def arrive_after_mmas(self, address: int) -> None:
+        self.fence("tensor.before")
+        warp = self.warps[0]
+        self._update(address, warp, self._order.with_own_mmas(warp, self._knows()[warp]) if self._order else None, 1, 0)
+
+    def _update(self, address: int, warp: int, knows: Knowledge | None, arrivals: int, expected_bytes: int) -> None:
+        barrier = self.mbarrier(address)
+        if self._order and knows:
+            self._order.arrive(address, warp, knows, self.step.line, by_tma=not arrivals)
         if barrier.update(arrivals, expected_bytes, self.step.line) and self._order:
             self._order.end_phase(address)
         self.block.device.idle_iterations = 0
@@ -270,6 +292,16 @@ class Lanes:
                 assert self._order
                 self._order.passed(address, warp, self.step.line)
         return held
+
+    def allocate_columns(self, columns: int) -> int:
+        return self.block.tensor_memory.allocate(columns, self.step.line)
+
+    def free_columns(self, first: int, columns: int) -> None:
+        self.block.tensor_memory.free(first, columns)
+
+    def await_moves(self, unit: Unit) -> None:
+        if self._order:
+            self._order.moved(_KINDS[unit], self.warps)
 
 
 def finish(block: Block, operation: Operation) -> Lanes:

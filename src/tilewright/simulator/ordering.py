@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -12,6 +13,16 @@ from tilewright.simulator.clocks import FENCED_DEVICE, FENCED_GLOBAL, FENCED_SHA
 
 _PER_WARP = int(Kind.TMA_LOAD)
 _FENCED_ROWS = {"proxy.shared": FENCED_SHARED, "proxy.global": FENCED_GLOBAL, "device": FENCED_DEVICE}
+_UNITS = {
+    Kind.WARP: "",
+    Kind.CP_ASYNC: "a cp.async of ",
+    Kind.WGMMA: "a wgmma of ",
+    Kind.TMA_STORE_READ: "a TMA store of ",
+    Kind.TMA_STORE_WRITE: "a TMA store of ",
+    Kind.TCGEN05: "a tcgen05 MMA or copy of ",
+    Kind.TENSOR_LOAD: "",
+    Kind.TENSOR_STORE: "",
+}
 
 
 class History:
@@ -62,6 +73,8 @@ class Order:
         self._load_blocks: list[int] = []  # the block of each barrier
         self._stores_read: dict[int, int] = {}  # each warp's last TMA store that has read its source
         self._visits: dict[tuple[int, int], tuple[int, SourceLine | None]] = {}  # by block and visiting actor
+        # A use of tensor memory comes only after what its warp has waited for itself, or knew at its last fence.
+        self._tensor_clocks: dict[int, Knowledge] = defaultdict(self._nothing)
 
     def _nothing(self) -> Knowledge:
         return Knowledge.nothing(self.number, self._actors)
@@ -84,8 +97,7 @@ class Order:
         kind = Kind(int(self.kind_of(actor)))
         if kind is Kind.TMA_LOAD:
             return f"a TMA load into {self.block_of(actor)}"
-        unit = {Kind.WARP: "", Kind.CP_ASYNC: "a cp.async of ", Kind.WGMMA: "a wgmma of "}.get(kind, "a TMA store of ")
-        return f"{unit}warp {actor % self.warps_per_block} of {self.block_of(actor)}"
+        return f"{_UNITS[kind]}warp {actor % self.warps_per_block} of {self.block_of(actor)}"
 
     def tick(self, line: SourceLine | None) -> int:
         return self.history.tick(self.number, line)
@@ -112,9 +124,26 @@ class Order:
                 own[_FENCED_ROWS[kind]] = own[HAPPENED]
                 own[_FENCED_ROWS[kind], warp] = self.history.now
                 self._has_fenced |= kind == "device"
+            elif kind == "tensor.after":
+                self._tensor_clocks[warp].learn(self.knows[warp])
+            elif kind == "tensor.before":
+                self.knows[warp].learn(self._tensor_clocks[warp])
             elif kind == "mbarrier_init":
                 for phases in self._barriers.values():
                     phases.is_fenced |= phases.set_up[0] == warp
+
+    def tensor_clock(self, warp: int, *, is_mma: bool) -> Knowledge:
+        """A thread's MMAs run after its earlier MMAs and copies."""
+        return self.with_own_mmas(warp, self._tensor_clocks[warp]) if is_mma else self._tensor_clocks[warp]
+
+    def with_own_mmas(self, warp: int, knows: Knowledge) -> Knowledge:
+        knows = knows.copy()
+        knows.own[HAPPENED, self.actor(Kind.TCGEN05, warp)] = self.history.now
+        return knows
+
+    def moved(self, kind: Kind, warps: list[int]) -> None:
+        for warp in warps:
+            self._tensor_clocks[warp].own[HAPPENED, self.actor(kind, warp)] = self.history.now
 
     def atomic(self, warps: Array, addresses: Array) -> None:
         """An atomic passes on what a fence has come after, and picks up what others passed on."""

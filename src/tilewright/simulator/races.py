@@ -13,9 +13,12 @@ from tilewright.simulator.ordering import Order
 from tilewright.simulator.shadow import ATOMIC, SEVERAL_LANES, WHOLE_WARP, Shadow, actor_of, lane_of, stamp, time_of
 
 GLOBAL_READER_SLOTS = 2  # the first reader since a write, and the latest
-SHARED_READERS = (Kind.WARP, Kind.WGMMA, Kind.TMA_STORE_READ)  # each warp has a slot for each
-_ASYNC_PROXY = (Kind.WGMMA, Kind.TMA_STORE_READ, Kind.TMA_LOAD)
+# On the chip, each warp has a slot for each of these; those with one number never meet in one memory.
+_READER_SLOTS = {Kind.WARP: 0, Kind.TENSOR_LOAD: 0, Kind.WGMMA: 1, Kind.TCGEN05: 1, Kind.TMA_STORE_READ: 2}
+SHARED_READER_SLOTS, TENSOR_READER_SLOTS = 3, 2
+_ASYNC_PROXY = (Kind.WGMMA, Kind.TCGEN05, Kind.TMA_STORE_READ, Kind.TMA_LOAD)
 
+_ACROSS_A_SYNC = 'Another warp needs a sync, with tw.tcgen05_fence("before") ahead of it and ("after") behind it.'
 # By the kind of the actor that is not waited for.
 _MENDS = {
     Kind.WARP: "Put tw.sync() between them. Between roles, arrive at a barrier after one and wait before the other.",
@@ -23,6 +26,9 @@ _MENDS = {
     Kind.WGMMA: "The MMA may still be reading: tw.mma_wait() first, and then sync or arrive.",
     Kind.TMA_STORE_READ: "The store may still be reading its source: call tw.tma_store_wait() first.",
     Kind.TMA_STORE_WRITE: "The store may still be writing: call tw.tma_store_wait() first.",
+    Kind.TCGEN05: 'It may still be running: tw.tcgen05_commit, wait on that barrier, then tw.tcgen05_fence("after").',
+    Kind.TENSOR_LOAD: f"The load may still be running: call tw.tcgen05_wait(). {_ACROSS_A_SYNC}",
+    Kind.TENSOR_STORE: f"The store may still be running: call tw.tcgen05_wait(). {_ACROSS_A_SYNC}",
     Kind.TMA_LOAD: "Wait on the load's barrier first. Check the wait's phase, and that expect() names every tile.",
 }
 _BEFORE_A_REFILL = "Before a buffer is refilled, its readers arrive at a barrier that the loader waits on."
@@ -45,7 +51,7 @@ class Accesses:
     time: int
     line: SourceLine | None
     what: str  # the tile's name
-    is_shared: bool
+    is_shared: bool  # or in tensor memory
     offsets: Array
     size: int
     warps: Array
@@ -64,7 +70,7 @@ class Accesses:
                 known = self.knows[int(warps[i])].foreign.get(int(clusters[i]))
                 unordered[i] = row == HAPPENED and (known is None or known[actors[i]] < times[i])
                 actors[i] = -1
-        if row != HAPPENED or self.kind not in (Kind.WARP, Kind.CP_ASYNC, Kind.WGMMA):
+        if row != HAPPENED or self.kind not in (Kind.WARP, Kind.CP_ASYNC, Kind.WGMMA, Kind.TCGEN05):
             return np.asarray(unordered)
         # A thread's own accesses are in order, and so are a warp's where either is one instruction of all its lanes.
         lanes, earlier = self.lanes[which], lane_of(stamps)
@@ -105,12 +111,12 @@ class Accesses:
         if self.kind in _ASYNC_PROXY:
             unfenced = self._unordered(writes, which, FENCED_SHARED if self.is_shared else FENCED_GLOBAL)
             unfenced &= self.order.kind_of(actor_of(writes)) <= Kind.CP_ASYNC
-            mend = "TMA and wgmma see ordinary writes only after a proxy fence (fence.proxy.async), before the sync."
+            mend = "TMA and MMAs see ordinary writes only after a proxy fence (fence.proxy.async), before the sync."
             self._report(writes, which, unfenced, ("reads", "writes"), mend)
         stamps = stamp(self.time, self.actors, self.lanes)[which]
         if self.is_shared:
             warps = self.order.warps_per_block
-            slots = SHARED_READERS.index(self.kind) * warps + self.warps[which] % warps
+            slots = _READER_SLOTS[self.kind] * warps + self.warps[which] % warps
             shadow.reads[pieces, slots] = stamps
             shared = np.flatnonzero(shadow.reads[pieces, slots] != stamps)
             shadow.reads[pieces[shared], slots[shared]] = stamp(self.time, self.actors[which[shared]], SEVERAL_LANES)
@@ -125,7 +131,7 @@ class Accesses:
             reader = self.order.describe(int(self.actors[which[np.argmin(writes)]]))
             raise NeverWrittenError(
                 f"Nothing has written the part of {self.what} that {reader} reads here.",
-                "Shared memory starts out as garbage. If another warp is to write it first, sync between the two.",
+                "It starts out as garbage. If another warp is to write it first, sync between the two.",
                 self.line,
             )
 

@@ -102,6 +102,7 @@ def _retire_if_done(cluster: Cluster) -> bool:
         return False
     for block in cluster.blocks:
         finish_all(block, (Unit.CP_ASYNC, Unit.WGMMA))
+        block.tensor_memory.check_all_freed(str(block))
         for unit, mend in ((Unit.TMA_LOAD, "Wait on its barrier"), (Unit.TMA_STORE, "Call tw.tma_store_wait()")):
             for operation in block.units[unit].operations:
                 message = f"{str(block).capitalize()} exits while this {unit.value} still uses its shared memory."
@@ -151,10 +152,10 @@ def _advance(block: Block, chosen: Array, counter: int) -> bool:
                     raise _diverged(lanes, step)
                 if step.opcode:
                     counts[step.opcode] += len(lanes.warps) * step.repeat
-                    if step.opcode.startswith(("mma.", "wgmma.mma")):
+                    if step.opcode.startswith(("mma.", "wgmma.mma", "tcgen05.mma")):
                         lanes.profile.mmas += len(lanes.warps) * step.repeat
                 block.hazards.check(step, lanes.threads)
-                if step.traits.unit:
+                if step.traits.unit in block.units:
                     lanes.issue(step.traits.unit, inputs)
                 else:
                     lanes.perform(inputs)

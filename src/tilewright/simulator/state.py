@@ -20,9 +20,10 @@ from tilewright.simulator.code import Step
 from tilewright.simulator.memory import GlobalMemory, Region, poisoned, shared_region
 from tilewright.simulator.mma_hazards import MmaHazards, wgmma_registers
 from tilewright.simulator.ordering import History, Order
-from tilewright.simulator.races import SHARED_READERS
+from tilewright.simulator.races import SHARED_READER_SLOTS, TENSOR_READER_SLOTS
 from tilewright.simulator.run import Run
-from tilewright.simulator.units import Queue
+from tilewright.simulator.tensor_memory import TensorMemory
+from tilewright.simulator.units import QUEUED_UNITS, Queue
 
 
 @dataclass(eq=False)
@@ -67,7 +68,7 @@ class Cluster:
         for rank in range(program.cluster_size):
             self.blocks.append(Block(self, rank))
             self.shared[rank] = shared_region(
-                program.shared_bytes, rank << RANK_SHIFT, checks * warps * len(SHARED_READERS)
+                program.shared_bytes, rank << RANK_SHIFT, checks * warps * SHARED_READER_SLOTS
             )
         self.order = (
             Order(device.history, list(map(str, self.blocks)), warps, device.barriers_per_block) if checks else None
@@ -91,7 +92,8 @@ class Block:
         self.barriers = HardwareBarriers(program.threads)
         self.at_cluster_barrier = np.zeros(program.threads, bool)
         self.is_spare = np.zeros(program.threads, bool)
-        self.units = {unit: Queue(program.threads) for unit in Unit}
+        self.units = {unit: Queue(program.threads) for unit in QUEUED_UNITS}
+        self.tensor_memory = TensorMemory(rank, self.device.run.check * program.threads // WARP * TENSOR_READER_SLOTS)
         self.hazards = MmaHazards(self.device.checked_registers, self.units[Unit.WGMMA], program.threads)
         self.first_warp = rank * program.threads // WARP  # as the cluster numbers them
         self.specials = {"cluster_ctarank": rank}

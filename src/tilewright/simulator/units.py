@@ -11,6 +11,9 @@ from tilewright.isa.machine import Array, Unit
 from tilewright.simulator.clocks import Knowledge
 from tilewright.simulator.code import Step
 
+# tcgen05's instructions take effect as they are issued. Only the checker knows that they finish later.
+QUEUED_UNITS = (Unit.CP_ASYNC, Unit.TMA_LOAD, Unit.TMA_STORE, Unit.WGMMA)
+
 
 @dataclass
 class Operation:
