@@ -44,6 +44,8 @@ def test_build_writes_source_and_cubin(tmp_path):
     [
         ("quantise", "sm_89", "e5m2", "e5m2x2"),
         pytest.param("scaled_matmul", "sm_89", "e4m3", "f32.e4m3.e4m3.f32", marks=pytest.mark.exhaustive),
+        ("scaled_matmul", "sm_120", "nvfp4", "kind::mxf4nvf4.block_scale"),
+        pytest.param("quantise", "sm_100", "nvfp4", "e2m1x2", marks=pytest.mark.exhaustive),
         pytest.param("syrk", "sm_80", "f64", "f64.f64.f64.f64", marks=pytest.mark.exhaustive),
         pytest.param("matmul", "sm_90", "tf32", "f32.tf32.tf32", marks=pytest.mark.exhaustive),
         pytest.param("matmul", "sm_75", "s8", "s32.s8.s8.s32", marks=pytest.mark.exhaustive),
@@ -63,6 +65,8 @@ def test_build_knows_every_op(tmp_path, op, target, dtype, instruction):
         (["build", "matmul", "--target", "sm_55"], "not a target"),
         (["build", "matmul", "--dtype", "bool"], "matmul takes two operands of one type"),
         (["build", "syrk", "--dtype", "tf32"], "Only matmul has tf32"),
+        (["build", "matmul", "--dtype", "nvfp4"], "Only scaled_matmul and quantise have nvfp4"),
+        (["build", "scaled_matmul", "--dtype", "e2m1"], "mxfp4 or nvfp4"),
         (["bench", "conv"], "There is no op 'conv'"),
         (["bench", "--json", "no/such/folder/figures.json"], "cannot be written"),
     ],

@@ -212,6 +212,28 @@ def test_compiles_with_a_gradient(random):
     assert_same_gradients(torch.compile(ours, fullgraph=True, backend="aot_eager"), reference, *inputs, tolerance=2e-3)
 
 
+def nvfp4_product(x, w, multiply=ops.scaled_matmul):
+    a, scale_a, of_a = ops.quantise(x, "e2m1", per=(1, 16))
+    b, scale_b, of_b = ops.quantise(w.T, "e2m1", per=(16, 1))
+    return multiply(a, b, scale_a, scale_b, out_dtype=x.dtype, tensor_scale_a=of_a, tensor_scale_b=of_b)
+
+
+def mxfp8_product(x, w):
+    (a, scale_a), (b, scale_b) = ops.quantise(x, per=(1, 32)), ops.quantise(w.T, per=(32, 1))
+    return ops.scaled_matmul(a, b, scale_a, scale_b, out_dtype=x.dtype)
+
+
+@pytest.mark.parametrize("product", [nvfp4_product, mxfp8_product])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_microscaled_products_compile(slow_random, product, dynamic):
+    x, w = (slow_random(rows, 72, dtype=torch.half, requires_grad=False) for rows in (24, 16))
+    torch.compiler.reset()
+    compiled = torch.compile(product, fullgraph=True, dynamic=dynamic, backend="inductor" if w.is_cuda else "aot_eager")
+    found = compiled(x, w)
+    assert_close(found, product(x, w), atol=0, rtol=0)
+    assert (found - x @ w.T).norm() < 0.2 * found.norm()
+
+
 CALLS = {
     "matmul": lambda x, y: ops.matmul.as_torch_op(x, x.detach().T, bias=y[0].clone(), activation="silu"),
     "matmul into": lambda x, y: ops.matmul.as_torch_op(x.detach(), x.detach().T, out=y),
@@ -221,6 +243,9 @@ CALLS = {
     "scaled_matmul": lambda x, y: ops.scaled_matmul.as_torch_op(
         *(each.detach().to(torch.float8_e4m3fn) for each in (y, x)), y[:, :1].float(), 2.0, out_dtype=torch.half
     ),
+    "quantise to MXFP8": lambda x, y: ops.quantise.as_torch_op(x.detach(), per=(1, 32)),
+    "quantise to NVFP4": lambda x, y: ops.quantise.as_torch_op(x.detach(), "e2m1", per=(16, 1)),
+    "scaled_matmul in NVFP4": lambda x, y: nvfp4_product(x.detach(), x.detach(), ops.scaled_matmul.as_torch_op),
 }
 
 
@@ -229,7 +254,7 @@ def test_opcheck(slow_random, name):
     x, y = slow_random(16, 32, dtype=torch.half), slow_random(16, 16, dtype=torch.half, requires_grad=False)
     checks = ["test_schema", "test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"]
     # The first compares the arguments with allclose, which torch lacks for fp8.
-    torch.library.opcheck(*CALLS[name](x, y), test_utils=checks[name == "scaled_matmul" :])
+    torch.library.opcheck(*CALLS[name](x, y), test_utils=checks[name.startswith("scaled_matmul") :])
 
 
 def test_meta_tensors_get_shapes_and_errors():
@@ -237,6 +262,9 @@ def test_meta_tensors_get_shapes_and_errors():
     assert ops.matmul(x, x[0].T, out_dtype=torch.float32).shape == ops.syrk(x).shape == (3, 200, 200)
     values, scales = ops.quantise(x[0], per=(128, 1))
     assert (values.stride(), scales.shape) == ((1, 200), (2, 300))
+    values, scales, _ = ops.quantise(x[0], torch.float4_e2m1fn_x2, per=(1, 16))
+    assert (values.dtype, values.shape, scales.shape) == (torch.float4_e2m1fn_x2, (200, 150), (200, 19))
+    assert ops.scaled_matmul(values, values.T, scales, scales.T, out_dtype=x.dtype).shape == (200, 200)
     with pytest.raises(tw.Error, match="300 columns and `b` has 200 rows"):
         ops.matmul(x, x)
 

@@ -122,7 +122,7 @@ X = np.ones((4, 4), np.float16)
         (lambda: ops.quantise(2.0), TypeError, "takes torch tensors or NumPy arrays"),
         (lambda: ops.quantise(X[0]), ValueError, "takes a matrix"),
         (lambda: ops.quantise(X.astype(np.int8)), TypeError, "not int8"),
-        (lambda: ops.quantise(X, np.int8), TypeError, "gives float8_e4m3fn or float8_e5m2"),
+        (lambda: ops.quantise(X, np.int8), TypeError, "gives float8_e4m3fn, float8_e5m2 or float4_e2m1fn_x2"),
         (lambda: ops.quantise(X, per=(64, 64)), ValueError, r"per is 'tensor', .* not \(64, 64\)"),
         (lambda: ops.quantise(X, per=[1, 128]), ValueError, r"not \[1, 128\]"),
         (lambda: ops.quantise(X, column_major="F"), ValueError, "column_major is None, False or True"),

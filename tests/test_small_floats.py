@@ -4,12 +4,11 @@ import ml_dtypes
 import numpy as np
 import pytest
 from machines import on, poisoned
+from microscaled import E8M0, FP4
 
 import tilewright as tw
 from tilewright.layouts import ThreadLayout
 
-E8M0 = ml_dtypes.float8_e8m0fnu
-FP4 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32)
 BYTES = np.arange(256, dtype=np.uint8)
 
 

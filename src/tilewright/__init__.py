@@ -52,6 +52,7 @@ from tilewright.language.functions import (
 from tilewright.language.global_access import prefetch
 from tilewright.language.loops import loop
 from tilewright.language.mma import dot, mma, mma_wait
+from tilewright.language.mma_scaled import as_scales, scaled_mma
 from tilewright.language.printing import print
 from tilewright.language.randomness import random_bits
 from tilewright.language.scopes import (
@@ -116,6 +117,7 @@ __all__ = [
     "Value",
     "accumulator",
     "any_in_warp",
+    "as_scales",
     "atomic_add",
     "barrier",
     "bfloat16",
@@ -174,6 +176,7 @@ __all__ = [
     "reciprocal",
     "role",
     "rsqrt",
+    "scaled_mma",
     "shared",
     "shared_scope",
     "shuffle",

@@ -44,6 +44,11 @@ class DType:
         """Each element is a byte that holds several numbers. It can be moved, but has no arithmetic."""
         return self.kind == "packed"
 
+    @property
+    def numbers(self) -> int:
+        """How many one element holds."""
+        return 2 if self.is_packed else 1
+
     def holds(self, number: int) -> bool:
         bits = 8 * self.size
         return 0 <= number + (2 ** (bits - 1) if self.kind == "signed" else 0) < 2**bits

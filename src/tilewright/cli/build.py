@@ -13,7 +13,10 @@ from tilewright import dtypes
 from tilewright.cuda.nvrtc import Binary, compile_program
 from tilewright.dtypes import DType, as_dtype
 from tilewright.errors import InvalidValueError
+from tilewright.isa.tensor_core import SCALE_BLOCKS
 from tilewright.kernels.attention_backward import attention_backward
+from tilewright.kernels.gemm import gemm
+from tilewright.kernels.quantise_microscaled import quantise_microscaled
 from tilewright.ops.attention_checks import Settings
 from tilewright.ops.attention_op import named
 from tilewright.ops.attention_shapes import plan_attention, plan_attention_gradients
@@ -27,6 +30,11 @@ from tilewright.runtime.places import simulate
 from tilewright.targets import as_target
 
 _SIDE = 8192  # the arrays are never touched, so they take no memory
+_MICROSCALED = {  # each format's elements and scales
+    "mxfp8": (dtypes.float8_e4m3fn, dtypes.float8_e8m0fnu),
+    "mxfp4": (dtypes.float4_e2m1fn_x2, dtypes.float8_e8m0fnu),
+    "nvfp4": (dtypes.float4_e2m1fn_x2, dtypes.float8_e4m3fn),
+}
 
 
 class _Compilation(Plan):
@@ -61,9 +69,23 @@ def _matmul(dtype: DType, precision: str = "ieee") -> Binary:
 
 
 def _scaled_matmul(dtype: DType) -> Binary:
+    if dtype.is_packed:
+        raise InvalidValueError("The scales of fp4 differ by format.", "The dtype is mxfp4 or nvfp4.")
     scales = _matrix(dtypes.float32, 1)
     given = {"a": _matrix(dtype), "b": _matrix(dtype).T, "scale_a": scales, "scale_b": scales.T}
     return _compiled(plan_scaled_matmul, given, dtypes.bfloat16)
+
+
+def _microscaled(op: str, name: str) -> Binary:
+    element, scale = _MICROSCALED[name]
+    if op == "quantise":
+        per = 1, SCALE_BLOCKS[scale]
+        return _compiled(plan_quantise, {"x": _matrix(dtypes.bfloat16)}, element, per, wanted=quantise_microscaled)
+    if op != "scaled_matmul":
+        raise InvalidValueError(f"Only scaled_matmul and quantise have {name}; {op} does not.")
+    x, scales = _matrix(element, _SIDE // element.numbers), _matrix(scale, _SIDE // SCALE_BLOCKS[scale])
+    given = {"a": x, "b": x.T, "scale_a": scales, "scale_b": scales.T}
+    return _compiled(plan_scaled_matmul, given, dtypes.bfloat16, wanted=gemm)
 
 
 def _attention(dtype: DType, is_backward: bool = False) -> Binary:
@@ -91,7 +113,7 @@ def build(
     dtype: Annotated[
         str | None,
         typer.Option(
-            help="Such as float16, f64, int8, tf32 or e5m2. By default bf16, f16 for attention, e4m3 for fp8."
+            help="Such as float16, f64, int8, tf32, e5m2 or nvfp4. By default bf16, f16 for attention, e4m3 for fp8."
         ),
     ] = None,
     out: Annotated[Path, typer.Option(help="The folder to write to.")] = Path("build"),
@@ -102,9 +124,12 @@ def build(
     built_for, (compiled, default) = as_target(target), _OPS[op]
     if dtype == "tf32" and op != "matmul":
         raise InvalidValueError(f"Only matmul has tf32; {op} does not.")
-    type_name = "tf32" if dtype == "tf32" else as_dtype(dtype or default).short
+    type_name = dtype if dtype and dtype in ("tf32", *_MICROSCALED) else as_dtype(dtype or default).short
     with simulate(built_for):  # which only names the target
-        binary = _matmul(dtypes.float32, "tf32") if dtype == "tf32" else compiled(as_dtype(type_name))
+        if type_name in _MICROSCALED:
+            binary = _microscaled(op, type_name)
+        else:
+            binary = _matmul(dtypes.float32, "tf32") if dtype == "tf32" else compiled(as_dtype(type_name))
     out.mkdir(parents=True, exist_ok=True)
     for suffix, content in (("cu", binary.source.encode()), ("cubin", binary.cubin)):
         path = out / f"{op}_{built_for}_{type_name}.{suffix}"

@@ -95,6 +95,12 @@ class MmaSync(Instruction):
         c = asm.read(constraint(accumulator_register(self.c)), inputs[2])
         return asm.statement(f"{self.opcode} {{{d}}}, {{{a}}}, {{{b}}}, {{{c}}};")
 
+    def multiply(self, machine: Machine, a: Array, b: Array, c: Array, *others: Array) -> Array:
+        """On `[warp, repetition, product]` stacks of matrices. `others` are any further inputs, as they were given."""
+        return multiply_accumulate(
+            machine, a, b, c, self.d, warpgroup=False, saturate=self.saturate, exact=self.always_exact
+        )
+
     def execute(self, machine: Machine, *inputs: Array) -> Array:
         warps = len(inputs[0]) // WARP
 
@@ -106,9 +112,7 @@ class MmaSync(Instruction):
             return gathered.reshape(*gathered.shape[:2], -1, *layout.shape)
 
         a, b, c = matrices(inputs[0], "a"), matrices(inputs[1], "b"), matrices(inputs[2], "c")
-        d = multiply_accumulate(
-            machine, a, b, c, self.d, warpgroup=False, saturate=self.saturate, exact=self.always_exact
-        )
+        d = self.multiply(machine, a, b, c, *inputs[3:])
         held = d.reshape(*d.shape[:2], -1).take(np.argsort(_element_order(self, "d")), axis=2)
         by_thread = held.reshape(*held.shape[:2], WARP, -1).swapaxes(1, 2).reshape(warps * WARP, -1)
         return reinterpret(by_thread, accumulator_register(self.d).numpy)

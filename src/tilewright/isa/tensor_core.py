@@ -15,6 +15,7 @@ import numpy as np
 
 from tilewright import dtypes
 from tilewright.dtypes import DType
+from tilewright.errors import InvalidTypeError
 from tilewright.isa.base import reinterpret
 from tilewright.isa.fp4 import unpacked
 from tilewright.isa.fused import fused_multiply_add
@@ -157,8 +158,19 @@ def _with_canonical_nans(total: Array, result: DType) -> Array:
     return np.where(np.isnan(total), np.iinfo(bits).max >> 1, reinterpret(total, bits)).view(result.numpy)
 
 
+SCALE_BLOCKS = {dtypes.float8_e8m0fnu: 32, dtypes.float8_e4m3fn: 16}  # the numbers that share a scale of each type
 _FP4_ADDER = _Adder(64, 35, -133)
 _FP4_RUN = 16  # products that are summed exactly before they are scaled
+
+
+def check_microscaled(a: DType, b: DType, scale_a: DType, scale_b: DType) -> None:
+    is_mxfp8 = a in dtypes.FP8 and b in dtypes.FP8 and scale_a is dtypes.float8_e8m0fnu
+    is_fp4 = a.is_packed and b.is_packed and scale_a in SCALE_BLOCKS
+    if scale_a is not scale_b or not (is_mxfp8 or is_fp4):
+        raise InvalidTypeError(
+            f"{a} with {scale_a} scales cannot be multiplied by {b} with {scale_b} scales.",
+            "Both sides have one format: fp8 with e8m0 scales (MXFP8), or fp4 with e8m0 (MXFP4) or e4m3 (NVFP4).",
+        )
 
 
 def scaled_multiply_accumulate(

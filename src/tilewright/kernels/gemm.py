@@ -17,14 +17,15 @@ def gemm(
         *batch, i, j = place = schedule.place(c, (m, n), portion, task)
         first, stride = portion.steps(task)
 
-        def operands(number: tw.Value) -> tuple[tw.GlobalTile, tw.GlobalTile]:
+        def operands(number: tw.Value) -> tuple[tw.GlobalTile, ...]:
             depth = first + number * stride
-            return a.tile((m, k), (*batch, i, depth)), b.tile((k, n), (*batch, depth, j))
+            pair = a.tile((m, k), (*batch, i, depth)), b.tile((k, n), (*batch, depth, j))
+            return *pair, *step.streamed(scales, (m, n), (i, depth, j))
 
         finish.prefetch(c, (m, n), place, inputs)
         total, depth = tw.accumulator((m, n), step.sum_type(a.dtype), warps=split, transposed=transposed), first
-        for x, y in tw.stream(operands, tw.cdiv(tw.cdiv(a.shape[-1], k) - first, stride), stages=stages):
-            step.add(total, x, y, split, scales, (i, depth, j))
+        for x, y, *streamed in tw.stream(operands, tw.cdiv(tw.cdiv(a.shape[-1], k) - first, stride), stages=stages):
+            step.add(total, x, y, split, (*streamed, *scales), (i, depth, j))
             depth += stride
         if portion.sums:
             portion.keep(task, total)

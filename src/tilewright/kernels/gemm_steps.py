@@ -17,6 +17,10 @@ class Step:
     def sum_type(self, operand: tw.DType) -> tw.DType:
         return {tw.int8: tw.int32, tw.float64: tw.float64}.get(operand, tw.float32)
 
+    def streamed(self, scales: Inputs, shape: Shape, at: Place) -> tuple[tw.GlobalTile, ...]:
+        """Tiles to load beside the operands. `add` finds them in shared memory, in front of its `scales`."""
+        return ()
+
     def add(
         self,
         total: tw.Accumulator,
@@ -74,3 +78,30 @@ def _scales(scales: tw.Tensor, like: tw.Value, first_row: Index, block: Index, s
     if span == 1:
         return tw.load(scales.tile((like.shape[0], 1), at=(first_row, block)), like=like)
     return tw.load(scales.tile((1, 1), at=(first_row // span, block)), like=like)
+
+
+@dataclass(frozen=True)
+class MicroscaledStep(Step):
+    """The tensor cores apply the scales, which are `[step, word]` as `reorder_scales` leaves them."""
+
+    scale_type: tw.DType = tw.float8_e8m0fnu
+    per_step: int = 4  # scales in each row of a tile
+
+    def streamed(self, scales: Inputs, shape: Shape, at: Place) -> tuple[tw.GlobalTile, ...]:
+        i, depth, j = at
+        return tuple(
+            words.tile(side * self.per_step // words.dtype.size, (depth, index))
+            for words, side, index in zip(scales, shape, (i, j), strict=True)
+        )
+
+    def add(
+        self,
+        total: tw.Accumulator,
+        x: tw.SharedTile,
+        y: tw.SharedTile,
+        split: tuple[int, int] | None,
+        scales: Inputs,
+        at: Place,
+    ) -> None:
+        of_a, of_b = (tw.as_scales(scales[axis], total.shape[axis], self.scale_type) for axis in (0, 1))
+        tw.scaled_mma(total, x, y, of_a, of_b.T)

@@ -8,17 +8,17 @@ from tilewright.layouts import ThreadLayout
 Shape = tuple[int, int]
 
 MOST_PARTS = 1024
-_LARGEST = {tw.float8_e4m3fn: 448.0, tw.float8_e5m2: 57344.0}
+LARGEST = {tw.float4_e2m1fn_x2: 6.0, tw.float8_e4m3fn: 448.0, tw.float8_e5m2: 57344.0}
 _LEAST_SCALE = 2.0**-126  # its reciprocal is finite
 
 
-def _magnitudes(x: tw.Value) -> tw.Value:
+def finite_magnitudes(x: tw.Value) -> tw.Value:
     magnitudes = abs(x.astype(tw.float32))
     return tw.where(magnitudes < inf, magnitudes, 0)
 
 
-def _scale_for(largest: tw.Value, dtype: tw.DType) -> tw.Value:
-    return tw.where(largest == 0, 1, tw.maximum(largest / _LARGEST[dtype], _LEAST_SCALE))
+def scale_for(largest: tw.Value, limit: float, least: float = _LEAST_SCALE) -> tw.Value:
+    return tw.where(largest == 0, 1, tw.maximum(largest / limit, least))
 
 
 def _store_scaled(to: tw.GlobalTile, x: tw.Value, inverse: tw.Value, along: int) -> None:
@@ -33,8 +33,8 @@ def quantise_blocks(x: tw.Tensor, out: tw.Tensor, scales: tw.Tensor, *, tile: Sh
     """A scale for each tile, or for each of its rows."""
     for place in tw.tasks(x.grid(*tile), band=1):
         values = tw.load(x.tile(tile, place))
-        largest = _magnitudes(values).max(1 if by_rows else None, keepdims=True)
-        scale = _scale_for(largest, out.dtype)
+        largest = finite_magnitudes(values).max(1 if by_rows else None, keepdims=True)
+        scale = scale_for(largest, LARGEST[out.dtype])
         tw.store(scales.tile(scale.shape, place), scale)
         _store_scaled(out.tile(tile, place), values, 1 / scale, along)
 
@@ -44,10 +44,10 @@ def quantise_rows(x: tw.Tensor, out: tw.Tensor, scales: tw.Tensor, *, tile: Shap
     """The second reading of a row comes from the cache."""
     bands, steps = x.grid(*tile)
     for i in tw.tasks(bands):
-        largest = _magnitudes(tw.load(x.tile(tile, (i, 0))))
+        largest = finite_magnitudes(tw.load(x.tile(tile, (i, 0))))
         for j in range(1, steps):
-            largest = tw.maximum(largest, _magnitudes(tw.load(x.tile(tile, (i, j)))))
-        scale = _scale_for(largest.max(1, keepdims=True), out.dtype)
+            largest = tw.maximum(largest, finite_magnitudes(tw.load(x.tile(tile, (i, j)))))
+        scale = scale_for(largest.max(1, keepdims=True), LARGEST[out.dtype])
         tw.store(scales.tile(scale.shape, (i, 0)), scale)
         inverse = 1 / scale
         for j in range(steps):
@@ -59,7 +59,7 @@ def find_largest(x: tw.Tensor, parts: tw.Tensor, *, tile: Shape) -> None:
     """Each block finds the largest magnitude in its own tiles."""
     largest: tw.Value | float = 0.0
     for place in tw.tasks(x.grid(*tile), band=1):
-        largest = tw.maximum(largest, _magnitudes(tw.load(x.tile(tile, place))))
+        largest = tw.maximum(largest, finite_magnitudes(tw.load(x.tile(tile, place))))
     assert isinstance(largest, tw.Value)
     tw.store(parts.tile(1, tw.block_index(0)), largest.max())
 
@@ -68,7 +68,7 @@ def find_largest(x: tw.Tensor, parts: tw.Tensor, *, tile: Shape) -> None:
 def quantise_whole(
     x: tw.Tensor, out: tw.Tensor, scales: tw.Tensor, parts: tw.Tensor, *, tile: Shape, along: int
 ) -> None:
-    scale = _scale_for(tw.load(parts.tile(MOST_PARTS, 0)).max(), out.dtype)
+    scale = scale_for(tw.load(parts.tile(MOST_PARTS, 0)).max(), LARGEST[out.dtype])
     if tw.block_index(0) == 0 and tw.thread_index() == 0:
         scales[0, 0] = scale
     rows, columns = x.grid(*tile)

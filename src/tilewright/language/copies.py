@@ -42,6 +42,11 @@ def check_copy(shared: object, tile: object, doing: str) -> None:
     if not isinstance(shared, SharedTile) or not isinstance(tile, GlobalTile):
         raise InvalidTypeError(f"{doing} takes a shared tile and a tile of a tensor, the destination first.")
     _check_alike(shared, tile)
+    if shared.run_bytes < CHUNK <= shared.shape[shared.memory.contiguous_axis] * shared.dtype.size:
+        raise InvalidValueError(
+            f"{doing} moves {CHUNK} bytes at a time, and the rows of {shared} lie in runs of {shared.run_bytes}.",
+            "tw.copy takes any tile.",
+        )
 
 
 def _check_alike(a: MemoryTile, b: MemoryTile) -> None:

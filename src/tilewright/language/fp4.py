@@ -15,8 +15,6 @@ from tilewright.layouts.arguments import axis_number
 from tilewright.layouts.thread import Factor, ThreadLayout
 from tilewright.targets import Feature
 
-_WITH_CONVERSION = Feature.MMA_F8F6F4 | Feature.TCGEN05  # each of these comes with an instruction that packs
-
 
 def _with_pairs(packed: ThreadLayout, axis: int) -> ThreadLayout:
     """Twice as long along `axis`, with two registers in the place of each."""
@@ -82,5 +80,6 @@ def pack_fp4(numbers: Value | tuple[Numeric, Numeric], axis: int | None = None) 
 
 def _packed(pairs: Operand, layout: ThreadLayout | None) -> Value:
     trace, count = current(), pairs.count // 2
-    instruction = PackFp4(trace.target.features & _WITH_CONVERSION)
+    # sm_120 has the instruction too, but other chips borrow its programs.
+    instruction = PackFp4(trace.target.features & Feature.TCGEN05)
     return Value(trace.compute(instruction, dtypes.float4_e2m1fn_x2, count, pairs, repeat=count), layout)

@@ -11,6 +11,7 @@ from math import gcd
 
 import numpy as np
 
+from tilewright.ir.values import Operand
 from tilewright.isa.arithmetic import Elementwise
 from tilewright.isa.mma_sync import MmaSync
 from tilewright.isa.tensor_core import operand_register
@@ -64,7 +65,8 @@ def _in_steps(
     )
 
 
-def multiply_by_warps(mma: MmaSync, total: Accumulator, a: Matrix, b: Matrix) -> None:
+def multiply_by_warps(mma: MmaSync, total: Accumulator, a: Matrix, b: Matrix, *others: Operand) -> None:
+    """`others` are the instruction's inputs after C."""
     depth, c = a.shape[1], warp_fragment(mma, "c")
     repeats = total.layout.registers[len(c.registers) :]
     flipped = tuple(factor._replace(axis=1 - (factor.axis or 0)) for factor in repeats)
@@ -93,7 +95,7 @@ def multiply_by_warps(mma: MmaSync, total: Accumulator, a: Matrix, b: Matrix) ->
         x, y = readers[0](number), readers[1](number)
         for k in range(0, step, mma.k):
             inputs = words(x, 0, k).operand, words(y, 1, k).operand, total.registers
-            current().run(mma, *inputs, into=(total.registers,), repeat=len(corners))
+            current().run(mma, *inputs, *others, into=(total.registers,), repeat=len(corners))
 
 
 def multiply_by_fma(total: Accumulator, a: Matrix, b: Matrix) -> None:

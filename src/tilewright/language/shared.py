@@ -66,6 +66,11 @@ class SharedTile:
     def size_bytes(self) -> int:
         return prod(self.shape) * self.dtype.size
 
+    @property
+    def run_bytes(self) -> int:
+        """How many lie together along the contiguous axis, but for the swizzle."""
+        return self.memory.axes[self.memory.contiguous_axis][0][0] * self.dtype.size
+
     def tile(self, shape: int | Sequence[int], index: Index | Sequence[Index]) -> SharedTile:
         """The part numbered `index`, when this tile is cut into parts of `shape`."""
         sides, place = tile_shape(shape), index_tuple(index)

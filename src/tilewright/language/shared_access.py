@@ -18,7 +18,7 @@ from tilewright.language.shared import SharedTile
 from tilewright.language.trace import current
 from tilewright.language.values import Index, Value, constants, repeated
 from tilewright.language.vectors import Vectors, widest_vectors
-from tilewright.layouts.memory import swizzle_mask
+from tilewright.layouts.memory import CHUNK, swizzle_mask
 from tilewright.layouts.thread import Factor, Factors, Table, ThreadLayout, positions
 from tilewright.targets import Feature
 
@@ -41,6 +41,10 @@ def shared_addresses(tile: SharedTile, threads: Factors, starts: Table) -> Value
     return tile.address_of([p + constants(starts[:, axis]) for axis, p in enumerate(position)])
 
 
+def _vectors(tile: SharedTile, layout: ThreadLayout) -> Vectors:
+    return widest_vectors(layout, tile.memory.contiguous_axis, tile.dtype, min(tile.run_bytes, CHUNK))
+
+
 class _Matrices(NamedTuple):
     """A layout as ldmatrix and stmatrix see it."""
 
@@ -51,6 +55,8 @@ class _Matrices(NamedTuple):
 
 
 def _as_matrices(tile: SharedTile, layout: ThreadLayout) -> _Matrices | None:
+    if tile.run_bytes < CHUNK:
+        return None
     axis, size = tile.memory.contiguous_axis, tile.dtype.size
     word = widest_vectors(layout, axis, tile.dtype, 4)
     if word.length * size == 4 and layout.lanes[:2] == (Factor(2, axis, word.length), Factor(2, axis, 2 * word.length)):
@@ -77,7 +83,7 @@ def read_shared(tile: SharedTile, layout: ThreadLayout, mask: Operand | None = N
             instruction, unit, width * addresses.count, *inputs, repeat=addresses.count, buffers=(tile.buffer,)
         )
     else:
-        vectors = Vectors(layout, ()) if mask else widest_vectors(layout, tile.memory.contiguous_axis, tile.dtype)
+        vectors = Vectors(layout, ()) if mask else _vectors(tile, layout)
         unit, width = vectors.unit(tile.dtype)
         addresses = shared_addresses(tile, layout.threads, vectors.starts).operand
         count = addresses.count
@@ -108,7 +114,7 @@ def write_shared(tile: SharedTile, layout: ThreadLayout, elements: Operand, mask
             buffers=(tile.buffer,),
         )
     else:
-        vectors = Vectors(layout, ()) if mask else widest_vectors(layout, tile.memory.contiguous_axis, tile.dtype)
+        vectors = Vectors(layout, ()) if mask else _vectors(tile, layout)
         unit, width = vectors.unit(tile.dtype)
         addresses = shared_addresses(tile, layout.threads, vectors.starts).operand
         first = is_first_copy(layout.threads)

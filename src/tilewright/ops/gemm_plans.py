@@ -10,10 +10,11 @@ from tilewright.kernels.gemm import gemm
 from tilewright.kernels.gemm_finishes import Epilogue, Finish, TriangleFinish
 from tilewright.kernels.gemm_pieces import add_pieces
 from tilewright.kernels.gemm_schedules import Portion, Schedule
-from tilewright.kernels.gemm_steps import PromotedStep, Step
+from tilewright.kernels.gemm_steps import MicroscaledStep, PromotedStep, Step
 from tilewright.ops import views
 from tilewright.ops.gemm_configs import Arithmetic, Config, configs_for, peak_rate
 from tilewright.ops.gemm_costs import Choice, Problem, pick
+from tilewright.ops.microscaled_configs import microscaled_configs
 from tilewright.ops.plans import Plan, View
 from tilewright.ops.repacking import LINE_BYTES, repacked
 from tilewright.runtime import arrays
@@ -51,7 +52,10 @@ def plan_product(plan: Plan, product: Product) -> None:
     if 0 in product.c.shape:
         return
     product = _with_fast_operands(plan, _with_few_batch_axes(product))
-    configs = configs_for(plan.place.target, product.a.dtype, _arithmetic(product))
+    if isinstance(product.step, MicroscaledStep):
+        configs = microscaled_configs(plan.place.target, product.a.dtype, product.step.scale_type)
+    else:
+        configs = configs_for(plan.place.target, product.a.dtype, _arithmetic(product))
     if _has_long_finish(product):
         configs = tuple(config for config in configs if _sum_registers(product, config) <= _room(product, config))
     tails = configs

@@ -5,19 +5,24 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from tilewright import dtypes
-from tilewright.dtypes import FP8, DType, as_dtype
+from tilewright.dtypes import DType, as_dtype
 from tilewright.errors import InvalidTypeError, InvalidValueError
+from tilewright.isa.tensor_core import SCALE_BLOCKS
 from tilewright.kernels import quantise as kernels
 from tilewright.kernels.gemm_steps import SCALE_BLOCK
 from tilewright.kernels.quantise import MOST_PARTS, Shape
+from tilewright.kernels.quantise_microscaled import quantise_microscaled
 from tilewright.language.functions import cdiv
 from tilewright.ops import arguments, views
-from tilewright.ops.arguments import NARROW_RESULTS, check_choice, check_tensors, listed
+from tilewright.ops.arguments import NARROW_RESULTS, QUANTISED, check_choice, check_tensors, listed
 from tilewright.ops.plans import Plan, View, run_planned
 from tilewright.runtime import arrays
 from tilewright.runtime.op import op
 from tilewright.targets import Feature
 
+_MICROSCALES: dict[object, DType] = {
+    group: scale for scale, block in SCALE_BLOCKS.items() for group in ((1, block), (block, 1))
+}
 # How many rows and columns share a scale. None stands for all of them.
 _GROUPS: dict[object, tuple[int | None, int | None]] = {
     "tensor": (None, None),
@@ -26,6 +31,7 @@ _GROUPS: dict[object, tuple[int | None, int | None]] = {
     (1, SCALE_BLOCK): (1, SCALE_BLOCK),
     (SCALE_BLOCK, 1): (SCALE_BLOCK, 1),
     (SCALE_BLOCK, SCALE_BLOCK): (SCALE_BLOCK, SCALE_BLOCK),
+    **{group: group for block in SCALE_BLOCKS.values() for group in ((1, block), (block, 1))},
 }
 _TILE_ELEMENTS = 8192
 
@@ -47,22 +53,23 @@ def _fake(x: Any, dtype: object, per: object, column_major: object) -> Any:
 @op(decompose=lambda **given: arguments.refuse_gradients("quantise", given), fake=_fake)
 def quantise(
     x: Any, dtype: object = "e4m3", *, per: str | tuple[int, int] = "tensor", column_major: bool | None = None
-) -> tuple[Any, Any]:
-    """A matrix as fp8 values and float32 scales, whose product is nearly `x`.
+) -> tuple[Any, ...]:
+    """A matrix as fp8 or fp4 values and their scales, whose product is nearly `x`.
 
-    There is a scale `per` "tensor", "row" or "column", or for each block of (1, 128), (128, 1) or (128, 128).
+    There is a float32 scale `per` "tensor", "row" or "column", or for each block of (1, 128), (128, 1) or (128, 128).
+    Blocks of (1, 32) or (32, 1) have e8m0 scales: MXFP8, or with "e2m1" MXFP4. With "e2m1", blocks of (1, 16) or
+    (16, 1) give NVFP4: values, e4m3 scales, and thirdly a float32 scale for the tensor.
     By default the values lie in memory along their rows or columns if the scales' groups do, and else as `x` does.
     """
-    values, scales = run_planned("quantise", plan_quantise, {"x": x}, dtype, per, column_major)
-    return values, scales
+    return tuple(run_planned("quantise", plan_quantise, {"x": x}, dtype, per, column_major))
 
 
 def plan_quantise(
     plan: Plan, given: dict[str, Any], dtype: object, per: object = "row", column_major: object = None
 ) -> None:
     x = given["x"]
-    out, scales = (plan.result(*result) for result in _checked_results(x, dtype, per, column_major))
-    if 0 in scales.shape:
+    out, scales, *of_tensor = (plan.result(*result) for result in _checked_results(x, dtype, per, column_major))
+    if 0 in scales.shape and not of_tensor:
         return
     rows, columns = _GROUPS[per]
     if columns == 1 or (rows == columns and _is_column_major(x)):
@@ -72,7 +79,9 @@ def plan_quantise(
     # Ragged loads, transposes and conversion in software each need more registers.
     is_light = arrays.type_of(x).ends_aligned and x.dtype.size == 2 and x.strides[1] == along == 1
     blocks = 3 if is_light and plan.place.target.has(Feature.FP8) else 2
-    if rows and columns:
+    if per in _MICROSCALES:
+        _plan_microscaled(plan, x, out, scales, of_tensor, blocks)
+    elif rows and columns:
         tile = max(rows, _TILE_ELEMENTS // columns), columns
         launch = {"blocks_per_sm": blocks} if rows == 1 else {"blocks_per_sm": blocks - 1, "warps": 16}
         plan.launch(kernels.quantise_blocks, x, out, scales, tile=tile, along=along, by_rows=rows == 1, **launch)
@@ -84,11 +93,27 @@ def plan_quantise(
         plan.launch(kernels.quantise_rows, x, out, scales, tile=_tile_for(x, out), along=along, blocks_per_sm=blocks)
     else:
         tile = _tile_for(x, out)
-        tiles = cdiv(x.shape[0], tile[0]) * cdiv(x.shape[1], tile[1])
-        grid = min(max(tiles, 1), blocks * plan.place.sms, MOST_PARTS)  # an empty matrix has a scale too
-        parts, same = plan.scratch((grid,), dtypes.float32), {"tile": tile, "grid": grid, "blocks_per_sm": blocks}
-        plan.launch(kernels.find_largest, x, parts, **same)
-        plan.launch(kernels.quantise_whole, x, out, scales, parts, along=along, **same)
+        parts = _largest_in_parts(plan, x, tile, blocks)
+        launch = {"grid": parts.shape[0], "blocks_per_sm": blocks}
+        plan.launch(kernels.quantise_whole, x, out, scales, parts, tile=tile, along=along, **launch)
+
+
+def _largest_in_parts(plan: Plan, x: View, tile: Shape, blocks_per_sm: int) -> View:
+    tiles = cdiv(x.shape[0], tile[0]) * cdiv(x.shape[1], tile[1])
+    grid = min(max(tiles, 1), blocks_per_sm * plan.place.sms, MOST_PARTS)  # an empty matrix has a scale too
+    parts = plan.scratch((grid,), dtypes.float32)
+    plan.launch(kernels.find_largest, x, parts, tile=tile, grid=grid, blocks_per_sm=blocks_per_sm)
+    return parts
+
+
+def _plan_microscaled(plan: Plan, x: View, out: View, scales: View, of_tensor: list[View], blocks_per_sm: int) -> None:
+    how = {"block": SCALE_BLOCKS[scales.dtype], "order": "column" if _is_column_major(out) else "row"}
+    if not of_tensor:
+        return plan.launch(quantise_microscaled, x, out, scales, **how)
+    by_rows = views.transposed(x) if _is_column_major(x) else x
+    parts = _largest_in_parts(plan, by_rows, _tile_for(by_rows, by_rows), blocks_per_sm)
+    grid = 1 if 0 in x.shape else None
+    return plan.launch(quantise_microscaled, x, out, scales, *of_tensor, parts, grid=grid, **how)
 
 
 def _is_column_major(x: View) -> bool:
@@ -101,22 +126,31 @@ def _tile_for(x: View, out: View) -> Shape:
     return _TILE_ELEMENTS // width, width
 
 
-def _checked_results(x: Any, dtype: object, per: object, column_major: object) -> tuple[_Result, _Result]:
+def _checked_results(x: Any, dtype: object, per: object, column_major: object) -> list[_Result]:
     check_tensors(x=x)
     if x.dtype not in NARROW_RESULTS:
         raise InvalidTypeError(f"quantise takes {listed(NARROW_RESULTS)}, not {x.dtype}.")
     if len(x.shape) != 2:
         raise InvalidValueError(f"quantise takes a matrix, not shape {x.shape}.")
-    if as_dtype(dtype) not in FP8:
-        raise InvalidTypeError(f"quantise gives {listed(FP8)}, not {as_dtype(dtype)}.")
+    if (element := as_dtype(dtype)) not in QUANTISED:
+        raise InvalidTypeError(f"quantise gives {listed(QUANTISED)}, not {element}.")
     check_choice("per", per, _GROUPS)
+    scale = _MICROSCALES.get(per, dtypes.float32)
+    if element.is_packed and scale is dtypes.float32:
+        raise InvalidValueError(f"For fp4, per is {listed(_MICROSCALES)}, not {per!r}.")
+    if scale is dtypes.float8_e4m3fn and not element.is_packed:
+        raise InvalidValueError(f'per={per} is NVFP4, whose dtype is "e2m1".', "MXFP8 has blocks of 32.")
     check_choice("column_major", column_major, (None, False, True))
     rows, columns = group = _GROUPS[per]
     if column_major is None:
         column_major = _is_column_major(x) if rows == columns else columns == 1
     counts = tuple((size + side - 1) // side if side else 1 for size, side in zip(x.shape, group, strict=True))
-    # A step of the product reads the scales of one block along the depth, so those lie together.
-    return (
-        _Result(x.shape, as_dtype(dtype), (1, 0) if column_major else (0, 1)),
-        _Result(counts, dtypes.float32, (1, 0) if rows == 1 else (0, 1)),
+    shape = tuple(
+        (size + 1) // 2 if element.is_packed and side != 1 else size for size, side in zip(x.shape, group, strict=True)
     )
+    values = _Result(shape, element, (1, 0) if column_major else (0, 1))
+    if scale is dtypes.float32:
+        # A step of the product reads the scales of one block along the depth, so those lie together.
+        return [values, _Result(counts, scale, (1, 0) if rows == 1 else (0, 1))]
+    of_tensor = [_Result((1, 1), dtypes.float32, (0, 1))] if scale is dtypes.float8_e4m3fn else []
+    return [values, _Result(counts, scale, (0, 1) if rows == 1 else (1, 0)), *of_tensor]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from tilewright.dtypes import DType
 from tilewright.kernels.repack import repack
 from tilewright.language.functions import cdiv
 from tilewright.ops import views
@@ -11,6 +12,12 @@ from tilewright.ops.plans import Plan, View
 from tilewright.runtime import arrays
 
 LINE_BYTES = 128
+
+
+def padded_scratch(plan: Plan, shape: tuple[int, ...], dtype: DType) -> View:
+    """Each row starts on a cache line, and so loads fastest."""
+    unit = LINE_BYTES // dtype.size
+    return replace(plan.scratch((*shape[:-1], cdiv(shape[-1], unit) * unit), dtype), shape=shape)
 
 
 def repacked(plan: Plan, operand: View, needs_rows: bool) -> View:
@@ -21,8 +28,6 @@ def repacked(plan: Plan, operand: View, needs_rows: bool) -> View:
     if kind.unit_axis == last - 1 and not needs_rows:
         return views.transposed(repacked(plan, views.transposed(operand), True))
     distinct = views.without_repeats(operand, range(last - 1))
-    unit = LINE_BYTES // operand.dtype.size  # rows that start on a cache line load fastest
-    padded = plan.scratch((*distinct.shape[:-1], cdiv(distinct.shape[-1], unit) * unit), operand.dtype)
-    copy = replace(padded, shape=distinct.shape)
+    copy = padded_scratch(plan, distinct.shape, operand.dtype)
     plan.launch(repack, distinct, copy)
     return views.broadcast_to(copy, operand.shape)
