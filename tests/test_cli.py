@@ -45,6 +45,7 @@ def test_build_writes_source_and_cubin(tmp_path):
         ("quantise", "sm_89", "e5m2", "e5m2x2"),
         pytest.param("scaled_matmul", "sm_89", "e4m3", "f32.e4m3.e4m3.f32", marks=pytest.mark.exhaustive),
         ("scaled_matmul", "sm_120", "nvfp4", "kind::mxf4nvf4.block_scale"),
+        pytest.param("scaled_matmul", "sm_100", "mxfp8", "kind::mxf8f6f4", marks=pytest.mark.exhaustive),
         pytest.param("quantise", "sm_100", "nvfp4", "e2m1x2", marks=pytest.mark.exhaustive),
         pytest.param("syrk", "sm_80", "f64", "f64.f64.f64.f64", marks=pytest.mark.exhaustive),
         pytest.param("matmul", "sm_90", "tf32", "f32.tf32.tf32", marks=pytest.mark.exhaustive),

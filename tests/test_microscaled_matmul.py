@@ -10,7 +10,7 @@ from tilewright import ops
 from tilewright.cuda import nvrtc
 from tilewright.runtime import kernel
 
-NATIVE = ["sm_120"]
+NATIVE = ["sm_100", "sm_103", "sm_120"]
 KINDS = {"mxfp8": "kind::mxf8f6f4", "mxfp4": "kind::mxf4", "nvfp4": "kind::mxf4nvf4"}
 every_format = pytest.mark.parametrize("name", FORMATS)
 
@@ -31,7 +31,7 @@ def check(machine, name, shape, arrange=lambda x: x, factor=1.0, types=None, **o
     return run
 
 
-@sampled([*NATIVE, "sm_90"], EVERY_TARGET)
+@sampled(["sm_100", "sm_120", "sm_90"], EVERY_TARGET)
 @every_format
 def test_by_the_instruction_or_else_by_conversion(machine, name):
     if run := check(machine, name, (40, 24, 290)):
@@ -49,7 +49,27 @@ def test_several_tiles_and_many_steps(machine, name):
 @pytest.mark.parametrize("cut", [False, True])
 def test_the_largest_tiles_whole_and_cut_along_the_depth(machine, monkeypatch, name, cut):
     force(monkeypatch, config=0, cut=cut)
-    check(machine, name, (100, 112, 1056) if cut else (264, 272, 288), factor=0.5, tensor_scale_b=0.5)
+    if run := check(machine, name, (100, 112, 1056) if cut else (264, 272, 288), factor=0.5, tensor_scale_b=0.5):
+        assert issued(run, "block_scale", "mma.sync" if machine.target == "sm_120" else "cta_group::2")
+
+
+@sampled([], ["sm_100"])
+@every_format
+def test_wide_tiles_in_one_block(machine, monkeypatch, name):
+    force(monkeypatch, config=1)
+    check(machine, name, (130, 300, 544))
+
+
+@slow
+@every_format
+def test_both_instructions_round_alike(name):
+    (a, scale_a), (b, scale_b), results = operand(FORMATS[name], 8, 128, 1), operand(FORMATS[name], 8, 128, 2), []
+    for target in ("sm_100", "sm_120"):
+        with tw.simulate(target, exact=True):
+            results.append(ops.scaled_matmul(a, b.T, scale_a, scale_b.T, out_dtype="f32"))
+    exact = dequantised(a, scale_a, FORMATS[name].block) @ dequantised(b, scale_b, FORMATS[name].block).T
+    np.testing.assert_array_equal(*results)
+    np.testing.assert_allclose(results[0], exact, rtol=0, atol=1e-6 * abs(exact).max())
 
 
 @sampled([], [*NATIVE, "sm_75"])

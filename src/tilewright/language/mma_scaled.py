@@ -14,6 +14,7 @@ from tilewright.isa.mma_scaled import SCALE_FRAGMENTS, SCALES_IN_WORD, ScaledMma
 from tilewright.isa.tensor_core import SCALE_BLOCKS, check_microscaled
 from tilewright.language.accumulators import Accumulator, warp_fragment
 from tilewright.language.conversions import bitcast
+from tilewright.language.mma_tcgen05 import multiply_scaled_in_tensor_memory
 from tilewright.language.mma_warp import multiply_by_warps, operand_layout
 from tilewright.language.shared import SharedTile, positive_int
 from tilewright.language.shared_access import read_shared
@@ -28,7 +29,7 @@ _DEPTH_BYTES = 32  # of one instruction
 
 
 def has_scaled_mma(target: Target) -> bool:
-    return target.has(Feature.MMA_F8F6F4)
+    return target.has(Feature.TCGEN05) or target.has(Feature.MMA_F8F6F4)
 
 
 def as_scales(vector: SharedTile, rows: int, dtype: object) -> SharedTile:
@@ -52,7 +53,8 @@ def as_scales(vector: SharedTile, rows: int, dtype: object) -> SharedTile:
     across = vector.size_bytes // (rows * SCALES_IN_WORD)
     down = (32, 16), (4, SCALES_IN_WORD), (rows // _PATCH_ROWS, across * _PATCH_BYTES)
     memory = MemoryLayout((down, ((SCALES_IN_WORD, 1), (across, _PATCH_BYTES))), 1)
-    return SharedTile.whole(vector.buffer, vector.unswizzled_address([0]), element, memory)
+    address = vector.unswizzled_address([0])
+    return replace(vector, address=address, dtype=element, memory=memory, shape=memory.shape, origin=(0, 0))
 
 
 def scaled_mma(total: Accumulator, a: SharedTile, b: SharedTile, scale_a: SharedTile, scale_b: SharedTile) -> None:
@@ -62,6 +64,8 @@ def scaled_mma(total: Accumulator, a: SharedTile, b: SharedTile, scale_a: Shared
     """
     _check(total, a, b, scale_a, scale_b)
     total.check_may_change()
+    if current().target.has(Feature.TCGEN05):
+        return multiply_scaled_in_tensor_memory(total, a, b, scale_a, scale_b)
     if total.transposed:
         flipped = Accumulator(total.registers, total.layout.T, False)
         return _multiply_by_warps(flipped, b.T, a.T, scale_b.T, scale_a.T)

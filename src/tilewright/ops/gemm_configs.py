@@ -56,14 +56,17 @@ class _Tile(NamedTuple):
     blocks_per_sm: int = 1
     transposed: bool = False
 
-    def on(self, target: Target, dtype: DType) -> Config:
+    def on(self, target: Target, dtype: DType, arithmetic: Arithmetic) -> Config:
         room = (target.shared_bytes + 1024) // self.blocks_per_sm - _OTHER_SHARED_BYTES
         most = 3 if target.has(Feature.CP_ASYNC) else 2
         if target.has(Feature.WGMMA) or (target.has(Feature.TCGEN05) and self in _TCGEN05):
             room, most = room - STAGING_BYTES_PER_WARP * prod(self.split), _MOST_STAGES
+        row_bytes = self.depth_bytes
+        if arithmetic is Arithmetic.MICROSCALED:
+            row_bytes += self.depth_bytes // (8 if dtype.is_packed else 32)  # the scales: at most, those of NVFP4
         # Only the compiler knows whether the blocks will pair up, and each hold half of B.
         may_pair = target.has(Feature.TCGEN05) and self.cluster == _DOWN
-        stages = None if may_pair else min(room // ((self.m + self.n) * self.depth_bytes), most)
+        stages = None if may_pair else min(room // ((self.m + self.n) * row_bytes), most)
         return Config(self.m, self.n, self.depth_bytes // dtype.size, self.split, stages, *self[4:])
 
 
@@ -75,6 +78,7 @@ class Arithmetic(Enum):
     PROMOTED = auto()  # fp8, with a second accumulator
     BLOCK_SCALED = auto()  # and with scales for every step. A tile may not span two blocks of 128 columns
     COLUMN_SCALED = auto()  # and those of B for every column
+    MICROSCALED = auto()  # by block-scaled instructions. Sides are multiples of 128, and all tiles have one depth
 
 
 _DOWN, _ACROSS = (2, 1), (1, 2)
@@ -130,6 +134,10 @@ _CROWDED = (_Tile(64, 64, 128, (4, 2), 1.0), _Tile(32, 32, 128, (2, 2), 0.6, blo
 
 
 def _tiles(target: Target, dtype: DType, arithmetic: Arithmetic) -> tuple[_Tile, ...]:
+    if arithmetic is Arithmetic.MICROSCALED:
+        if target.has(Feature.TCGEN05):
+            return tuple(tile for tile in _TCGEN05 if tile.m % 128 == tile.n % 128 == 0)
+        return (_SQUARE._replace(depth_bytes=128 // dtype.numbers),)
     by_fma = dtype is dtypes.float32 and arithmetic is not Arithmetic.TF32
     if target.has(Feature.WGMMA) and dtype.size < 8 and not by_fma:
         return _WGMMA[arithmetic]
@@ -147,7 +155,7 @@ def _tiles(target: Target, dtype: DType, arithmetic: Arithmetic) -> tuple[_Tile,
 @cache
 def configs_for(target: Target, dtype: DType, arithmetic: Arithmetic = Arithmetic.PLAIN) -> tuple[Config, ...]:
     """The one for large products first, and a small square one last."""
-    return tuple(tile.on(target, dtype) for tile in _tiles(target, dtype, arithmetic))
+    return tuple(tile.on(target, dtype, arithmetic) for tile in _tiles(target, dtype, arithmetic))
 
 
 def peak_rate(target: Target, dtype: DType, arithmetic: Arithmetic) -> float:
@@ -155,6 +163,6 @@ def peak_rate(target: Target, dtype: DType, arithmetic: Arithmetic) -> float:
     has_instruction = target.has(Feature.MMA_VOLTA if dtype.size < 2 or dtype is dtypes.float16 else Feature.MMA_AMPERE)
     if not has_instruction or dtype.size == 8 or (dtype.size == 4 and arithmetic is not Arithmetic.TF32):
         return 2.5e5
-    if target.has(Feature.TCGEN05 if dtype.is_float else Feature.TCGEN05_INT8):
+    if target.has(Feature.TCGEN05_INT8 if dtype.is_integer else Feature.TCGEN05):
         return 1.7e7 / dtype.size
     return (8.72e6 if target.has(Feature.WGMMA) else 3e6) / dtype.size

@@ -14,7 +14,6 @@ from tilewright.kernels.gemm_steps import MicroscaledStep, PromotedStep, Step
 from tilewright.ops import views
 from tilewright.ops.gemm_configs import Arithmetic, Config, configs_for, peak_rate
 from tilewright.ops.gemm_costs import Choice, Problem, pick
-from tilewright.ops.microscaled_configs import microscaled_configs
 from tilewright.ops.plans import Plan, View
 from tilewright.ops.repacking import LINE_BYTES, repacked
 from tilewright.runtime import arrays
@@ -52,10 +51,7 @@ def plan_product(plan: Plan, product: Product) -> None:
     if 0 in product.c.shape:
         return
     product = _with_fast_operands(plan, _with_few_batch_axes(product))
-    if isinstance(product.step, MicroscaledStep):
-        configs = microscaled_configs(plan.place.target, product.a.dtype, product.step.scale_type)
-    else:
-        configs = configs_for(plan.place.target, product.a.dtype, _arithmetic(product))
+    configs = configs_for(plan.place.target, product.a.dtype, _arithmetic(product))
     if _has_long_finish(product):
         configs = tuple(config for config in configs if _sum_registers(product, config) <= _room(product, config))
     tails = configs
@@ -67,6 +63,8 @@ def plan_product(plan: Plan, product: Product) -> None:
 
 def _arithmetic(product: Product) -> Arithmetic:
     step = product.step
+    if isinstance(step, MicroscaledStep):
+        return Arithmetic.MICROSCALED
     if not isinstance(step, PromotedStep):
         return Arithmetic.TF32 if step.precision == "tf32" else Arithmetic.PLAIN
     if not product.scales:

@@ -15,8 +15,8 @@ from tilewright.kernels.microscales import PATCH_ROWS, dequantise, reorder_scale
 from tilewright.language.functions import cdiv
 from tilewright.language.mma_scaled import has_scaled_mma
 from tilewright.ops import views
+from tilewright.ops.gemm_configs import Arithmetic, configs_for
 from tilewright.ops.gemm_plans import Product, plan_product
-from tilewright.ops.microscaled_configs import microscaled_configs
 from tilewright.ops.plans import Plan, View
 from tilewright.ops.repacking import padded_scratch, repacked
 from tilewright.runtime.arrays import LONGEST_AXIS
@@ -49,7 +49,7 @@ def _scales_per_step(place: Place, dtype: DType, scale: DType) -> int | None:
     is_borrowed = isinstance(machine, Device) and machine.capability // 10 != target.capability // 10
     if is_borrowed or not has_scaled_mma(target):
         return None
-    return microscaled_configs(target, dtype, scale)[0].k * dtype.numbers // SCALE_BLOCKS[scale]
+    return configs_for(target, dtype, Arithmetic.MICROSCALED)[0].k * dtype.numbers // SCALE_BLOCKS[scale]
 
 
 def _reordered(plan: Plan, scales: View, per_step: int) -> View:
