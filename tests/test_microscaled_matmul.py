@@ -31,7 +31,7 @@ def check(machine, name, shape, arrange=lambda x: x, factor=1.0, types=None, **o
     return run
 
 
-@sampled(["sm_100", "sm_120", "sm_90"], EVERY_TARGET)
+@sampled(["sm_100", "sm_120"], EVERY_TARGET)
 @every_format
 def test_by_the_instruction_or_else_by_conversion(machine, name):
     if run := check(machine, name, (40, 24, 290)):
@@ -101,7 +101,9 @@ def before_nans(x):
 
 @sampled(["sm_120"], [*NATIVE, "sm_80", "sm_60"])
 @formats("mxfp8")
-@pytest.mark.parametrize("arrange", [pytest.param(other_order, marks=slow), amid_nans, before_nans])
+@pytest.mark.parametrize(
+    "arrange", [*(pytest.param(each, marks=slow) for each in (other_order, amid_nans)), before_nans]
+)
 def test_any_strides_and_nothing_from_past_the_edges(machine, name, arrange):
     check(machine, name, (19, 35, 70), arrange)
 
@@ -119,7 +121,7 @@ def test_tensor_scales_are_tensors_or_numbers(machine):
     check(machine, "nvfp4", (16, 16, 32), factor=0.75, out_dtype=np.float16, **scales)
 
 
-@sampled([], [*NATIVE, "sm_80", "sm_75"])
+@sampled(["sm_80"], [*NATIVE, "sm_75"])
 def test_the_ends_of_e8m0(machine):
     a, b = np.ones((3, 32), E4M3), np.ones((2, 32), E4M3).T
     scale_a, scale_b = np.array([[0], [127], [255]], np.uint8).view(E8M0), np.array([[254, 27]], np.uint8).view(E8M0)
