@@ -43,7 +43,7 @@ def statuses(written):
 
 
 def test_a_simulated_report(tmp_path):
-    only = f"{AMPERE}|small and unaligned|quantise .*e5m2"
+    only = f"{AMPERE}|small and unaligned|quantise NVFP4"
     printed, written = run_report(tmp_path / "report.json", "--simulate", "8.9", "--only", only)
     assert [name.split()[0] for name in statuses(written)] == [AMPERE, "matmul", "quantise"]
     assert set(statuses(written).values()) == {"passed"}

@@ -12,9 +12,9 @@ from tilewright.cli.outcomes import Case, Outcome
 from tilewright.cli.subjects import Subject, import_torch
 from tilewright.language.functions import cdiv
 
-_SECONDS = 180
+PRODUCT_SECONDS = 180
 # m, n and k, on a GPU and simulated. The first two take several waves of the largest tiles on 200 SMs.
-_SHAPES = {
+SHAPES = {
     "waves": ((6144, 4096, 1024), (256, 256, 128)),
     "ragged": ((4200, 4112, 1040), (136, 80, 144)),
     "unaligned": ((1001, 777, 515), (37, 21, 35)),
@@ -32,14 +32,14 @@ _QUANTISED = {"tensor": (0, 0), "row": (1, 0), "column": (0, 1), (1, 128): (1, 1
 
 def product_cases(subject: Subject) -> Iterator[Case]:
     def case(op: str, check: Callable[..., Outcome], *arguments: object) -> Case:
-        return Case(f"{op} {', '.join(map(str, arguments))}", op, partial(check, subject, *arguments), _SECONDS)
+        return Case(f"{op} {', '.join(map(str, arguments))}", op, partial(check, subject, *arguments), PRODUCT_SECONDS)
 
     for dtype in ("float16", "bfloat16", "tf32", "float32", "float64", "int8"):
-        for shape in _SHAPES if dtype == "float16" else ("waves", "ragged", "unaligned"):
+        for shape in SHAPES if dtype == "float16" else ("waves", "ragged", "unaligned"):
             yield case("matmul", check_matmul, dtype, shape, "a @ b.T")
     for order in ("a @ b", "a.T @ b", "a.T @ b.T"):
         yield case("matmul", check_matmul, "float16", "ragged", order)
-    yield Case("matmul float16, batched, with bias and gelu", "matmul", partial(check_layer, subject), _SECONDS)
+    yield Case("matmul float16, batched, with bias and gelu", "matmul", partial(check_layer, subject), PRODUCT_SECONDS)
     for scales in _SCALES:
         for shape in ("waves", "ragged"):
             yield case("scaled_matmul", check_scaled_matmul, "float8_e4m3fn", scales, shape, "accurate")
@@ -76,7 +76,7 @@ def _tolerance(torch: Any, dtype: str, depth: int) -> float:
 
 
 def check_matmul(subject: Subject, dtype: str, shape: str, order: str) -> Outcome:
-    torch, (m, n, k) = import_torch(), subject.size(*_SHAPES[shape])
+    torch, (m, n, k) = import_torch(), subject.size(*SHAPES[shape])
     held_as, precision = ("float32", "tf32") if dtype == "tf32" else (dtype, "ieee")
     a = _matrix(torch, m, k, held_as, shape, is_transposed="a.T" in order)
     b = _matrix(torch, k, n, held_as, shape, is_transposed="b.T" in order)
@@ -103,7 +103,7 @@ def _spread(scales: Any, matrix: Any, group: tuple[int, int]) -> Any:
 
 
 def check_scaled_matmul(subject: Subject, dtype: str, scales: str, shape: str, accumulation: str) -> Outcome:
-    torch, (m, n, k), is_fast = import_torch(), subject.size(*_SHAPES[shape]), accumulation == "fast"
+    torch, (m, n, k), is_fast = import_torch(), subject.size(*SHAPES[shape]), accumulation == "fast"
     operands = _matrix(torch, m, k, dtype, shape), _matrix(torch, k, n, dtype, shape, is_transposed=True)
     factors, exact = [], []
     for x, group in zip(operands, _SCALES[scales], strict=True):
@@ -115,7 +115,7 @@ def check_scaled_matmul(subject: Subject, dtype: str, scales: str, shape: str, a
 
 
 def check_quantise(subject: Subject, dtype: str, per: Any, shape: str) -> Outcome:
-    torch, (m, _, k), group = import_torch(), subject.size(*_SHAPES[shape]), _QUANTISED[per]
+    torch, (m, _, k), group = import_torch(), subject.size(*SHAPES[shape]), _QUANTISED[per]
     x, fp8 = _matrix(torch, m, k, "bfloat16", shape), getattr(torch, dtype)
     largest = torch.nn.functional.max_pool2d(x.float().abs()[None], _sides(x, group), ceil_mode=True)[0]
     scales = largest / torch.finfo(fp8).max
@@ -125,7 +125,7 @@ def check_quantise(subject: Subject, dtype: str, per: Any, shape: str) -> Outcom
 
 
 def check_syrk(subject: Subject, dtype: str, shape: str, uplo: str) -> Outcome:
-    torch, (n, _, k) = import_torch(), subject.size(*_SHAPES[shape])
+    torch, (n, _, k) = import_torch(), subject.size(*SHAPES[shape])
     a = _matrix(torch, n, k, dtype, shape)
     whole = a.double() @ a.double().T
     exact = whole if uplo == "full" else whole.tril() if uplo == "lower" else whole.triu()

@@ -24,6 +24,7 @@ from tilewright.cli.attention_cases import attention_cases
 from tilewright.cli.bench import OPS, figures_of
 from tilewright.cli.gpu import torch_with_gpu
 from tilewright.cli.isolation import Child
+from tilewright.cli.microscaled_cases import microscaled_cases
 from tilewright.cli.outcomes import Case, Outcome
 from tilewright.cli.output import check_writable, print_table
 from tilewright.cli.product_cases import product_cases
@@ -49,7 +50,7 @@ def report(
     """Check the instructions and ops on this GPU, run the benchmark, and write a report to send us."""
     check_writable(out)
     subject = Subject(as_target(simulate).name, True) if simulate else _gpu()
-    cases = [*atom_cases(subject), *product_cases(subject), *attention_cases(subject)]
+    cases = [*atom_cases(subject), *product_cases(subject), *microscaled_cases(subject), *attention_cases(subject)]
     if bench and not simulate:
         cases += [Case(f"bench {op}", op, partial(_benchmark, op), _BENCHMARK_SECONDS, True) for op in OPS]
     if not write_report(out, _setting(subject), _matching(cases, only)):
