@@ -15,6 +15,7 @@ AMPERE = "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32"
 HOPPER = "wgmma.mma_async.sync.aligned.m64n24k16.f32.f16.f16"
 MMA_SYNC = [name for name in atoms.names() if name.startswith("mma")]
 WGMMA = [name for name in atoms.names() if name.startswith("wgmma")]
+TCGEN05 = [name for name in atoms.names() if name.startswith("tcgen05")]
 
 
 def sampled(names, step):
@@ -54,6 +55,19 @@ def test_one_instruction_multiplies_each_matrix(name):
     }
 
 
+@pytest.mark.parametrize("name", sampled(TCGEN05, 113))
+def test_one_tcgen05_instruction_multiplies_each_matrix(name):
+    atom = atoms.get(name)
+    operands = small_integers(atom, (2,))
+    with tw.simulate("sm_100") as run:
+        d = atom(*operands)
+    assert d.dtype == atom.dtype("d").numpy
+    np.testing.assert_array_equal(d, product(*operands))
+    ((opcode, count),) = [(opcode, count) for opcode, count in run.instructions.items() if "mma." in opcode]
+    assert name.startswith(opcode + ".m")
+    assert count == 2
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", atoms.names())
 def test_lane_maps_on_the_gpu(name):
@@ -64,14 +78,15 @@ def test_lane_maps_on_the_gpu(name):
     np.testing.assert_array_equal(Machine(target, True)(atom, *operands), product(*operands))
 
 
-@pytest.mark.parametrize("name", sampled(MMA_SYNC, 7) + sampled(WGMMA, 131))
+@pytest.mark.parametrize("name", sampled(MMA_SYNC, 7) + sampled(WGMMA, 131) + sampled(TCGEN05, 431))
 def test_builds_for_the_first_target_that_has_it(name):
     atom = atoms.get(name)
     buildable = [target for target in atom.targets if as_target(target).capability in nvrtc.supported_capabilities()]
     a, b, c = small_integers(atom, (2,))
     d = np.empty(c.shape, atom.dtype("d").numpy)
-    binary = one_instruction_each.build(buildable[0], a, b, c, d, 2, mma=atom._instruction)
-    assert binary.source.count(name) == 1
+    cluster = (2 if "cta_group::2" in name else 1, 1)
+    binary = one_instruction_each.build(buildable[0], a, b, c, d, 2, mma=atom._instruction, cluster=cluster)
+    assert binary.source.count(name.rpartition(".m")[0] if name in TCGEN05 else name) == 1
     assert binary.cubin
     assert (binary.spill_bytes, binary.notes) == (0, [])
 
@@ -111,9 +126,12 @@ def test_torch_tensors_come_back_as_torch_tensors():
 
 
 def test_names_by_target():
-    counts = {target: len(atoms.names(target)) for target in ("sm_61", "sm_70", "sm_75", "sm_80", "sm_89", "sm_100")}
-    assert counts == {"sm_61": 0, "sm_70": 12, "sm_75": 22, "sm_80": 45, "sm_89": 61, "sm_100": 64}
-    assert set(atoms.names()) - set(atoms.names("sm_90")) == {name for name in MMA_SYNC if "kind::f8f6f4" in name}
+    counts = {target: len(atoms.names(target)) for target in ("sm_61", "sm_70", "sm_75", "sm_80", "sm_89")}
+    assert counts == {"sm_61": 0, "sm_70": 12, "sm_75": 22, "sm_80": 45, "sm_89": 61}
+    assert set(MMA_SYNC + WGMMA) - set(atoms.names("sm_90")) == {name for name in MMA_SYNC if "kind::f8f6f4" in name}
+    assert set(atoms.names("sm_100")) - set(atoms.names("sm_90")) == set(TCGEN05)
+    assert set(atoms.names("sm_100")) - set(atoms.names("sm_103")) == {name for name in TCGEN05 if "kind::i8" in name}
+    assert len(TCGEN05) == 12 * (32 + 32 + 16) + 8 * (18 + 18 + 8)
     assert set(atoms.names("sm_120")) == set(MMA_SYNC)
     assert len(WGMMA) == 12 * 32 + 8 * 18
     assert all(atoms.get(name).name == name for name in atoms.names())
@@ -125,6 +143,11 @@ def test_names_by_target():
         (AMPERE.replace(".aligned", ""), ValueError, f"nearest names are:\n    {AMPERE}"),
         (AMPERE.replace("k16", "k61"), ValueError, AMPERE),
         ("m8n8k4", ValueError, "mma.sync.aligned.m8n8k4"),
+        (
+            "tcgen05.mma.cta_group::1.kind::f16",
+            ValueError,
+            "are:\n    tcgen05.mma.cta_group::1.kind::f16.m128",
+        ),
         ("", ValueError, "No atom is named ''"),
         ("mma.sync.aligned.m16n8k64.row.col.s32.s4.s4.s32", NotImplementedError, "4-bit and 6-bit types are out of"),
         ("wgmma.mma_async.sync.aligned.m64n8k256.s32.b1.b1.and.popc", NotImplementedError, "single-bit"),

@@ -71,7 +71,7 @@ def test_wgmma(step):
 
 
 def test_an_operand_in_memory_has_no_owners():
-    with pytest.raises(tw.Error, match="reads `b` from shared memory"):
+    with pytest.raises(tw.Error, match="has `b` in shared memory"):
         atoms.get(HOPPER).owners("b")
     with pytest.raises(ValueError, match='"c" or "d", not \'ab\''):
         atoms.get(AMPERE).owners("ab")

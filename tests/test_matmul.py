@@ -44,9 +44,11 @@ INSTRUCTIONS = {
     "sm_86": ["mma.sync.aligned.m16n8k16.", "ldmatrix", "cp.async.cg"],
     "sm_89": ["mma.sync.aligned.m16n8k16.", "ldmatrix", "cp.async.cg"],
     "sm_90": ["wgmma.mma_async", "multicast::cluster", "stmatrix", "global.shared::cta.bulk_group", "setmaxnreg"],
+    "sm_100": ["tcgen05.mma.cta_group::2", "bytes.cta_group::2", "tcgen05.ld", "stmatrix", "shared::cta.bulk_group"],
     "sm_120": ["mma.sync.aligned.m16n8k16.", "ldmatrix", "cp.async.bulk.tensor.2d.shared::cta.global"],
 }
 PRODUCTS_IN_ONE = {"sm_60": 32, "sm_61": 32, "sm_70": 4 * 8 * 8 * 4, "sm_75": 16 * 8 * 8, "sm_90": 16 * 256 * 16}
+PRODUCTS_IN_ONE["sm_100"] = 256 * 256 * 16
 
 
 @pytest.mark.parametrize("target", INSTRUCTIONS)

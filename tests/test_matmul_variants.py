@@ -46,7 +46,8 @@ def check_type(machine, name, transposes):
     assert_product(result, a, b)
     if run:
         first, types = FIRST_TENSOR_CORES[name]
-        assert bool(issued(run, "mma", types)) == (run.target.capability >= first)
+        by_tcgen05 = issued(run, "tcgen05.mma", {"tf32": "kind::tf32", "s8": "kind::i8"}.get(name, "none"))
+        assert bool(by_tcgen05 or issued(run, "mma", types)) == (run.target.capability >= first)
 
 
 @sampled(["sm_90"], EVERY_TARGET)

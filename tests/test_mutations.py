@@ -14,7 +14,9 @@ from tilewright.errors import SimulationError
 from tilewright.isa.barriers import ArriveAtBarrier, ProxyFence, SyncBarrier, SyncCluster
 from tilewright.isa.base import Instruction, Traits
 from tilewright.isa.groups import Commit, WaitGroups
-from tilewright.isa.mbarrier import Arrive, ArriveExpecting, InitFence, WaitPhase
+from tilewright.isa.mbarrier import Arrive, ArriveExpecting, InitFence, WaitPhase, in_block
+from tilewright.isa.tcgen05 import CommitToBarrier
+from tilewright.isa.tensor_memory import AwaitMoves, FreeColumns, TensorFence
 from tilewright.isa.warp import SyncWarp
 from tilewright.isa.wgmma import WgmmaFence
 from tilewright.kernels.attention_backward import BackwardTiling, Gradients, attention_backward
@@ -32,7 +34,7 @@ from tilewright.targets import as_target
 
 SYNCHRONISING = (
     SyncBarrier | ArriveAtBarrier | SyncCluster | SyncWarp | ProxyFence | InitFence | WgmmaFence | Commit | WaitGroups
-    | WaitPhase | Arrive | ArriveExpecting
+    | WaitPhase | Arrive | ArriveExpecting | TensorFence | AwaitMoves | CommitToBarrier | FreeColumns
 )  # fmt: skip
 
 
@@ -77,6 +79,10 @@ SCENARIOS = {
     "sm_90 forward": forward(overlaps=True, takes_turns=True),
     "sm_80 backward": backward(1),
     "sm_90 backward": backward(2),
+    "sm_100": product((256, 96, 96), m=128, n=32, k=32, stages=2, cluster=(2, 1)),
+    "sm_100 multicast": product((128, 96, 96), n=32, k=32, stages=2, cluster=(2, 1)),
+    "sm_100 forward": forward(overlaps=True),
+    "sm_100 backward": backward(2),
 }
 
 
@@ -153,6 +159,14 @@ class HalfTheBytes(ArriveExpecting):
         super().execute(machine, addresses, sizes // 2)
 
 
+@dataclass(frozen=True)
+class ArrivesAtOnce(CommitToBarrier):
+    def execute(self, machine, barrier, mask):
+        ranks = [rank for rank in range(16) if mask[0, 0] >> rank & 1]
+        for address in [in_block(barrier[0, 0], rank) for rank in ranks] if self.multicast else barrier[0]:
+            machine.update_mbarrier(int(address), 0, arrivals=1)
+
+
 def broken(instruction):
     yield "removed", Instruction()
     if isinstance(instruction, WaitGroups):
@@ -161,6 +175,8 @@ def broken(instruction):
         yield "other parity", OtherParity(instruction.suspends)
     if isinstance(instruction, ArriveExpecting):
         yield "half the bytes", HalfTheBytes()
+    if isinstance(instruction, CommitToBarrier):
+        yield "arrives at once", ArrivesAtOnce(instruction.group, instruction.multicast)
 
 
 @cache

@@ -51,7 +51,8 @@ def test_native_from_ada_on_and_by_conversion_before(machine):
     if run := check(machine, out_dtype=BF16):
         capability = run.target.capability
         expected = "wgmma" if capability == 90 else "mma.sync" if capability >= 70 else "fma"
-        assert issued(run, expected, ".e4m3.e4m3" if capability >= 89 else ".f16.f16" if capability >= 70 else ".f32")
+        types = ".e4m3.e4m3" if capability >= 89 else ".f16.f16" if capability >= 70 else ".f32"
+        assert issued(run, *(("tcgen05.mma", "kind::f8f6f4") if capability in (100, 103) else (expected, types)))
 
 
 @sampled([], [*NATIVE, "sm_75"])

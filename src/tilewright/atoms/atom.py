@@ -12,6 +12,8 @@ from tilewright.atoms.issue import Mma, issue, operand_shape, warps_of
 from tilewright.dtypes import DType
 from tilewright.errors import InvalidValueError
 from tilewright.isa.mma_sync import MmaSync, OperandName
+from tilewright.isa.tcgen05 import Tcgen05Form
+from tilewright.isa.wgmma import Wgmma
 from tilewright.language.trace import active
 from tilewright.layouts.thread import WARP, Table, ThreadLayout
 from tilewright.targets import TARGETS
@@ -27,7 +29,7 @@ class Atom:
 
     @property
     def name(self) -> str:
-        """The PTX opcode, which is also its key in `run.instructions`."""
+        """The PTX opcode, its key in `run.instructions`. For tcgen05, the descriptor's shape and types follow that."""
         return self._instruction.opcode
 
     @property
@@ -44,7 +46,7 @@ class Atom:
 
     @property
     def warps(self) -> int:
-        """How many warps issue it together."""
+        """How many warps call it together, in each of a pair of blocks for `cta_group::2`."""
         return warps_of(self._instruction)
 
     @property
@@ -69,13 +71,15 @@ class Atom:
         return dtype
 
     def in_registers(self, operand: str) -> bool:
-        """Whether the instruction can take this operand from registers. Only wgmma's B must lie in memory."""
-        return _checked(operand) != "b" or isinstance(self._instruction, MmaSync)
+        """Whether the instruction can take this operand from registers: not wgmma's B, nor any of tcgen05's."""
+        mma, is_b = self._instruction, _checked(operand) == "b"
+        return isinstance(mma, MmaSync) or (isinstance(mma, Wgmma) and not is_b)
 
     def layout(self, operand: str) -> ThreadLayout:
         """How the threads hold an operand. A tile loaded with `like=` this goes to the instruction as it is."""
-        if not self.in_registers(operand):
-            raise InvalidValueError(f"{self.name} reads `{operand}` from shared memory, so no thread owns it.")
+        if not self.in_registers(operand) or isinstance(self._instruction, Tcgen05Form):
+            memory = "shared" if operand == "b" else "shared or tensor" if operand == "a" else "tensor"
+            raise InvalidValueError(f"{self.name} has `{operand}` in {memory} memory, so no thread owns it.")
         return self._instruction.fragment(_checked(operand))
 
     def owners(self, operand: str) -> Table:

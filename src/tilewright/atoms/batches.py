@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.atoms.issue import Mma, check_dtype, issue, operand_shape, warps_of
+from tilewright.atoms.issue import Mma, blocks_of, check_dtype, issue, operand_shape, shape_in_block, warps_of
 from tilewright.errors import InvalidTypeError, InvalidValueError, UnsupportedError
 from tilewright.isa.mma_sync import OperandName
 from tilewright.language.functions import cdiv
-from tilewright.language.scopes import block_index, warp_count, warp_scope, warpgroup_scope
+from tilewright.language.scopes import block_index, cluster_rank, warp_count, warp_scope, warpgroup_scope
 from tilewright.language.tensors import GlobalTile, Tensor
 from tilewright.language.tiles import store
 from tilewright.language.values import Value
@@ -27,12 +27,13 @@ _WARPS = 4
 def one_instruction_each(a: Tensor, b: Tensor, c: Tensor | None, d: Tensor, count: Value, *, mma: Mma) -> None:
     groups = warp_count() // warps_of(mma)
     with warp_scope() if warps_of(mma) == 1 else warpgroup_scope() as group:
-        number = block_index() * groups + group
+        number = block_index() // blocks_of(mma) * groups + group
         if number < count:
             place = _unravelled(number, d.shape[:-2])
 
             def matrix(tensor: Tensor, operand: OperandName) -> GlobalTile:
-                return tensor.tile(operand_shape(mma, operand), (*place, 0, 0))
+                half = (0, cluster_rank()) if operand == "b" else (cluster_rank(), 0)
+                return tensor.tile(shape_in_block(mma, operand), (*place, *half))
 
             store(matrix(d, "d"), issue(mma, matrix(a, "a"), matrix(b, "b"), None if c is None else matrix(c, "c")))
 
@@ -53,7 +54,8 @@ def run_on_arrays(mma: Mma, a: Any, b: Any, c: Any) -> Any:
     d = arrays.empty(a, (*batch, mma.m, mma.n), mma.d)
     if count := prod(batch):
         operands = (None if array is None else _broadcast(array, batch) for array in (a, b, c))
-        one_instruction_each(*operands, d, count, mma=mma, grid=cdiv(count * warps_of(mma), _WARPS))
+        grid = cdiv(count * warps_of(mma), _WARPS) * blocks_of(mma)
+        one_instruction_each(*operands, d, count, mma=mma, grid=grid, cluster=(blocks_of(mma), 1))
     return d
 
 

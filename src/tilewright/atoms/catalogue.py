@@ -10,6 +10,7 @@ from tilewright.atoms.atom import Atom
 from tilewright.atoms.issue import Mma
 from tilewright.errors import InvalidTypeError, InvalidValueError, UnsupportedError
 from tilewright.isa.mma_sync import all_mma_sync
+from tilewright.isa.tcgen05 import all_tcgen05
 from tilewright.isa.wgmma import all_wgmma
 from tilewright.targets import TargetName, as_target
 
@@ -19,14 +20,14 @@ _LEFT_OUT = {
     "sparse instructions": {"sp", "sp::ordered_metadata"},
     "block-scaled instructions": {"block_scale"},
     "rounding modifiers": {"rn", "rz", "rm", "rp"},
-    "wmma and tcgen05 instructions": {"wmma", "tcgen05"},
+    "wmma and weight-stationary instructions": {"wmma", "ws"},
 }
 _SUGGESTIONS = 3
 
 
 @cache
 def _atoms() -> dict[str, Atom]:
-    instructions: list[Mma] = [*all_mma_sync(), *all_wgmma()]
+    instructions: list[Mma] = [*all_mma_sync(), *all_wgmma(), *all_tcgen05()]
     return {instruction.opcode: Atom(instruction) for instruction in instructions}
 
 
@@ -46,7 +47,7 @@ def get(name: str) -> Atom:
         if parts.intersection(name.split(".")):
             raise UnsupportedError(
                 f"{name!r} is not an atom: {what} are out of scope.",
-                "Atoms are the dense mma.sync and wgmma instructions, for types of 8 bits and more.",
+                "Atoms are the dense mma.sync, wgmma and tcgen05.mma instructions, for types of 8 bits and more.",
             )
     nearest = "".join(f"\n    {near}" for near in _nearest(name))
     raise InvalidValueError(

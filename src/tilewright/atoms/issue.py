@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from tilewright import dtypes
+from tilewright.atoms.in_tensor_memory import Tile, by_tcgen05
 from tilewright.dtypes import DType
 from tilewright.errors import Error, InvalidTypeError, InvalidValueError
 from tilewright.ir.nodes import MmaGroup
@@ -16,26 +17,36 @@ from tilewright.isa.groups import Commit
 from tilewright.isa.machine import Unit
 from tilewright.isa.mma_sync import MmaSync, OperandName
 from tilewright.isa.special import PinRegisters
+from tilewright.isa.tcgen05 import Tcgen05Form
 from tilewright.isa.tensor_core import accumulator_register, operand_register
 from tilewright.isa.wgmma import WARPGROUP, Wgmma, WgmmaFence
 from tilewright.language.conversions import bitcast
-from tilewright.language.copies import MemoryTile, read
+from tilewright.language.copies import read
 from tilewright.language.descriptors import descriptors, is_mn_major, is_readable
 from tilewright.language.shared import SharedTile
 from tilewright.language.tiles import full, load, relaid, to_scratch
 from tilewright.language.trace import current
 from tilewright.language.values import Value, as_value, assign, snapshot
 
-Mma = MmaSync | Wgmma
-Tile = MemoryTile | Value
+Mma = MmaSync | Wgmma | Tcgen05Form
 
 
 def warps_of(mma: Mma) -> int:
-    return WARPGROUP if isinstance(mma, Wgmma) else 1
+    return 1 if isinstance(mma, MmaSync) else WARPGROUP
+
+
+def blocks_of(mma: Mma) -> int:
+    return mma.group if isinstance(mma, Tcgen05Form) else 1
 
 
 def operand_shape(mma: Mma, operand: OperandName) -> tuple[int, int]:
     return {"a": (mma.m, mma.k), "b": (mma.k, mma.n)}.get(operand, (mma.m, mma.n))
+
+
+def shape_in_block(mma: Mma, operand: OperandName) -> tuple[int, int]:
+    """Each block of a pair has half of B's columns, and half of the others' rows."""
+    rows, columns = operand_shape(mma, operand)
+    return (rows, columns // blocks_of(mma)) if operand == "b" else (rows // blocks_of(mma), columns)
 
 
 def check_dtype(mma: Mma, operand: OperandName, dtype: DType) -> None:
@@ -52,10 +63,15 @@ def issue(mma: Mma, a: Tile, b: Tile, c: Tile | None) -> Value:
     with _at_callers_line():
         current().target.require(mma.needs, mma.opcode)
         _check_scope(mma)
-        c = full(operand_shape(mma, "c"), 0, mma.c, like=mma.fragment("c")) if c is None else c
+        if c is None:
+            c = full(
+                shape_in_block(mma, "c"), 0, mma.c, like=None if isinstance(mma, Tcgen05Form) else mma.fragment("c")
+            )
         _check_tile(mma, "a", a)
         _check_tile(mma, "b", b)
         _check_tile(mma, "c", c)
+        if isinstance(mma, Tcgen05Form):
+            return by_tcgen05(mma, a, b, c)
         mma = replace(mma, always_exact=True)
         words = _by_warpgroup(mma, a, b, c) if isinstance(mma, Wgmma) else _by_warp(mma, a, b, c)
         return Value(bitcast(words, mma.d), mma.fragment("d"))
@@ -92,12 +108,13 @@ def _check_tile(mma: Mma, operand: OperandName, tile: object) -> None:
         raise InvalidTypeError(
             f"Inside a kernel an atom takes tiles, and `{operand}` is {tile!r}.", "tensor.tile(shape, index) makes one."
         )
-    if tile.shape != operand_shape(mma, operand):
-        raise InvalidValueError(f"{mma.opcode} takes `{operand}` as {operand_shape(mma, operand)}, not {tile.shape}.")
+    if tile.shape != (shape := shape_in_block(mma, operand)):
+        whose = "this block's half of " * (blocks_of(mma) > 1)
+        raise InvalidValueError(f"{mma.opcode} takes {whose}`{operand}` as {shape}, not {tile.shape}.")
     check_dtype(mma, operand, tile.dtype)
 
 
-def _fragment(mma: Mma, operand: OperandName, tile: Tile) -> Operand:
+def _fragment(mma: MmaSync | Wgmma, operand: OperandName, tile: Tile) -> Operand:
     """The registers that the instruction reads."""
     layout = mma.fragment(operand)
     held = relaid(tile, layout) if isinstance(tile, Value) else read(tile, layout)

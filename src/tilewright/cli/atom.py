@@ -16,7 +16,7 @@ from tilewright.layouts.thread import ThreadLayout
 
 def _targets(instruction: Atom) -> str:
     first, *others = instruction.targets
-    return f"{first} and later" if others else f"{first} only"
+    return f"{first} and later" if len(others) > 1 else f"{' and '.join(instruction.targets)} only"
 
 
 def _title(instruction: Atom, operands: str) -> str:
@@ -34,7 +34,21 @@ def _panels(instruction: Atom) -> list[tuple[str, ThreadLayout]]:
     ]
 
 
+def _notes_on_tensor_memory(instruction: Atom) -> list[str]:
+    lanes = "lane 32 * (r // 16) + r % 16" if instruction.m == 64 else "lane r"
+    pair = ["Each block of the pair has its 128 rows of A and D, and its half of B's columns."] * (instruction.m > 128)
+    return [
+        f"On {_targets(instruction)}; issued by one thread. No operand lies in registers.",
+        f"{_title(instruction, 'a')}, lies in shared memory, or packed into the cells of tensor memory.",
+        f"{_title(instruction, 'b')}, lies in shared memory.",
+        f"{_title(instruction, 'cd')}, lies in tensor memory: row r in {lanes}, with a cell for each element.",
+        *pair,
+    ]
+
+
 def _notes(instruction: Atom) -> list[str]:
+    if not instruction.in_registers("d"):
+        return _notes_on_tensor_memory(instruction)
     issuer = "one warp" if instruction.warps == 1 else f"{instruction.warps} warps together"
     notes = [f"On {_targets(instruction)}; issued by {issuer}."]
     if not instruction.in_registers("b"):
@@ -74,6 +88,8 @@ def atom(
         )
     instruction = atoms.get(name)
     panels = _panels(instruction)
+    if plot and not panels:
+        raise InvalidValueError(f"{name} has no operand in registers, so there is no lane map to draw.")
     if plot:
         heading = name.partition("aligned.")[2]  # the whole name is wider than a panel
         footing = "\nProduct 0 of 4; each has its own data" if instruction.products.any() else ""

@@ -196,7 +196,7 @@ class Tcgen05Mma(Instruction):
     def _scales(self, machine: Machine, form: Tcgen05Form, rank: int, address: int, rows: int, first: int) -> Array:
         """`[row, block]`. Row r's are in lane `r % 32` of each quarter, in the cell `r // 32` columns on."""
         assert form.scale
-        count = DEPTH_BYTES * (2 if self.kind == "mxf4nvf4" else 1) // self.scale_block
+        count = DEPTH_BYTES * form.a.numbers // self.scale_block
         if first % count or (form.scale is dtypes.float8_e4m3fn and self.scale_block != 16):
             raise SimulationError(f"{self.opcode} cannot take {form.scale} scales that start at byte {first}.")
         cells = read_cells(machine, rank, address, np.arange(LANES), -(-rows // WARP))

@@ -120,6 +120,11 @@ def function(body: Thunk, outside: Thunk) -> Any:
     return Join("function", Variables(), Variables(outside).read().items()).run(body)
 
 
+def lambda_kernel(expression: Callable[..., object], *arguments: object) -> None:
+    """A lambda has no body to pass to `function`, which would then take its first helper for the kernel."""
+    Join("kernel", Variables()).run(partial(expression, *arguments))
+
+
 def return_(result: object = None) -> None:
     join = innermost("function", "kernel")
     if join.kind == "kernel" and result is not None:

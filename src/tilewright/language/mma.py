@@ -34,6 +34,8 @@ def _check_operands(a: Matrix, b: Matrix) -> None:
             raise InvalidTypeError(
                 f"mma multiplies shared or register tiles, not {operand!r}.", "Stream, copy or load it first."
             )
+        if operand.dtype in (dtypes.float8_e8m0fnu, dtypes.float4_e2m1fn_x2):
+            raise InvalidTypeError(f"mma does not multiply {operand.dtype}.", "tw.scaled_mma takes fp4, and scales.")
 
 
 def _check(total: Accumulator, a: Matrix, b: Matrix, precision: Precision) -> None:
@@ -54,15 +56,11 @@ def _check(total: Accumulator, a: Matrix, b: Matrix, precision: Precision) -> No
         raise InvalidTypeError(f"{a.dtype} products add up in {_accumulator_type(a.dtype)}, not {total.dtype}.")
 
 
-def _is_fp8(dtype: DType) -> bool:
-    return dtype.is_float and dtype.size == 1
-
-
 def _warp_instructions(total: Accumulator, a: Matrix, b: Matrix) -> list[MmaSync]:
     """Those that fit, the largest first."""
     target, lanes = current().target, total.layout.lanes
     # float16 holds every fp8 value exactly.
-    types = (dtypes.float16,) * 2 if _is_fp8(a.dtype) and not target.has(Feature.MMA_FP8) else (a.dtype, b.dtype)
+    types = (dtypes.float16,) * 2 if a.dtype in dtypes.FP8 and not target.has(Feature.MMA_FP8) else (a.dtype, b.dtype)
     # Volta's instruction reads an operand along whichever axis is contiguous.
     orders = [
         ("row", "col")[1 - x.memory.contiguous_axis] if isinstance(x, SharedTile) else usual

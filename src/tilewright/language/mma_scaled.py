@@ -10,6 +10,7 @@ from tilewright import dtypes
 from tilewright.dtypes import as_dtype
 from tilewright.errors import InvalidTypeError, InvalidValueError, UnsupportedError
 from tilewright.ir.values import Operand
+from tilewright.isa.descriptors import DEPTH_BYTES
 from tilewright.isa.mma_scaled import SCALE_FRAGMENTS, SCALES_IN_WORD, ScaledMmaSync
 from tilewright.isa.tensor_core import SCALE_BLOCKS, check_microscaled
 from tilewright.language.accumulators import Accumulator, warp_fragment
@@ -25,7 +26,6 @@ from tilewright.targets import TARGETS, Feature, Target
 
 _PATCH_ROWS = 128
 _PATCH_BYTES = _PATCH_ROWS * SCALES_IN_WORD
-_DEPTH_BYTES = 32  # of one instruction
 
 
 def has_scaled_mma(target: Target) -> bool:
@@ -105,7 +105,7 @@ def _check(total: Accumulator, a: SharedTile, b: SharedTile, scale_a: SharedTile
 def _multiply_by_warps(
     total: Accumulator, a: SharedTile, b: SharedTile, scale_a: SharedTile, scale_b: SharedTile
 ) -> None:
-    mma = ScaledMmaSync(16, 8, _DEPTH_BYTES, a.dtype, b.dtype, total.dtype, total.dtype, scale=scale_a.dtype)
+    mma = ScaledMmaSync(16, 8, DEPTH_BYTES, a.dtype, b.dtype, total.dtype, total.dtype, scale=scale_a.dtype)
     for number in range(a.shape[1] // mma.k):
         word, first_byte = divmod(number * mma.blocks, SCALES_IN_WORD)
         if first_byte == 0:

@@ -9,6 +9,7 @@ from typing import Literal
 from tilewright import dtypes
 from tilewright.errors import InvalidTypeError, InvalidValueError
 from tilewright.isa.machine import Unit
+from tilewright.isa.tensor_core import SCALE_BLOCKS, check_microscaled
 from tilewright.isa.tensor_memory import CELL_BYTES, LANES, AwaitMoves, TensorFence
 from tilewright.isa.wgmma import WARPGROUP
 from tilewright.language.accumulators import dealt_to_warps
@@ -24,7 +25,6 @@ from tilewright.language.tcgen05_issue import (
     has_interleaved_scales,
     issue_copies,
     issue_mmas,
-    scale_block,
 )
 from tilewright.language.tensor_memory import TensorMemoryTile, allocation
 from tilewright.language.tensor_memory_access import (
@@ -75,7 +75,7 @@ def _checked(tile: object, doing: str, *, may_hold_scales: bool = False) -> Tens
     return tile
 
 
-def _layout(tile: TensorMemoryTile, by_rows: bool) -> ThreadLayout:
+def register_layout(tile: TensorMemoryTile, *, by_rows: bool) -> ThreadLayout:
     scope, (rows, columns), fragment = current().at.scope, tile.shape, fragment_for(tile.dtype)
     if scope.warps % WARPGROUP or scope.first_warp % WARPGROUP:
         raise InvalidValueError(
@@ -102,7 +102,7 @@ def tcgen05_load(tile: TensorMemoryTile, *, by_rows: bool = False, manual: bool 
 
     With `manual`, the wait and the fences are left to you, here and in the other tcgen05 calls.
     """
-    layout, dtype = _layout(_checked(tile, "tcgen05_load"), by_rows), tile.dtype
+    layout, dtype = register_layout(_checked(tile, "tcgen05_load"), by_rows=by_rows), tile.dtype
     word = dtype if dtype.size == CELL_BYTES else dtypes.uint32
     words = current().variable(word, layout.register_count * dtype.size // CELL_BYTES).whole
     with _fenced(manual, Unit.TENSOR_LOAD):
@@ -115,7 +115,7 @@ def tcgen05_store(tile: TensorMemoryTile, value: Value, *, manual: bool = False)
     _checked(tile, "tcgen05_store")
     if not isinstance(value, Value) or (value.shape, value.dtype) != (tile.shape, tile.dtype):
         raise InvalidTypeError(f"{tile} takes a register tile of that shape and type, not {value!r}.")
-    layout = _layout(tile, is_by_rows(value.tile_layout("tcgen05_store")) and tile.band == LANES)
+    layout = register_layout(tile, by_rows=is_by_rows(value.tile_layout("tcgen05_store")) and tile.band == LANES)
     words = bitcast(relaid(value, layout).operand, tile.dtype if tile.dtype.size == CELL_BYTES else dtypes.uint32)
     with _fenced(manual, Unit.TENSOR_STORE):
         write_tensor_memory(tile, layout, words)
@@ -134,7 +134,9 @@ def tcgen05_copy(destination: TensorMemoryTile, source: SharedTile, *, manual: b
     if not isinstance(source, SharedTile) or (source.shape, source.dtype) != (destination.shape, destination.dtype):
         raise InvalidTypeError(f"{destination} is copied from a shared tile of that shape and type, not {source!r}.")
     if destination.holds_scales and not has_interleaved_scales(source):
-        raise InvalidValueError(f"The scales in {source} are not in the order that tensor cores read.")
+        raise InvalidValueError(
+            f"The scales in {source} are not in the order that tensor cores read.", "See tw.as_scales."
+        )
     if not destination.holds_scales and (destination.band != LANES or is_mn_major(source) or not source.memory.swizzle):
         raise InvalidValueError(f"tcgen05_copy takes a multiple of {LANES} rows, each contiguous and swizzled.")
     with issuing_thread(), _fenced(manual):
@@ -188,15 +190,12 @@ def _check_scales(scales: object, total: TensorMemoryTile, a: SharedTile | Tenso
     if not (isinstance(scales, tuple) and [getattr(x, "holds_scales", False) for x in scales] == [True, True]):
         raise InvalidTypeError(f"scales= takes two tiles made by tw.tensor_memory(..., scales=True), not {scales!r}.")
     of_a, of_b = scales
-    blocks, size = of_a.shape[1], {dtypes.float8_e8m0fnu: 32, dtypes.float8_e4m3fn: 16}.get(of_a.dtype)
-    shapes = [(-(-side // LANES) * LANES, blocks) for side in total.shape]
-    fits = scale_block(a.dtype, a.shape[1], 1) == blocks * (size or 0) and (
-        size == 32 or a.dtype is dtypes.float4_e2m1fn_x2
-    )
-    if not fits or of_a.dtype is not of_b.dtype or [of_a.shape, of_b.shape] != shapes:
+    check_microscaled(a.dtype, a.dtype, of_a.dtype, of_b.dtype)
+    blocks = a.shape[1] * a.dtype.numbers / SCALE_BLOCKS[of_a.dtype]
+    if [of_a.shape, of_b.shape] != [(-(-side // LANES) * LANES, blocks) for side in total.shape]:
         raise InvalidValueError(
             f"{of_a} and {of_b} are not the scales of {a} for {total}.",
-            "Each row has an e8m0 scale for every 32 values, or for fp4 an e4m3 scale for every 16.",
+            "Each row has an e8m0 scale for every 32 numbers, or for fp4 an e4m3 scale for every 16.",
         )
 
 

@@ -31,11 +31,6 @@ def form_of(
     return Tcgen05Form(band * group, n, of_a, b_rows.dtype, sums, group, False, a_mn_major, is_mn_major(b_rows), scale)
 
 
-def scale_block(operand: DType, depth: int, blocks: int) -> int:
-    """How many values share a scale."""
-    return depth * (2 if operand is dtypes.float4_e2m1fn_x2 else 1) // blocks
-
-
 def issue_mmas(
     form: Tcgen05Form,
     total: TensorMemoryTile,
@@ -47,7 +42,7 @@ def issue_mmas(
     exact: bool = False,
 ) -> None:
     trace, depth, blocks = current(), a.shape[1], scales[0].shape[1] if scales else 0
-    block = scale_block(a.dtype, depth, blocks) if scales else 0
+    block = depth * a.dtype.numbers // blocks if scales else 0
     instruction = Tcgen05Mma(form.kind or "", form.group, isinstance(a, TensorMemoryTile), block, exact)
     a_at = descriptors(a, 0) if isinstance(a, SharedTile) else lambda at: (a.address + a.offset(*at)).operand
     b_at = descriptors(b_rows, 0)

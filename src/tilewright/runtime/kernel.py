@@ -237,6 +237,8 @@ class Kernel:
             target.require(Feature.CLUSTERS, "clusters")
         check_supported(self._function.__code__, self._source)
         function = functools.partial(rewritten(self._function, control, self._source), **constants)
+        if self._function.__code__.co_name == "<lambda>":
+            function = functools.partial(control.lambda_kernel, function)
         names = leaf_names(self._names, nesting)
         return finish(
             trace_kernel(
