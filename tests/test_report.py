@@ -70,11 +70,11 @@ def test_a_report_from_this_gpu(tmp_path):
 @pytest.mark.parametrize("target", [target.name for target in TARGETS.values()])
 def test_a_gpu_tries_every_kind_of_instruction(target):
     def kinds(names):
-        return {(atom.name.split(".")[0], atom.k, *map(atom.dtype, "abcd")) for atom in map(atoms.get, names)}
+        return {(atom.name.split(".")[0], atom.m, atom.k, *map(atom.dtype, "abcd")) for atom in map(atoms.get, names)}
 
     tried = [case.name for case in atom_cases(Subject(target, False))]
     assert kinds(tried) == kinds(atoms.names(target))
-    assert len(set(tried)) == len(tried) < 250
+    assert len(set(tried)) == len(tried) < 300
 
 
 @pytest.mark.parametrize(

@@ -23,12 +23,12 @@ _RESULTS_ON_GPU = 1024  # for each kind of operand, at least
 
 
 def atom_cases(subject: Subject) -> Iterator[Case]:
-    """Instructions that differ only in shape are a family. On a GPU its first, middle and last are tried."""
+    """Instructions that differ only in N are a family. On a GPU its widest, middle and narrowest are tried."""
     families = defaultdict(list)
     for name in atoms.names(subject.target):
-        families[re.sub(r"m\d+n\d+", "", name)].append(name)
+        families[re.sub(r"n\d+k", "k", name)].append(name)
     for names in families.values():
-        for name in dict.fromkeys(subject.size((names[0], names[len(names) // 2], names[-1]), names[:1])):
+        for name in dict.fromkeys(subject.size((names[-1], names[len(names) // 2], names[0]), names[:1])):
             yield Case(name, name.partition(".")[0], partial(check_atom, subject, name), _SECONDS)
 
 
