@@ -39,6 +39,7 @@ def test_prints_each_elements_lane_and_register(name, operands):
 def test_says_what_the_maps_leave_out():
     assert "product 1: lanes 4 5 6 7 20 21 22 23" in output(VOLTA)
     assert "B: k x n = 16 x 24, float16, lies in shared memory" in output(HOPPER)
+    assert "lies in tensor memory" in output("tcgen05.mma.cta_group::2.kind::f16.m256n32k16.f32.f16.f16")
 
 
 def test_plot(tmp_path):

@@ -59,6 +59,20 @@ def test_operands_may_lie_anywhere(machine, name, places):
     np.testing.assert_array_equal(d, product(*operands))
 
 
+@on("sm_100")
+@pytest.mark.parametrize(
+    ("name", "places"),
+    [
+        ("f16.m128n64k16.f32.f16.f16", "row column registers"),
+        ("f16.m64n24k16.f16.f16.f16", "registers row row"),
+        ("tf32.m128n16k8.f32.tf32.tf32", "column row column"),
+        ("i8.m64n48k32.satfinite.s32.s8.u8", "unswizzled registers registers"),
+    ],
+)
+def test_tcgen05_operands_may_lie_anywhere(machine, name, places):
+    test_operands_may_lie_anywhere(machine, f"tcgen05.mma.cta_group::1.kind::{name}", places)
+
+
 @pytest.mark.parametrize(("name", "places"), [(AMPERE, ("fragment",) * 3), (HOPPER, ("row", "column", "fragment"))])
 def test_operands_in_the_right_place_are_not_moved(name, places):
     atom = atoms.get(name)

@@ -6,14 +6,16 @@ import numpy as np
 import pytest
 
 import tilewright as tw
+from tilewright import ops
 from tilewright.cuda import nvrtc
 from tilewright.kernels.gemm import gemm
 from tilewright.ops.attention_checks import Settings
 from tilewright.ops.attention_op import NO_EXTRAS, attention_backward, attention_forward
 from tilewright.ops.gemm_configs import configs_for
 from tilewright.runtime import kernel
-from tilewright.targets import TARGETS, architecture, as_target, nearest_target
+from tilewright.targets import TARGETS, Feature, architecture, as_target, nearest_target
 
+EXHAUSTIVE = [pytest.mark.exhaustive]
 MAJOR = nvrtc.version()[0]
 BUILDABLE = [target for target in TARGETS.values() if target.capability in nvrtc.supported_capabilities()]
 # The two compilers take the targets in turn, and NVRTC 12 all of those that 13 cannot build.
@@ -48,6 +50,56 @@ def test_every_gemm_builds_without_spills(target, transposes):
         build_gemm(target, number, tw.float16, transposes, columns=67)
 
 
+@pytest.fixture
+def built(monkeypatch):
+    """The programs that would have been simulated."""
+    programs = []
+    monkeypatch.setattr(kernel, "simulate_launch", lambda run, program, *_: programs.append(program))
+    return programs
+
+
+def large(dtype, rows=4096, columns=4096):
+    return np.zeros((rows, columns), dtype.numpy)
+
+
+def scaled(element, scale, blocks):
+    x, scales = large(element, columns=4096 // element.numbers), large(scale, columns=blocks)
+    return ops.scaled_matmul(x, x.T, scales, scales.T, out_dtype=tw.bfloat16)
+
+
+LARGE_PRODUCTS = {
+    "bf16": lambda: ops.matmul(large(tw.bfloat16), large(tw.bfloat16).T),
+    "tf32": lambda: ops.matmul(large(tw.float32), large(tw.float32).T, precision="tf32"),
+    "odd": lambda: ops.matmul(large(tw.float16), large(tw.float16, columns=4099)),
+    "gelu": lambda: ops.matmul(large(tw.float16), large(tw.float16), bias=large(tw.float16)[0], activation="gelu"),
+    "decode": lambda: ops.matmul(large(tw.float16, 16), large(tw.float16).T),
+    "syrk": lambda: ops.syrk(large(tw.bfloat16)),
+    "fp8": lambda: scaled(tw.float8_e4m3fn, tw.float32, 1),
+    "fp8 in blocks": lambda: scaled(tw.float8_e4m3fn, tw.float32, 32),
+    "mxfp8": lambda: scaled(tw.float8_e4m3fn, tw.float8_e8m0fnu, 128),
+    "mxfp4": lambda: scaled(tw.float4_e2m1fn_x2, tw.float8_e8m0fnu, 128),
+    "nvfp4": lambda: scaled(tw.float4_e2m1fn_x2, tw.float8_e4m3fn, 256),
+}
+
+
+@pytest.mark.parametrize(
+    ("target", "name"),
+    [
+        pytest.param(t, name, marks=[] if (MAJOR, t, name) in ((12, 103, "nvfp4"), (13, 100, "bf16")) else EXHAUSTIVE)
+        for t in (100, 103)
+        for name in LARGE_PRODUCTS
+    ],
+)
+def test_large_products_build_with_tcgen05_and_no_spills(built, target, name):
+    with tw.simulate(target, sms=148):
+        LARGE_PRODUCTS[name]()
+    binaries = [nvrtc.compile_program(program, target) for program in built]
+    assert [(binary.spill_bytes, binary.notes) for binary in binaries] == [(0, [])] * len(binaries)
+    sources = "".join(binary.source for binary in binaries)
+    assert ("tcgen05.mma.cta_group::2" if name in ("bf16", "syrk") else "tcgen05.mma") in sources
+    assert "mma.sync" not in sources
+
+
 @pytest.mark.parametrize(
     ("target", "size", "is_backward"),
     [
@@ -56,7 +108,7 @@ def test_every_gemm_builds_without_spills(target, transposes):
             size,
             is_backward,
             id=f"{target}-{size}-{'backward' if is_backward else 'forward'}",
-            marks=[] if (MAJOR, target.capability, size) in ((12, 70, 64), (13, 90, 128)) else [pytest.mark.exhaustive],
+            marks=[] if (MAJOR, target.capability, size) in ((12, 70, 64), (13, 90, 128)) else EXHAUSTIVE,
         )
         for target in BUILDABLE
         for size in (64, 128, 256)
@@ -64,9 +116,7 @@ def test_every_gemm_builds_without_spills(target, transposes):
         if target.capability >= 70
     ],
 )
-def test_attention_builds_without_a_warning(monkeypatch, target, size, is_backward):
-    built = []
-    monkeypatch.setattr(kernel, "simulate_launch", lambda run, program, *_: built.append(program))
+def test_attention_builds_without_a_warning(built, target, size, is_backward):
     q, settings = np.zeros((1, 2, 1024, size), np.float16), tuple(Settings(is_causal=True))
     inputs = q, q, q, None, NO_EXTRAS
     with tw.simulate(target, sms=4):
@@ -80,6 +130,9 @@ def test_attention_builds_without_a_warning(monkeypatch, target, size, is_backwa
         binaries = [nvrtc.compile_program(program, target.capability) for program in built]
     assert len(binaries) == (3 if is_backward else 1)
     assert not any(binary.notes for binary in binaries)
+    if target.has(Feature.TCGEN05):
+        assert not any(binary.spill_bytes for binary in binaries)
+        assert any("tcgen05.mma" in binary.source for binary in binaries) or (is_backward and size > 128)
 
 
 @pytest.mark.skipif(MAJOR < 13, reason="NVRTC 12 builds for Volta")

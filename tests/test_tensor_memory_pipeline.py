@@ -8,6 +8,7 @@ import pytest
 import torch
 from attentions import check, operands, running_on
 from machines import Machine, on, poisoned
+from products import force
 
 import tilewright as tw
 from tilewright import ops
@@ -48,8 +49,9 @@ def test_sm_103_has_no_integer_tcgen05():
     assert mmas(run) == BY_WARPS
 
 
-def test_large_products_go_to_pairs():
-    a = integers((256, 512))
+def test_matmul_in_pairs(monkeypatch):
+    force(monkeypatch, config=0)
+    a = integers((256, 128))
     with tw.simulate("sm_100", sms=2) as run:
         np.testing.assert_array_equal(ops.matmul(a, a.T), exact(a, a.T))
     assert mmas(run) == PAIR

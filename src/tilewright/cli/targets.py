@@ -7,6 +7,7 @@ from tilewright.targets import TARGETS, Feature, Target
 
 HEADINGS = ("target", "family", "shared memory", "streams load by", "16-bit mma", "also has", "verified")
 _MULTIPLIES = {
+    Feature.TCGEN05: "tcgen05",
     Feature.WGMMA: "wgmma",
     Feature.MMA_AMPERE: "mma.sync m16n8k16",
     Feature.MMA_TURING: "mma.sync m16n8k8",
@@ -23,6 +24,8 @@ def _verified(target: Target) -> str:
         return "natively"
     if target.capability < 90:
         return "on a newer GPU (H100)"
+    if target.has(Feature.TCGEN05):
+        return "in the simulator only"
     return "its program on an H100; never natively"
 
 
