@@ -7,7 +7,10 @@ import pytest
 import tilewright as tw
 
 ROOT = Path(__file__).parents[1]
-PAGES = ["README.md", *(f"docs/{name}.md" for name in ("language", "ops", "attention", "simulator", "torch", "blackwell"))]
+PAGES = [
+    "README.md",
+    *(f"docs/{name}.md" for name in ("language", "ops", "attention", "simulator", "torch", "blackwell")),
+]
 SNIPPETS = [
     pytest.param(code, id=f"{page}-{number}", marks=[pytest.mark.gpu] if '"cuda"' in code else [])
     for page in PAGES

@@ -35,7 +35,8 @@ def test_every_fp8_becomes_the_same_float16(machine, dtype):
 
 def smooth(x):
     powers = tw.exp(-x) + tw.exp2(x, fast=True) * tw.log(x) - tw.log2(x) / tw.sqrt(x) + tw.rsqrt(x) + x**1.5 + 2**x
-    return powers + tw.sin(x) * tw.cos(x) + tw.tanh(x) * tw.erf(x) + tw.reciprocal(x)
+    powers += tw.tan(x / 3) + tw.expm1(x) * tw.log1p(x) + tw.fma(x, tw.sigmoid(x), x) + tw.atan2(x, 2 - x)
+    return powers + tw.copysign(x, -1) + tw.sin(x) * tw.cos(x) + tw.tanh(x) * tw.erf(x) + tw.reciprocal(x)
 
 
 def kinked(x):

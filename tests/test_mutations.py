@@ -1,7 +1,7 @@
 """Removes or breaks each wait, fence and barrier of the library's kernels in turn. The simulator must notice."""
 
 import random as sampling
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -51,8 +51,8 @@ def mirrored():
     return gemm, arguments, {"m": 64, "n": 64, "k": 16, "stages": 2, "warps": 4, "schedule": schedule, "finish": finish}
 
 
-def forward(**how):
-    q, k = random((1, 1, 256, 32), np.float16), random((1, 1, 64, 32), np.float16, 1)
+def forward(tasks=2, **how):
+    q, k = random((1, 1, 128 * tasks, 32), np.float16), random((1, 1, 64, 32), np.float16, 1)
     return (
         attention_forward,
         (q, k, k, np.zeros_like(q), None, Batch(), Rules(0.2)),
@@ -60,8 +60,8 @@ def forward(**how):
     )
 
 
-def backward(exchanges):
-    q, k = random((1, 1, 192, 32), np.float16), random((1, 1, 256, 32), np.float16, 1)
+def backward(exchanges, tasks=2):
+    q, k = random((1, 1, 192, 32), np.float16), random((1, 1, 128 * tasks, 32), np.float16, 1)
     gradients = Gradients(np.zeros(q.shape, np.float32), np.zeros_like(k), np.zeros_like(k))
     arguments = q, k, k, q, np.ones((1, 1, 3 * 192), np.float32), gradients, Batch(), Rules(0.2)
     return attention_backward, arguments, {"tiling": BackwardTiling(64, 128, 32, 32, (8, 1), (4, 2), 2, exchanges)}
@@ -81,8 +81,8 @@ SCENARIOS = {
     "sm_90 backward": backward(2),
     "sm_100": product((256, 96, 96), m=128, n=32, k=32, stages=2, cluster=(2, 1)),
     "sm_100 multicast": product((128, 96, 96), n=32, k=32, stages=2, cluster=(2, 1)),
-    "sm_100 forward": forward(overlaps=True),
-    "sm_100 backward": backward(2),
+    "sm_100 forward": forward(3, overlaps=True),
+    "sm_100 backward": backward(2, 3),
 }
 
 
@@ -202,9 +202,22 @@ MUTANTS = dict(mutant for scenario in SCENARIOS for mutant in mutants(scenario))
 SAMPLE = sampling.Random(0).sample(sorted(MUTANTS), 40)
 
 
+class Visited(list):
+    def __init__(self, steps, visits):
+        super().__init__(steps)
+        self.visits = visits
+
+    def __getitem__(self, at):
+        self.visits.add(at)
+        return super().__getitem__(at)
+
+
+REACHED = defaultdict(set)  # by the original
+
+
 def simulate(scenario, at=None, instruction=None):
     program, steps, arguments, results = traced(scenario)
-    steps = list(steps)
+    steps = list(steps) if instruction else Visited(steps, REACHED[scenario])
     # An instruction that blocks is two steps: arriving, and waiting.
     for i in range(at, at + 1 + steps[at].traits.blocks) if instruction else ():
         is_removed = instruction.traits == Traits()

@@ -26,35 +26,59 @@ from tilewright.dtypes import (
 )
 from tilewright.errors import Error, PerformanceWarning
 from tilewright.language.accumulators import Accumulator, accumulator
+from tilewright.language.atomics import (
+    atomic_add,
+    atomic_and,
+    atomic_compare_and_swap,
+    atomic_max,
+    atomic_min,
+    atomic_or,
+    atomic_swap,
+    atomic_xor,
+)
 from tilewright.language.barriers import Barrier, Barriers, barrier
 from tilewright.language.copies import copy, copy_async, copy_wait
 from tilewright.language.debugging import breakpoint
+from tilewright.language.dependent_launch import wait_for_previous_kernel
 from tilewright.language.derivatives import derivative
 from tilewright.language.fp4 import pack_fp4, unpack_fp4
 from tilewright.language.functions import (
+    atan2,
     cdiv,
     ceil,
+    clamp,
+    copysign,
     cos,
     erf,
     exp,
     exp2,
+    expm1,
     floor,
+    fma,
+    isinf,
+    isnan,
     log,
+    log1p,
     log2,
     maximum,
     minimum,
     reciprocal,
+    rint,
     rsqrt,
+    sigmoid,
     sin,
     sqrt,
+    tan,
     tanh,
+    trunc,
 )
 from tilewright.language.global_access import prefetch
 from tilewright.language.loops import loop
+from tilewright.language.mapping import map
 from tilewright.language.mma import dot, mma, mma_wait
 from tilewright.language.mma_scaled import as_scales, scaled_mma
 from tilewright.language.printing import print
-from tilewright.language.randomness import random_bits
+from tilewright.language.randomness import random_bits, random_normal, random_uniform
 from tilewright.language.scopes import (
     block_count,
     block_index,
@@ -85,9 +109,9 @@ from tilewright.language.tcgen05 import (
 )
 from tilewright.language.tensor_memory import TensorMemoryTile, tensor_memory
 from tilewright.language.tensors import GlobalTile, Tensor
-from tilewright.language.threads import any_in_warp, atomic_add, broadcast, ptx, shuffle
+from tilewright.language.threads import any_in_warp, broadcast, ptx, shuffle
 from tilewright.language.tiles import convert, full, indices, load, store, zeros
-from tilewright.language.tma import tma_load, tma_store, tma_store_wait
+from tilewright.language.tma import tma_load, tma_prefetch, tma_store, tma_store_wait
 from tilewright.language.turns import in_turns
 from tilewright.language.values import Value, where
 from tilewright.runtime.kernel import Kernel, kernel
@@ -118,7 +142,15 @@ __all__ = [
     "accumulator",
     "any_in_warp",
     "as_scales",
+    "atan2",
     "atomic_add",
+    "atomic_and",
+    "atomic_compare_and_swap",
+    "atomic_max",
+    "atomic_min",
+    "atomic_or",
+    "atomic_swap",
+    "atomic_xor",
     "barrier",
     "bfloat16",
     "block_count",
@@ -128,6 +160,7 @@ __all__ = [
     "broadcast",
     "cdiv",
     "ceil",
+    "clamp",
     "cluster_rank",
     "cluster_shape",
     "cluster_sync",
@@ -135,12 +168,14 @@ __all__ = [
     "copy",
     "copy_async",
     "copy_wait",
+    "copysign",
     "cos",
     "derivative",
     "dot",
     "erf",
     "exp",
     "exp2",
+    "expm1",
     "fence",
     "float4_e2m1fn_x2",
     "float8_e4m3fn",
@@ -150,6 +185,7 @@ __all__ = [
     "float32",
     "float64",
     "floor",
+    "fma",
     "full",
     "in_turns",
     "indices",
@@ -157,12 +193,16 @@ __all__ = [
     "int16",
     "int32",
     "int64",
+    "isinf",
+    "isnan",
     "kernel",
     "lane_index",
     "load",
     "log",
+    "log1p",
     "log2",
     "loop",
+    "map",
     "maximum",
     "minimum",
     "mma",
@@ -173,19 +213,24 @@ __all__ = [
     "print",
     "ptx",
     "random_bits",
+    "random_normal",
+    "random_uniform",
     "reciprocal",
+    "rint",
     "role",
     "rsqrt",
     "scaled_mma",
     "shared",
     "shared_scope",
     "shuffle",
+    "sigmoid",
     "simulate",
     "sin",
     "sqrt",
     "store",
     "stream",
     "sync",
+    "tan",
     "tanh",
     "target",
     "tasks",
@@ -199,13 +244,16 @@ __all__ = [
     "tensor_memory",
     "thread_index",
     "tma_load",
+    "tma_prefetch",
     "tma_store",
     "tma_store_wait",
+    "trunc",
     "uint8",
     "uint16",
     "uint32",
     "uint64",
     "unpack_fp4",
+    "wait_for_previous_kernel",
     "warp_count",
     "warp_index",
     "warp_scope",

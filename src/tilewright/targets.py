@@ -33,6 +33,8 @@ class Feature(Flag):
     TCGEN05 = auto()
     TCGEN05_INT8 = auto()
     DEPENDENT_LAUNCH = auto()
+    ATOMIC_F16 = auto()
+    ATOMIC_BF16 = auto()
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,12 +61,12 @@ class Target:
         return self.name
 
 
-_VOLTA = Feature.MMA_VOLTA
+_VOLTA = Feature.MMA_VOLTA | Feature.ATOMIC_F16
 _TURING = _VOLTA | Feature.MMA_TURING | Feature.LDMATRIX
 _AMPERE = _TURING | Feature.MMA_AMPERE | Feature.CP_ASYNC | Feature.MBARRIER | Feature.BF16
 _ADA = _AMPERE | Feature.MMA_FP8 | Feature.FP8
 _WITH_TMA = _ADA | Feature.MMA_WIDE_F64 | Feature.STMATRIX | Feature.TMA | Feature.CLUSTERS | Feature.SETMAXNREG
-_WITH_TMA |= Feature.DEPENDENT_LAUNCH
+_WITH_TMA |= Feature.DEPENDENT_LAUNCH | Feature.ATOMIC_BF16
 
 TARGETS = {
     target.capability: target

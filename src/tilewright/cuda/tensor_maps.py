@@ -40,7 +40,7 @@ class EncodedMap:
 
 def _encode(layout: TensorMap, seen: TensorArgument) -> Any:
     cu, dtype = driver.library(), seen.dtype
-    element = dtype.name.upper() if layout.adds else f"UINT{8 * dtype.size}"
+    element = dtype.name.upper() if layout.reduction else f"UINT{8 * dtype.size}"
     return driver.call(
         "cuTensorMapEncodeTiled",
         getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}"),

@@ -58,6 +58,10 @@ _INTEGER = (
         "mod": Function("floor_modulo({0}, {1})", np.mod),
     }
 )
+_AS_IN_NUMPY = (
+    "exp", "exp2", "expm1", "log", "log2", "log1p", "sqrt", "sin", "cos", "tan", "tanh",
+    "floor", "ceil", "rint", "trunc",
+)  # fmt: skip
 _FLOAT = _ANY_TYPE | {
     "div": Function("{0} / {1}", np.divide),
     "fma": Function("fma{f}({0}, {1}, {2})", fused_multiply_add),
@@ -70,10 +74,10 @@ _FLOAT = _ANY_TYPE | {
     "erf": Function("erf{f}({0})", lambda a: np.vectorize(math.erf, [a.dtype])(a)),
     "reciprocal": Function("1 / {0}", np.reciprocal),
     "rsqrt": Function("rsqrt{f}({0})", lambda a: 1 / np.sqrt(a)),
-    **{
-        name: Function(name + "{f}({0})", getattr(np, name))
-        for name in ("exp", "exp2", "log", "log2", "sqrt", "sin", "cos", "tanh", "floor", "ceil", "rint")
-    },
+    "sigmoid": Function("1 / (1 + exp{f}(0 - {0}))", lambda a: 1 / (1 + np.exp(-a))),
+    "atan2": Function("atan2{f}({0}, {1})", np.arctan2),
+    "copysign": Function("copysign{f}({0}, {1})", np.copysign),
+    **{name: Function(name + "{f}({0})", getattr(np, name)) for name in _AS_IN_NUMPY},
 }
 
 _PTX_NAMES = {  # by function, and whether it is on floats

@@ -1,4 +1,4 @@
-"""Ordinary loads, stores and atomics. The last input of each says which threads take part."""
+"""Ordinary loads and stores. The last input of each says which threads take part."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from tilewright.targets import Feature
 
 
 @dataclass(frozen=True)
-class _Access(Instruction):
+class Access(Instruction):
     """Moves `width` values of `dtype` that lie side by side."""
 
     space: Space
@@ -41,7 +41,7 @@ class _Access(Instruction):
 
 
 @dataclass(frozen=True)
-class Load(_Access):
+class Load(Access):
     """Inputs: address, guard. A guarded-off thread gets zeros."""
 
     @property
@@ -72,7 +72,7 @@ class Load(_Access):
 
 
 @dataclass(frozen=True)
-class Store(_Access):
+class Store(Access):
     """Inputs: address, values, guard."""
 
     @property
@@ -112,58 +112,6 @@ class Prefetch(Instruction):
     def cuda(self, outputs: Operands, inputs: Operands) -> str:
         asm = Asm()
         return asm.statement(f"{self.opcode} [{asm.read('l', inputs[0])}];", guard=inputs[1][0])
-
-
-ATOMIC_TYPES = (dtypes.int32, dtypes.uint32, dtypes.int64, dtypes.uint64, dtypes.float32, dtypes.float64)
-
-
-@dataclass(frozen=True)
-class AtomicAdd(_Access):
-    """Inputs: address, value, guard. Gives the value that was there before."""
-
-    @property
-    def traits(self) -> Traits:
-        return Traits(reads=self.space, writes=self.space, is_atomic=True, adds=Varies.ALWAYS, needs=self._needs)
-
-    @property
-    def opcode(self) -> str:
-        return f"atom.{self.space.value}.add.{'u64' if self.dtype is dtypes.int64 else self.dtype.short}"
-
-    def cuda(self, outputs: Operands, inputs: Operands) -> str:
-        asm, letter = Asm(), constraint(self.dtype)
-        operands = f"{asm.update(letter, outputs[0])}, {self._address(asm, inputs)}, {asm.read(letter, inputs[1])}"
-        return f"{outputs[0][0]} = 0; {asm.statement(f'{self.opcode} {operands};', guard=inputs[2][0])}"
-
-    def execute(self, machine: Machine, *inputs: Array) -> Array:
-        addresses, values, active = inputs
-        before = np.zeros_like(values)
-        left = np.array(active)
-        # Each round serves one thread at every address.
-        while left.any():
-            turn = np.zeros(left.shape, bool)
-            turn.flat[np.flatnonzero(left)[np.unique(addresses[left], return_index=True)[1]]] = True
-            old = reinterpret(machine.load(self.space, addresses, self.size, turn), self.dtype.numpy)
-            machine.store(self.space, addresses, reinterpret(old + values[..., None], np.uint8), turn)
-            before[turn] = old[turn, 0]
-            left &= ~turn
-        return before
-
-
-@dataclass(frozen=True)
-class ReduceAdd(AtomicAdd):
-    """The same, without waiting for what was there."""
-
-    @property
-    def opcode(self) -> str:
-        return "red" + super().opcode.removeprefix("atom")
-
-    def cuda(self, outputs: Operands, inputs: Operands) -> str:
-        asm = Asm()
-        operands = f"{self._address(asm, inputs)}, {asm.read(constraint(self.dtype), inputs[1])}"
-        return asm.statement(f"{self.opcode} {operands};", guard=inputs[2][0])
-
-    def execute(self, machine: Machine, *inputs: Array) -> None:  # type: ignore[override]
-        super().execute(machine, *inputs)
 
 
 @dataclass(frozen=True)

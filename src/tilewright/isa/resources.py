@@ -18,7 +18,7 @@ class TensorMap:
     axes: tuple[int, ...]
     box: tuple[int, ...]
     swizzle: int
-    adds: bool = False  # TMA must then know the element type, and not just its size
+    reduction: str | None = None  # with one, TMA must then know the element type, and not just its size
 
     def as_seen(self, tensor: TensorArgument) -> TensorArgument:
         """The tensor that is encoded, with its axes in this order."""

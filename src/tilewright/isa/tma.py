@@ -7,11 +7,12 @@ from math import prod
 
 import numpy as np
 
+from tilewright import dtypes
 from tilewright.errors import SimulationError
+from tilewright.isa.atomics import Atomic
 from tilewright.isa.base import Asm, Instruction, Operands, Traits, reinterpret
 from tilewright.isa.machine import Array, Machine, Space, Unit
 from tilewright.isa.mbarrier import in_block
-from tilewright.isa.memory import AtomicAdd
 from tilewright.isa.resources import Parameter, TensorMap
 from tilewright.layouts.memory import CHUNK, swizzled
 from tilewright.targets import Feature
@@ -19,6 +20,11 @@ from tilewright.targets import Feature
 MAX_RANK = 5
 MAX_BOX_SIDE = 256
 BOX_ALIGNMENT = 128
+_ALWAYS_REDUCED = (dtypes.int32, dtypes.uint32, dtypes.uint64, dtypes.float16, dtypes.bfloat16)
+REDUCED_TYPES = {
+    "add": (*_ALWAYS_REDUCED, dtypes.float32),
+    **dict.fromkeys(("min", "max"), (*_ALWAYS_REDUCED, dtypes.int64)),
+}
 
 
 @dataclass(frozen=True)
@@ -69,6 +75,21 @@ class PrefetchMap(_MapInstruction):
 
 
 @dataclass(frozen=True)
+class TensorPrefetch(_MapInstruction):
+    """Inputs: the corner."""
+
+    traits = Traits(needs=Feature.TMA)
+
+    @property
+    def opcode(self) -> str:
+        return f"cp.async.bulk.prefetch.tensor.{len(self.tensor_map.box)}d.L2.global"
+
+    def cuda(self, outputs: Operands, inputs: Operands) -> str:
+        asm = Asm()
+        return asm.statement(f"{self.opcode} {self._box_operand(asm, inputs)};")
+
+
+@dataclass(frozen=True)
 class TensorLoad(_MapInstruction):
     """Inputs: shared address, barrier, mask of receiving blocks (read if `multicast`), then the corner."""
 
@@ -112,19 +133,23 @@ class TensorLoad(_MapInstruction):
 
 @dataclass(frozen=True)
 class TensorStore(_MapInstruction):
-    """Inputs: shared address, then the corner. If its map `adds`, it adds to what is there, element by element."""
+    """Inputs: shared address, then the corner. If its map has a `reduction`, each element is updated atomically."""
 
     @property
     def traits(self) -> Traits:
-        shared, adds = Space.SHARED, self.tensor_map.adds
         return Traits(
-            reads=shared, writes=Space.GLOBAL, unit=Unit.TMA_STORE, async_proxy=True, needs=Feature.TMA, is_atomic=adds
+            reads=Space.SHARED,
+            writes=Space.GLOBAL,
+            unit=Unit.TMA_STORE,
+            async_proxy=True,
+            needs=Feature.TMA,
+            is_atomic=bool(self.tensor_map.reduction),
         )
 
     @property
     def opcode(self) -> str:
-        reduce, add = (".reduce", ".add") if self.tensor_map.adds else ("", "")
-        return f"cp{reduce}.async.bulk.tensor.{len(self.tensor_map.box)}d.global.shared::cta{add}.bulk_group"
+        reduce, how = (".reduce", f".{self.tensor_map.reduction}") if self.tensor_map.reduction else ("", "")
+        return f"cp{reduce}.async.bulk.tensor.{len(self.tensor_map.box)}d.global.shared::cta{how}.bulk_group"
 
     def cuda(self, outputs: Operands, inputs: Operands) -> str:
         asm = Asm()
@@ -137,8 +162,8 @@ class TensorStore(_MapInstruction):
             # Seen on an H100: a store is clipped only at the end of the 16-byte chunk that a row ends in.
             addresses, inside, chunks = self._elements(machine, shared, corner, whole_chunks=True)
             data = machine.load(Space.SHARED, chunks, CHUNK).reshape(len(addresses), -1)
-            if not self.tensor_map.adds:
+            if not self.tensor_map.reduction:
                 machine.store(Space.GLOBAL, addresses, data, inside)
                 continue
-            dtype = self.parameter.dtype
-            AtomicAdd(Space.GLOBAL, dtype).execute(machine, addresses, reinterpret(data, dtype.numpy)[:, 0], inside)
+            atomic = Atomic(Space.GLOBAL, self.parameter.dtype, operation=self.tensor_map.reduction)
+            atomic.execute(machine, addresses, reinterpret(data, atomic.dtype.numpy)[:, 0], inside)

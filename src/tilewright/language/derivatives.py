@@ -35,10 +35,17 @@ _SLOPES: dict[str, Callable[..., tuple[Numeric, ...]]] = {
     "sin": lambda y, x: (apply("cos", x),),
     "cos": lambda y, x: (-apply("sin", x),),
     "tanh": lambda y, x: (1 - y * y,),
+    "tan": lambda y, x: (1 + y * y,),
+    "expm1": lambda y, x: (y + 1,),
+    "log1p": lambda y, x: (1 / (1 + x),),
+    "sigmoid": lambda y, x: (y * (1 - y),),
+    "atan2": lambda y, a, b: (b / (a * a + b * b), -a / (a * a + b * b)),
+    "copysign": lambda y, a, b: (where(a == 0, 0.0, where(y == a, 1.0, -1.0)), 0),
+    "fma": lambda y, a, b, c: (b, a, 1),
     "erf": lambda y, x: (2 / sqrt(pi) * apply("exp", -x * x),),
 }
-_STEEP = ("div", "pow", "log", "log2", "sqrt", "rsqrt", "reciprocal", "exp", "exp2")
-_STEPS = ("floor", "ceil", "rint", "floordiv")
+_STEEP = ("div", "pow", "log", "log2", "sqrt", "rsqrt", "reciprocal", "exp", "exp2", "expm1", "log1p", "atan2")
+_STEPS = ("floor", "ceil", "rint", "trunc", "floordiv")
 
 
 def derivative(y: Numeric, x: Value) -> Value:

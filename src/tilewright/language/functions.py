@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Protocol, overload
 
 from tilewright import dtypes
 from tilewright.isa.approximate import Approximate
 from tilewright.language.trace import current
-from tilewright.language.values import Index, Numeric, Value, apply, as_value, at_least_32_bits
+from tilewright.language.values import Index, Numeric, Value, apply, as_value, at_least_32_bits, in_registers, where
 
 
 def _unary(name: str, summary: str) -> Callable[[Numeric], Value]:
@@ -39,8 +40,10 @@ def _with_fast_form(name: str, summary: str) -> _MayApproximate:
 
 
 exp = _unary("exp", "e to the power of `x`.")
+expm1 = _unary("expm1", "`exp(x) - 1`, accurate for small `x` too.")
 exp2 = _with_fast_form("exp2", "2 to the power of `x`.")
 log = _unary("log", "The natural logarithm.")
+log1p = _unary("log1p", "`log(1 + x)`, accurate for small `x` too.")
 log2 = _with_fast_form("log2", "The logarithm to base 2.")
 sqrt = _unary("sqrt", "The square root.")
 rsqrt = _with_fast_form("rsqrt", "One over the square root.")
@@ -48,9 +51,45 @@ reciprocal = _with_fast_form("reciprocal", "One over `x`.")
 erf = _unary("erf", "The error function.")
 sin = _unary("sin", "The sine of an angle in radians.")
 cos = _unary("cos", "The cosine of an angle in radians.")
+tan = _unary("tan", "The tangent of an angle in radians.")
+sigmoid = _unary("sigmoid", "`1 / (1 + exp(-x))`.")
 tanh = _unary("tanh", "The hyperbolic tangent.")
 floor = _unary("floor", "Rounds down, to a float.")
 ceil = _unary("ceil", "Rounds up, to a float.")
+trunc = _unary("trunc", "Rounds towards zero, to a float.")
+rint = _unary("rint", "Rounds to the nearest whole number, and from halfway to the even one, as a float.")
+
+
+def atan2(y: Numeric, x: Numeric) -> Value:
+    """The angle of the point (x, y), from -pi to pi."""
+    return apply("atan2", y, x)
+
+
+def copysign(size: Numeric, sign: Numeric) -> Value:
+    """The magnitude of the first, with the sign of the second."""
+    return apply("copysign", size, sign)
+
+
+def fma(a: Numeric, b: Numeric, c: Numeric) -> Value:
+    """`a * b + c`, with the product left unrounded."""
+    return apply("fma", a, b, c)
+
+
+def isnan(x: Numeric) -> Value:
+    value = as_value(x)
+    return value != value
+
+
+def isinf(x: Numeric) -> Value:
+    value = as_value(x)
+    return abs(value.astype(value.dtype if value.dtype is dtypes.float64 else dtypes.float32)) == math.inf
+
+
+def clamp(x: Numeric, low: Numeric, high: Numeric) -> Value:
+    """`x`, raised to `low` and then lowered to `high`. A NaN stays."""
+    x, low, high = in_registers([x, low, high])
+    raised = where(apply("lt", x, low), low, x)
+    return where(raised > high, high, raised)
 
 
 def minimum(a: Numeric, b: Numeric) -> Value:

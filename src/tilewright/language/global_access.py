@@ -12,8 +12,9 @@ from tilewright import dtypes
 from tilewright.dtypes import DType
 from tilewright.errors import InvalidTypeError, InvalidValueError
 from tilewright.ir.values import Operand
+from tilewright.isa.atomics import Atomic
 from tilewright.isa.machine import Space
-from tilewright.isa.memory import Load, Prefetch, ReduceAdd, Store
+from tilewright.isa.memory import Access, Load, Prefetch, Store
 from tilewright.language.conversions import bitcast
 from tilewright.language.loops import either
 from tilewright.language.scopes import is_first_copy, position_of, thread_index, warp_count
@@ -110,7 +111,7 @@ def read_global(tile: GlobalTile, layout: ThreadLayout, mask: Operand | None = N
 
 
 def write_global(
-    tile: GlobalTile, layout: ThreadLayout, elements: Operand, mask: Operand | None = None, *, adds: bool = False
+    tile: GlobalTile, layout: ThreadLayout, elements: Operand, mask: Operand | None = None, reduction: str | None = None
 ) -> None:
     def write(accesses: Vectors, is_inside: bool = False) -> None:
         unit, width = accesses.unit(tile.dtype)
@@ -122,14 +123,12 @@ def write_global(
             bitcast(elements.pick(accesses.order), unit),
             repeated(guard & Value(mask) if mask else guard, count),
         )
-        current().run(
-            (ReduceAdd if adds else Store)(Space.GLOBAL, unit, width),
-            *inputs,
-            repeat=count,
-            tensor=tile.source.argument,
-        )
+        store: Access = Store(Space.GLOBAL, unit, width)
+        if reduction:
+            store = Atomic.on(current().target, Space.GLOBAL, unit, reduction, returns=False)
+        current().run(store, *inputs, repeat=count, tensor=tile.source.argument)
 
-    if not adds:
+    if not reduction:
         return _by_vectors_where_whole(tile, Vectors(layout, ()) if mask else global_vectors(tile, layout), write)
     # ptxas puts a branch around each atomic that has a guard.
     whole = as_value(True)

@@ -1,10 +1,13 @@
-"""Random bits that depend on a seed and on indices alone, and so not on which thread asks."""
+"""Random numbers that depend on a seed and on indices alone, and so not on which thread asks."""
 
 from __future__ import annotations
 
+import math
+
 from tilewright import dtypes
 from tilewright.errors import InvalidTypeError
-from tilewright.language.values import Numeric, Value, as_value
+from tilewright.language.functions import cos, log, sqrt
+from tilewright.language.values import Numeric, Value, as_value, in_registers
 
 _GOLDEN = 0x9E3779B9
 
@@ -21,9 +24,9 @@ def random_bits(seed: Numeric, *indices: Numeric) -> Value:
 
     It is a hash, for dropout and the like, and not for cryptography. It is cheapest with the widest tile last.
     """
-    whole, *positions = map(as_value, (seed, *indices))
+    whole, *positions = map(as_value, in_registers((seed, *indices)))
     if any(value.dtype.is_float for value in (whole, *positions)):
-        raise InvalidTypeError("random_bits takes integers.")
+        raise InvalidTypeError("A seed and its indices must be integers.")
     whole = whole.astype(dtypes.int64)
     state = _mixed(whole.astype(dtypes.uint32) + _GOLDEN)
     key = _mixed((whole >> 32).astype(dtypes.uint32) ^ state)
@@ -31,3 +34,18 @@ def random_bits(seed: Numeric, *indices: Numeric) -> Value:
         key = key + _GOLDEN
         state = _mixed(state + _mixed(position.astype(dtypes.uint32) ^ key))
     return state
+
+
+def _fraction(bits: Value) -> Value:
+    return (bits >> 8).astype(dtypes.float32) * 2.0**-24
+
+
+def random_uniform(seed: Numeric, *indices: Numeric) -> Value:
+    """As `random_bits`, but a float32 that is at least 0 and under 1, in steps of 2^-24."""
+    return _fraction(random_bits(seed, *indices))
+
+
+def random_normal(seed: Numeric, *indices: Numeric) -> Value:
+    """As `random_bits`, but a standard normal float32, by Box and Muller's method. None is beyond 5.8."""
+    bits = random_bits(seed, *indices)
+    return sqrt(-2 * log(1 - _fraction(bits))) * cos(2 * math.pi * _fraction(_mixed(bits + _GOLDEN)))

@@ -1,4 +1,4 @@
-"""Sums, maxima and minima of register tiles: within each thread, then across lanes, then across warps."""
+"""Sums, products, maxima and minima of register tiles: within each thread, across lanes, then across warps."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ from tilewright import dtypes
 from tilewright.errors import InvalidValueError
 from tilewright.language.threads import shuffled
 from tilewright.language.tiles import relaid
-from tilewright.language.values import Value, apply
+from tilewright.language.values import Numeric, Value, apply, as_value, common_dtype, in_registers, plain
 from tilewright.layouts.thread import Factor, ThreadLayout, positions
 
 
-def reduce_tile(name: str, tile: Value, axis: int | None, keepdims: bool) -> Value:
+def reduce_tile(name: str, tile: Value, axis: int | None, keepdims: bool, initial: Numeric | None = None) -> Value:
     layout, dtype = tile.tile_layout("a reduction"), tile.dtype
     if axis is not None and axis not in range(-layout.rank, layout.rank):
         raise InvalidValueError(f"A tile of shape {tile.shape} has no axis {axis}.")
@@ -28,11 +28,13 @@ def reduce_tile(name: str, tile: Value, axis: int | None, keepdims: bool) -> Val
             partial = apply(name, partial, shuffled(partial, "bfly", 1 << bit))
     if any(factor.axis in axes for factor in layout.warps):
         partial = _across_warps(name, partial, kept, [factor.axis in axes for factor in layout.warps])
-    result = partial.astype(working if name == "add" and not dtype.is_float else dtype).operand
-    if keepdims:
-        return Value(result, kept)
     others = [a for a in range(layout.rank) if a not in axes]
-    return Value(result, layout.with_axes(others) if others else None)
+    result = Value(partial.operand, kept if keepdims else layout.with_axes(others) if others else None)
+    dtype = working if name in ("add", "mul") and not dtype.is_float else dtype
+    if initial is None:
+        return result.astype(dtype)
+    running = plain(in_registers([initial, result])[0])
+    return apply(name, result, running).astype(common_dtype([as_value(0, dtype), running]))
 
 
 def _within_threads(name: str, tile: Value, kept: ThreadLayout, reduced: tuple[Factor, ...]) -> Value:

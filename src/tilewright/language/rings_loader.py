@@ -178,8 +178,10 @@ class LoaderRing(Ring):
         """Says how many of the loader's warps it takes."""
         trace, tiles = current(), self.tiles_of(step)
         pairs = [self._own_share(*pair) for pair in zip(self.stage(slot), tiles, strict=True)]
-        by_threads = [pair for pair in pairs if why_not_tma(pair[1].unsliced(), pair[0].memory)]
-        by_tma = [pair for pair in pairs if pair not in by_threads]
+        by_threads: list[tuple[SharedTile, GlobalTile]] = []
+        by_tma: list[tuple[SharedTile, GlobalTile]] = []
+        for shared, tile in pairs:
+            (by_threads if why_not_tma(tile.unsliced(), shared.memory) else by_tma).append((shared, tile))
         warps, full = WARPGROUP if by_threads else 1, self._full.unchecked(slot)
         arrivals = bool(by_tma) + (warps if by_threads else 0)
         if self._full_arrivals not in (0, arrivals):

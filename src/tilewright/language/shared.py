@@ -23,6 +23,7 @@ from tilewright.isa.special import BufferAddress
 from tilewright.isa.tma import BOX_ALIGNMENT
 from tilewright.language.joins import cleaning_up
 from tilewright.language.scopes import group_index, settle, sync_threads
+from tilewright.language.shared_arithmetic import SharedArithmetic
 from tilewright.language.tensors import checked_index, index_tuple, scalar_to_store, tile_shape
 from tilewright.language.trace import Scope, current
 from tilewright.language.values import Index, Numeric, Value, as_index, as_value
@@ -41,7 +42,7 @@ def tile_alignment(memory: MemoryLayout) -> int:
 
 
 @dataclass(frozen=True, eq=False)
-class SharedTile:
+class SharedTile(SharedArithmetic):
     """A tile or vector in shared memory. `tile[i, j]` is one element, for each thread."""
 
     buffer: Buffer

@@ -15,6 +15,7 @@ from tilewright.ir.values import Operand
 from tilewright.isa.groups import Commit, WaitGroups
 from tilewright.isa.machine import Unit
 from tilewright.isa.resources import Buffer
+from tilewright.isa.tma import REDUCED_TYPES
 from tilewright.isa.wgmma import WARPGROUP
 from tilewright.language.copies import copy
 from tilewright.language.global_access import global_vectors
@@ -39,7 +40,7 @@ STAGING_BYTES_PER_WARP = _ROUNDS_WITH_TMA * _SLICE_BYTES
 class Manner(NamedTuple):
     """What the author said of a store."""
 
-    adds: bool
+    reduction: str | None
     once: bool
 
 
@@ -137,7 +138,9 @@ def try_staged_store(
     pooled, own = (MemoryLayout.for_tile(shape, tile.dtype.size, along=axis) for shape in (part.shape, sent))
     by_tma = may_use_tma and trace.target.has(Feature.TMA) and tile.on_grid and tile.source.type.ends_aligned
     by_tma = by_tma and not why_not_tma(replace(tile, shape=sent), own)
-    if (manner.adds and not by_tma) or not (staging := _staging()):
+    if manner.reduction and not (by_tma and tile.dtype in REDUCED_TYPES[manner.reduction]):
+        return False
+    if not (staging := _staging()):
         return False
     if by_tma:
         staged_stores().append(manner.once)
@@ -163,7 +166,7 @@ def try_staged_store(
             destination = replace(tile, origin=tuple(origin), shape=sent)
             rows = SharedTile.whole(staging.buffer, address, tile.dtype, own)
             if by_tma:
-                _send_by_tma(destination, rows, manner.adds)
+                _send_by_tma(destination, rows, manner.reduction)
             else:
                 copy(destination, rows)
         staging.end_round()
@@ -176,7 +179,7 @@ def try_staged_store(
     return True
 
 
-def _send_by_tma(destination: GlobalTile, staged: SharedTile, adds: bool) -> None:
+def _send_by_tma(destination: GlobalTile, staged: SharedTile, reduction: str | None) -> None:
     rows, columns = (destination.origin[axis] for axis in destination.axes)
     with when(elected_lane()), when(store_guard() & (rows >= 0) & (columns >= 0)):
-        Boxes.of(staged, destination).store(adds)
+        Boxes.of(staged, destination).store(reduction)

@@ -1,8 +1,8 @@
-"""The per-thread level: shuffles, atomics, broadcasts and inline PTX."""
+"""The per-thread level: shuffles, broadcasts and inline PTX."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import reduce
 from operator import or_
 from typing import Any, Literal
@@ -10,18 +10,17 @@ from typing import Any, Literal
 from tilewright import dtypes
 from tilewright.dtypes import as_dtype
 from tilewright.errors import InvalidTypeError, InvalidValueError, UnsupportedError
-from tilewright.ir.nodes import Handover, Publish
+from tilewright.ir.nodes import Handover
 from tilewright.isa.inline import OPERAND, InlinePtx
 from tilewright.isa.machine import Space
-from tilewright.isa.memory import ATOMIC_TYPES, AtomicAdd, Store
+from tilewright.isa.memory import Store
 from tilewright.isa.resources import Buffer
 from tilewright.isa.warp import Shuffle, VoteAny
 from tilewright.language.conversions import bitcast
 from tilewright.language.scopes import thread_index
-from tilewright.language.shared import SharedTile, buffer_address
-from tilewright.language.tensors import Tensor, scalar_to_store, store_guard
+from tilewright.language.shared import buffer_address
 from tilewright.language.trace import Scope, current
-from tilewright.language.values import Index, Numeric, Value, aligned, as_index, as_value, repeated
+from tilewright.language.values import Index, Numeric, Value, aligned, as_index, as_value, in_registers, repeated
 
 
 def shuffled(value: Value, mode: Literal["idx", "bfly"], lane: Index) -> Value:
@@ -64,23 +63,6 @@ def broadcast(value: Numeric) -> Value:
     return Value(trace.add(Handover(trace.variable(scalar.dtype).whole, buffer)).result)
 
 
-def atomic_add(memory: Tensor | SharedTile, index: Index | Sequence[Index], value: Numeric) -> Value:
-    """Each thread that runs this adds its scalar to one element, and gets what was there before."""
-    if not isinstance(memory, Tensor | SharedTile):
-        raise InvalidTypeError(f"atomic_add takes a tensor or a shared tile, not {memory!r}.")
-    dtype, trace = memory.dtype, current()
-    if dtype not in ATOMIC_TYPES:
-        raise InvalidTypeError(f"atomic_add takes {', '.join(map(str, ATOMIC_TYPES))}, not {dtype}.")
-    inputs = memory.element_address(index).operand, scalar_to_store(value, dtype).operand
-    if isinstance(memory, Tensor):
-        add, guard = AtomicAdd(Space.GLOBAL, dtype), store_guard().operand
-        return Value(trace.compute(add, dtype, 1, *inputs, guard, tensor=memory.source.argument))
-    add, guard = AtomicAdd(Space.SHARED, dtype), as_value(True).operand
-    before = trace.compute(add, dtype, 1, *inputs, guard, buffers=(memory.buffer,))
-    trace.add(Publish(memory.buffer))
-    return Value(before)
-
-
 def ptx(
     text: str,
     *inputs: Numeric,
@@ -95,7 +77,7 @@ def ptx(
     """
     trace = current()
     results = tuple(map(as_dtype, returns if isinstance(returns, tuple) else (returns,)))
-    values = [as_value(thing) for thing in inputs]
+    values = [as_value(thing) for thing in in_registers(inputs)]
     types = tuple(value.dtype for value in values)
     if not isinstance(text, str) or not text.strip():
         raise InvalidValueError("ptx takes the instruction's text first.")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Literal
 
 from tilewright import dtypes
 from tilewright.dtypes import as_dtype
@@ -11,21 +10,21 @@ from tilewright.errors import InvalidTypeError, InvalidValueError
 from tilewright.ir.nodes import AwaitReads, Block, ops
 from tilewright.ir.values import Operand
 from tilewright.isa.base import Varies
+from tilewright.language.atomics import Reduction, check_reduction, reduce_into_shared
 from tilewright.language.copies import MemoryTile, contiguous_axis, read
 from tilewright.language.global_access import write_global
 from tilewright.language.scopes import position_of, sync_threads, thread_index, warp_count
 from tilewright.language.shared import SharedTile, scratch
 from tilewright.language.shared_access import read_shared, write_shared
 from tilewright.language.staging import Manner, is_scattered, try_staged_store
-from tilewright.language.tensors import GlobalTile, tile_shape
+from tilewright.language.tensors import tile_shape
 from tilewright.language.trace import current
-from tilewright.language.values import Numeric, Value, as_value, constants, plain, spread_over
+from tilewright.language.values import Numeric, Value, as_value, constants, in_registers, plain, spread_over
 from tilewright.layouts.kinds import DIFFERENCE
 from tilewright.layouts.memory import MemoryLayout
 from tilewright.layouts.thread import ThreadLayout
 
 Like = Value | ThreadLayout
-_ADDED_TYPES = (dtypes.float32, dtypes.int32, dtypes.uint32)
 
 
 def _layout(shape: tuple[int, ...], like: Like | None, doing: str, along: int = -1) -> ThreadLayout:
@@ -40,8 +39,9 @@ def _layout(shape: tuple[int, ...], like: Like | None, doing: str, along: int = 
 
 
 def full(shape: int | Sequence[int], value: Numeric, dtype: object = None, *, like: Like | None = None) -> Value:
-    """A register tile with one value everywhere, laid out to go with `like`."""
+    """A register tile with one value everywhere, or a row or column repeated, laid out to go with `like`."""
     layout = _layout(tile_shape(shape), like, "full")
+    value = value.loaded(layout.projected(value.shape)) if isinstance(value, SharedTile) else value
     return Value(spread_over(as_value(value, None if dtype is None else as_dtype(dtype)).frozen(), layout), layout)
 
 
@@ -86,18 +86,18 @@ def store(
     value: Numeric,
     *,
     mask: Value | None = None,
-    reduce: Literal["add"] | None = None,
+    reduce: Reduction | None = None,
     once: bool = False,
 ) -> None:
     """Writes a register tile, or one number everywhere, to global or shared memory; only where `mask` holds.
 
-    With `reduce="add"`, each element is added to a tensor's, atomically.
-    `once` promises that nothing else in the kernel writes these elements, but by adding, or reads them afterwards.
+    With `reduce`, each element is combined with the one in memory, atomically.
+    `once` promises that nothing else in the kernel writes these elements, but by `reduce`, or reads them afterwards.
     The store may then go by TMA whatever else is done to the tensor, and only `tw.fence` waits for it.
     """
     if not isinstance(tile, MemoryTile):
         raise InvalidTypeError(f"store writes to a tile in memory, not {tile!r}.", "The destination comes first.")
-    value = plain(value)
+    value = plain(in_registers([value, mask])[0])
     if not isinstance(value, Value) or not value.layout:
         value = full(tile.shape, value, tile.dtype, like=_layout_to_go_with(mask, tile, None, "store"))
     layout = value.tile_layout("store")
@@ -107,12 +107,9 @@ def store(
         raise InvalidTypeError(
             f"A {value.dtype} tile cannot be stored as {tile.dtype}.", f"Use .astype(tw.{tile.dtype})."
         )
-    if reduce is not None and not (reduce == "add" and isinstance(tile, GlobalTile) and tile.dtype in _ADDED_TYPES):
-        raise InvalidValueError(
-            f'reduce= takes "add", into a tensor of {" or ".join(map(str, _ADDED_TYPES))}; got {reduce!r} into {tile}.'
-        )
+    check_reduction(reduce, tile.dtype)
     _sync_copies(tile, layout)
-    _write(tile, layout, value, _guard(mask, layout), Manner(adds=reduce is not None, once=once))
+    _write(tile, layout, value, _guard(mask, layout), Manner(reduce, once))
     _sync_copies(tile, layout)
 
 
@@ -139,9 +136,11 @@ def _sync_copies(tile: MemoryTile, layout: ThreadLayout) -> None:
 
 def _write(tile: MemoryTile, layout: ThreadLayout, value: Value, guard: Operand | None, manner: Manner) -> None:
     if isinstance(tile, SharedTile):
+        if manner.reduction:
+            return reduce_into_shared(tile, layout, value.operand, guard, manner.reduction)
         return write_shared(tile, layout, value.operand, guard)
     if guard or not is_scattered(tile, layout):
-        return write_global(tile, layout, value.operand, guard, adds=manner.adds)
+        return write_global(tile, layout, value.operand, guard, manner.reduction)
     trace, elements = current(), value.frozen().operand
     trace.check_visible(elements)
     here = trace.add(Block())
@@ -152,7 +151,7 @@ def _write(tile: MemoryTile, layout: ThreadLayout, value: Value, guard: Operand 
         may_use_tma = manner.once or tile.source.argument not in _tensors_touched()
         may_sync = not trace.uniformity.of_reaching(here) & Varies.IN_BLOCK
         if not try_staged_store(tile, layout, elements, manner, may_use_tma=may_use_tma, may_sync=may_sync):
-            write_global(tile, layout, elements, adds=manner.adds)
+            write_global(tile, layout, elements, reduction=manner.reduction)
 
     trace.late_stores[tile.source.argument] += 1
     return trace.later(choose)
@@ -187,5 +186,7 @@ def relaid(tile: Value, layout: ThreadLayout) -> Value:
 
 def convert(tile: Value, *, like: Like) -> Value:
     """The same tile, laid out to go with `like`. Elements that change threads pass through shared memory."""
+    if isinstance(tile, SharedTile):
+        return load(tile, like=like)
     tile = as_value(tile)
     return relaid(tile, _layout(tile.tile_layout("convert").shape, like, "convert"))

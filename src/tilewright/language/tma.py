@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from math import prod
@@ -11,7 +11,16 @@ from tilewright.errors import InvalidTypeError, InvalidValueError
 from tilewright.isa.groups import Commit, WaitGroups
 from tilewright.isa.machine import Unit
 from tilewright.isa.resources import Parameter, TensorMap
-from tilewright.isa.tma import BOX_ALIGNMENT, MAX_BOX_SIDE, MAX_RANK, TensorLoad, TensorStore
+from tilewright.isa.tma import (
+    BOX_ALIGNMENT,
+    MAX_BOX_SIDE,
+    MAX_RANK,
+    REDUCED_TYPES,
+    TensorLoad,
+    TensorPrefetch,
+    TensorStore,
+)
+from tilewright.language.atomics import Reduction, check_reduction
 from tilewright.language.barriers import Barrier
 from tilewright.language.copies import check_copy, pending_groups
 from tilewright.language.loops import when
@@ -59,6 +68,13 @@ def _box(tile: GlobalTile, memory: MemoryLayout) -> tuple[int, ...] | None:
     return None
 
 
+def _checked_box(tile: GlobalTile, memory: MemoryLayout) -> tuple[int, ...]:
+    current().target.require(Feature.TMA, "TMA")
+    if reason := why_not_tma(tile, memory):
+        raise InvalidValueError(f"TMA cannot move {tile}: {reason}.", "tw.copy and tw.stream take any tile.")
+    return _box(tile, memory) or ()
+
+
 def _starts_aligned(box: Sequence[int], memory: MemoryLayout) -> bool:
     return prod(box) * memory.element_size % max(memory.period, BOX_ALIGNMENT) == 0
 
@@ -73,10 +89,7 @@ class Boxes:
 
     @classmethod
     def of(cls, shared: SharedTile, tile: GlobalTile) -> Boxes:
-        current().target.require(Feature.TMA, "TMA")
-        if reason := why_not_tma(tile, shared.memory):
-            raise InvalidValueError(f"TMA cannot move {tile}: {reason}.", "tw.copy and tw.stream take any tile.")
-        return cls(shared, tile, _box(tile, shared.memory) or ())
+        return cls(shared, tile, _checked_box(tile, shared.memory))
 
     def share(self, parts: int, part: Index) -> Boxes | None:
         """One of `parts` equal shares of the copy; None if it does not divide."""
@@ -92,21 +105,13 @@ class Boxes:
                 return Boxes(self.shared.tile(shape, index), replace(self.tile, origin=tuple(origin), shape=shape), box)
         return None
 
-    def _map(self, adds: bool = False) -> Parameter:
-        source = self.tile.source
-        sides = dict(zip(self.tile.axes, self.box, strict=True))
-        axes = sorted(range(source.type.rank), key=lambda a: (a != source.type.unit_axis, a not in sides, -a))
-        layout = TensorMap(tuple(axes), tuple(sides.get(axis, 1) for axis in axes), self.shared.memory.swizzle, adds)
-        maps = tensor_maps()
-        new = Parameter(f"{source.c_name}_map{len(maps)}", source.argument, "map", source.type.dtype, tensor_map=layout)
-        return maps.setdefault((source.argument, layout), new)
-
     def _each(self, instruction: TensorLoad | TensorStore, *operands: Index) -> None:
-        for start in product(*(range(0, n, side) for n, side in zip(self.tile.shape, self.box, strict=True))):
-            position = self.tile.position(start)
-            corner = [position[axis] for axis in instruction.tensor_map.axes]
+        for start, corner in _corners(self.tile, instruction.tensor_map):
             inputs = map(int32, (self.shared.unswizzled_address(start), *operands, *corner))
             current().run(instruction, *inputs, buffers=(self.shared.buffer,), tensor=self.tile.source.argument)
+
+    def _map(self, reduction: str | None = None) -> Parameter:
+        return _map_of(self.tile, self.box, self.shared.memory.swizzle, reduction)
 
     def load(self, barrier: Barrier, blocks: Index | None = None) -> None:
         """Run by one thread. `blocks` is a mask of the ranks that receive it."""
@@ -121,13 +126,41 @@ class Boxes:
         """Run by one thread. The bytes count at that barrier of the even block."""
         self._each(TensorLoad(self._map(), in_pair=True), barrier.in_block(0).address, 0)
 
-    def store(self, adds: bool = False) -> None:
+    def store(self, reduction: str | None = None) -> None:
         """Run by one thread."""
-        self._each(TensorStore(self._map(adds)))
+        self._each(TensorStore(self._map(reduction)))
 
 
 def tensor_maps() -> dict[tuple[int, TensorMap], Parameter]:
     return current().once(tensor_maps, dict)
+
+
+def _map_of(tile: GlobalTile, box: tuple[int, ...], swizzle: int, reduction: str | None = None) -> Parameter:
+    source, sides = tile.source, dict(zip(tile.axes, box, strict=True))
+    axes = sorted(range(source.type.rank), key=lambda a: (a != source.type.unit_axis, a not in sides, -a))
+    layout = TensorMap(tuple(axes), tuple(sides.get(axis, 1) for axis in axes), swizzle, reduction)
+    maps = tensor_maps()
+    new = Parameter(f"{source.c_name}_map{len(maps)}", source.argument, "map", source.type.dtype, tensor_map=layout)
+    return maps.setdefault((source.argument, layout), new)
+
+
+def _corners(tile: GlobalTile, layout: TensorMap) -> Iterator[tuple[tuple[int, ...], list[Index]]]:
+    """Where each box starts: in the tile, and in the tensor as the map sees it."""
+    box = [layout.box[layout.axes.index(axis)] for axis in tile.axes]
+    for start in product(*(range(0, n, side) for n, side in zip(tile.shape, box, strict=True))):
+        position = tile.position(start)
+        yield start, [position[axis] for axis in layout.axes]
+
+
+def tma_prefetch(tile: GlobalTile) -> None:
+    """Starts to bring a tile into L2. One thread issues it, and it changes nothing but speed."""
+    if not isinstance(tile, GlobalTile):
+        raise InvalidTypeError(f"tma_prefetch takes a tile of a tensor, not {tile!r}.")
+    memory = MemoryLayout.for_tile(tile.shape, tile.dtype.size, along=tile.contiguous_axis)
+    prefetch = TensorPrefetch(_map_of(tile, _checked_box(tile, memory), memory.swizzle))
+    with one_thread():
+        for _, corner in _corners(tile, prefetch.tensor_map):
+            current().run(prefetch, *map(int32, corner))
 
 
 def tma_load(destination: SharedTile, source: GlobalTile, barrier: Barrier, *, blocks: Index | None = None) -> None:
@@ -143,9 +176,15 @@ def tma_load(destination: SharedTile, source: GlobalTile, barrier: Barrier, *, b
         boxes.load(barrier, None if blocks is None else as_index(blocks, "blocks"))
 
 
-def tma_store(destination: GlobalTile, source: SharedTile) -> None:
-    """Starts a copy to global memory. Sync first if other warps wrote the tile, and `tma_store_wait` after."""
+def tma_store(destination: GlobalTile, source: SharedTile, *, reduce: Reduction | None = None) -> None:
+    """Starts a copy to global memory. Sync first if other warps wrote the tile, and `tma_store_wait` after.
+
+    With `reduce`, each element is combined with the tensor's, atomically.
+    """
     check_copy(source, destination, "tma_store")
+    check_reduction(reduce, source.dtype)
+    if reduce and source.dtype not in REDUCED_TYPES[reduce]:
+        raise InvalidTypeError(f"TMA has no {reduce} for {source.dtype}.", "tw.store has, with the same reduce=.")
     boxes = Boxes.of(source, destination)
     if not destination.source.type.ends_aligned:
         raise InvalidValueError(
@@ -154,7 +193,7 @@ def tma_store(destination: GlobalTile, source: SharedTile) -> None:
         )
     with one_thread():
         with when(store_guard()):
-            boxes.store()
+            boxes.store(reduce)
         current().run(Commit(Unit.TMA_STORE))
 
 

@@ -15,7 +15,7 @@ from tilewright.dtypes import DType
 from tilewright.errors import Error, PerformanceWarning, ScopeError, SourceLine
 from tilewright.ir.program import Program
 from tilewright.ir.roles import thread_count
-from tilewright.isa.barriers import AllowNextGrid, AwaitEarlierGrids, SyncBarrier, SyncCluster
+from tilewright.isa.barriers import SyncBarrier, SyncCluster
 from tilewright.isa.groups import WaitGroups
 from tilewright.isa.machine import Unit
 from tilewright.isa.mbarrier import InitFence
@@ -23,6 +23,7 @@ from tilewright.isa.resources import Parameter
 from tilewright.isa.special import ReadParameter
 from tilewright.isa.tma import PrefetchMap
 from tilewright.language.barriers import all_barriers
+from tilewright.language.dependent_launch import wait_at_start_by_default
 from tilewright.language.joins import Unreachable, flow
 from tilewright.language.loops import Retrace, when
 from tilewright.language.residence import move_to_tensor_memory
@@ -133,11 +134,7 @@ def _set_up_and_wind_down() -> None:
             trace.run(SyncBarrier(thread_count(program)), int32(0))
         if allocation().columns:
             allocation().make()
-    if trace.target.has(Feature.DEPENDENT_LAUNCH):
-        # The prologue touches no global memory, so it overlaps with the end of the kernel before.
-        with trace.moved(body=trace.start.body):
-            trace.run(AwaitEarlierGrids())
-            trace.run(AllowNextGrid())
+    wait_at_start_by_default()
     with trace.moved(body=program.epilogue):
         if staged_stores():
             trace.run(WaitGroups(Unit.TMA_STORE, 0, reads_only=True))

@@ -19,24 +19,77 @@ from tilewright.language.trace import current
 from tilewright.layouts.thread import ThreadLayout, part_of
 
 Number: TypeAlias = bool | int | float
-Numeric: TypeAlias = "Value | bool | int | float"
+Numeric: TypeAlias = "Elements | bool | int | float"
 Index: TypeAlias = "Value | int"
 
 
-def _operator(name: str, swapped: bool = False) -> Callable[[Value, Numeric], Value]:
-    def method(self: Value, other: Numeric) -> Value:
+def _operator(name: str, swapped: bool = False) -> Callable[[Elements, Numeric], Value]:
+    def method(self: Elements, other: Numeric) -> Value:
         return apply(name, other, self) if swapped else apply(name, self, other)
 
     return method
 
 
-class Value:
+class Elements:
+    """What arithmetic takes: a value in registers, or a shared tile, which is loaded first."""
+
+    __array_ufunc__ = None  # NumPy's scalars then leave arithmetic to us
+
+    def loaded(self, like: ThreadLayout | None = None) -> Value:
+        raise NotImplementedError
+
+    def sum(self, axis: int | None = None, *, keepdims: bool = False, initial: Numeric | None = None) -> Value:
+        """Narrow floats are summed in float32 and rounded back. Booleans and narrow integers give int32.
+
+        `initial` is a running value to go on from, here and in the other reductions. It broadcasts against the result.
+        """
+        return _reduce("add", self, axis, keepdims, initial)
+
+    def prod(self, axis: int | None = None, *, keepdims: bool = False, initial: Numeric | None = None) -> Value:
+        return _reduce("mul", self, axis, keepdims, initial)
+
+    def max(self, axis: int | None = None, *, keepdims: bool = False, initial: Numeric | None = None) -> Value:
+        return _reduce("max", self, axis, keepdims, initial)
+
+    def min(self, axis: int | None = None, *, keepdims: bool = False, initial: Numeric | None = None) -> Value:
+        return _reduce("min", self, axis, keepdims, initial)
+
+    __add__, __radd__ = _operator("add"), _operator("add", True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", True)
+    __floordiv__, __rfloordiv__ = _operator("floordiv"), _operator("floordiv", True)
+    __mod__, __rmod__ = _operator("mod"), _operator("mod", True)
+    __and__, __rand__ = _operator("and"), _operator("and", True)
+    __or__, __ror__ = _operator("or"), _operator("or", True)
+    __xor__, __rxor__ = _operator("xor"), _operator("xor", True)
+    __lshift__, __rlshift__ = _operator("shl"), _operator("shl", True)
+    __rshift__, __rrshift__ = _operator("shr"), _operator("shr", True)
+    __lt__, __gt__ = _operator("lt"), _operator("lt", True)
+    __le__, __ge__ = _operator("le"), _operator("le", True)
+    __rpow__ = _operator("pow", True)
+
+    def __eq__(self, other: Numeric) -> Value:  # type: ignore[override]
+        return apply("eq", self, other)
+
+    def __ne__(self, other: Numeric) -> Value:  # type: ignore[override]
+        return apply("ne", self, other)
+
+    def __neg__(self) -> Value:
+        return apply("neg", self)
+
+    def __abs__(self) -> Value:
+        return apply("abs", self)
+
+    def __invert__(self) -> Value:
+        return apply("not", self)
+
+
+class Value(Elements):
     """A scalar that each thread has its own of, or a register tile. Arithmetic gives new values.
 
     Operators mean what they do in Python, and tiles broadcast as NumPy's arrays do.
     """
-
-    __array_ufunc__ = None  # NumPy's scalars then leave arithmetic to us
 
     def __init__(self, operand: Operand, layout: ThreadLayout | None = None, multiple_of: int = 1) -> None:
         self._operand, self.layout = operand, layout
@@ -53,6 +106,9 @@ class Value:
     @property
     def shape(self) -> tuple[int, ...]:
         return self.layout.shape if self.layout else ()
+
+    def loaded(self, like: ThreadLayout | None = None) -> Value:
+        return self
 
     def frozen(self) -> Value:
         """This value as it is now, whatever happens to an accumulator later."""
@@ -114,48 +170,8 @@ class Value:
         """The part numbered `index`, when this tile is cut into parts of `shape`. No data moves."""
         return self.pick(*registers_of_part(self.tile_layout("tile"), shape, index))
 
-    def sum(self, axis: int | None = None, *, keepdims: bool = False) -> Value:
-        """Narrow floats are summed in float32 and rounded back. Booleans and narrow integers give int32."""
-        return _reduce("add", self, axis, keepdims)
-
-    def max(self, axis: int | None = None, *, keepdims: bool = False) -> Value:
-        return _reduce("max", self, axis, keepdims)
-
-    def min(self, axis: int | None = None, *, keepdims: bool = False) -> Value:
-        return _reduce("min", self, axis, keepdims)
-
-    __add__, __radd__ = _operator("add"), _operator("add", True)
-    __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
-    __mul__, __rmul__ = _operator("mul"), _operator("mul", True)
-    __truediv__, __rtruediv__ = _operator("div"), _operator("div", True)
-    __floordiv__, __rfloordiv__ = _operator("floordiv"), _operator("floordiv", True)
-    __mod__, __rmod__ = _operator("mod"), _operator("mod", True)
-    __and__, __rand__ = _operator("and"), _operator("and", True)
-    __or__, __ror__ = _operator("or"), _operator("or", True)
-    __xor__, __rxor__ = _operator("xor"), _operator("xor", True)
-    __lshift__, __rlshift__ = _operator("shl"), _operator("shl", True)
-    __rshift__, __rrshift__ = _operator("shr"), _operator("shr", True)
-    __lt__, __gt__ = _operator("lt"), _operator("lt", True)
-    __le__, __ge__ = _operator("le"), _operator("le", True)
-    __rpow__ = _operator("pow", True)
-
-    def __eq__(self, other: Numeric) -> Value:  # type: ignore[override]
-        return apply("eq", self, other)
-
-    def __ne__(self, other: Numeric) -> Value:  # type: ignore[override]
-        return apply("ne", self, other)
-
-    def __neg__(self) -> Value:
-        return apply("neg", self)
-
     def __pos__(self) -> Value:
         return self.frozen()
-
-    def __abs__(self) -> Value:
-        return apply("abs", self)
-
-    def __invert__(self) -> Value:
-        return apply("not", self)
 
     def __divmod__(self, other: Numeric) -> tuple[Value, Value]:
         return self // other, self % other
@@ -216,20 +232,39 @@ def registers_of_part(
     return layout.registers_at(part.register_positions + np.multiply(place, sides)), part
 
 
-def _reduce(name: str, tile: Value, axis: int | None, keepdims: bool) -> Value:
+def _reduce(name: str, tile: Elements, axis: int | None, keepdims: bool, initial: Numeric | None) -> Value:
     from tilewright.language.reductions import reduce_tile  # it builds on this module
 
-    return reduce_tile(name, tile, axis, keepdims)
+    return reduce_tile(name, tile.loaded(), axis, keepdims, initial)
 
 
 def plain(thing: object) -> Value | Number:
     """A value or a Python number; NumPy's numbers count as Python's."""
     if isinstance(thing, np.generic):
         thing = thing.item()
-    if not isinstance(thing, Value | bool | int | float):
+    if isinstance(thing, Elements):
+        return thing.loaded()
+    if not isinstance(thing, bool | int | float):
         hint = "tw.load reads it into registers." if hasattr(thing, "dtype") and hasattr(thing, "shape") else ""
         raise InvalidTypeError(f"Expected a number or a value in registers, not {type(thing).__name__}.", hint)
     return thing
+
+
+def in_registers(things: Sequence[Any]) -> Sequence[Any]:
+    """With the shared tiles among them loaded, laid out to go with the largest tile."""
+    if not any(isinstance(thing, Elements) and not isinstance(thing, Value) for thing in things):
+        return things
+    shapes = [getattr(thing, "shape", ()) if isinstance(thing, Elements) else () for thing in things]
+    shape = _broadcast_shape([each for each in shapes if each])
+    whole = [thing for thing, own in zip(things, shapes, strict=True) if own == shape]
+    if not whole:
+        raise InvalidValueError(
+            f"These tiles broadcast to {shape}, and none of them has that shape to say which threads hold what.",
+            f"Start from a tile of that shape, such as tw.zeros({shape}).",
+        )
+    model = next((thing for thing in whole if isinstance(thing, Value)), whole[0])
+    first = model.loaded()
+    return [first if x is model else x.loaded(first.layout) if isinstance(x, Elements) else x for x in things]
 
 
 def as_value(thing: object, dtype: DType | None = None) -> Value:
@@ -284,15 +319,19 @@ def common_dtype(operands: Sequence[Value | Number]) -> DType:
     return dtype
 
 
+def _broadcast_shape(shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        raise InvalidValueError(f"Tiles of shapes {' and '.join(map(str, shapes))} do not broadcast.") from None
+
+
 def common_layout(values: Sequence[Value]) -> ThreadLayout | None:
     layouts = [value.layout for value in values if value.layout]
     if len(layouts) < 2:
         return layouts[0] if layouts else None
     shapes = [layout.shape for layout in layouts]
-    try:
-        shape = np.broadcast_shapes(*shapes)
-    except ValueError:
-        raise InvalidValueError(f"Tiles of shapes {' and '.join(map(str, shapes))} do not broadcast.") from None
+    shape = _broadcast_shape(shapes)
     return layouts[shapes.index(shape)] if shape in shapes else _outer_layout(layouts, shape)
 
 
@@ -359,7 +398,7 @@ def _simplified(name: str, left: Value | Number, right: Value | Number) -> Value
 
 def apply(name: str, *things: object) -> Value:
     """An element-by-element function from the instruction table, with promotion and broadcasting."""
-    operands = [plain(thing) for thing in things]
+    operands = [plain(thing) for thing in in_registers(things)]
     if len(operands) == 2 and (simple := _simplified(name, *operands)) is not None:
         return simple
     dtype = common_dtype(operands)
@@ -388,6 +427,7 @@ def apply(name: str, *things: object) -> Value:
 
 def where(condition: Numeric, if_true: Numeric, if_false: Numeric) -> Value:
     """Chooses element by element. Both sides are worked out; `a if c else b` works out only one."""
+    condition, if_true, if_false = in_registers([condition, if_true, if_false])
     dtype = common_dtype([plain(if_true), plain(if_false)])
     inputs, layout = aligned([as_value(condition, dtypes.bool_), as_value(if_true, dtype), as_value(if_false, dtype)])
     count = inputs[0].count

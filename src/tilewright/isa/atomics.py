@@ -1,0 +1,129 @@
+"""Atomic updates of one element."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from tilewright import dtypes
+from tilewright.dtypes import DType
+from tilewright.isa.base import Asm, Operands, Traits, Varies, constraint, reinterpret
+from tilewright.isa.convert import Narrow, Widen
+from tilewright.isa.machine import Array, Machine, Space
+from tilewright.isa.memory import Access
+from tilewright.targets import Feature, Target
+
+_INTEGERS = (dtypes.int32, dtypes.uint32, dtypes.int64, dtypes.uint64)
+_WORDS = (*_INTEGERS, dtypes.float32, dtypes.float64)
+_HALVES = {dtypes.float16: Feature.ATOMIC_F16, dtypes.bfloat16: Feature.ATOMIC_BF16}
+REDUCTIONS = ("add", "min", "max")
+ATOMIC_TYPES = {
+    **dict.fromkeys(REDUCTIONS, (*_WORDS, *_HALVES)),
+    **dict.fromkeys(("and", "or", "xor"), _INTEGERS),
+    **dict.fromkeys(("exch", "cas"), _WORDS),
+}
+
+
+def _swapped_if_equal(old: Array, expected: Array, new: Array) -> Array:
+    bits = dtypes.UNSIGNED[old.itemsize].numpy
+    return np.where(old.view(bits) == expected.view(bits), new, old)
+
+
+_MEANINGS: dict[str, Callable[..., Array]] = {
+    "add": np.add,
+    "min": np.fmin,
+    "max": np.fmax,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "exch": lambda old, new: new,
+    "cas": _swapped_if_equal,
+}
+
+# Not every target can swap 16 bits, so those are swapped with the rest of their word.
+_SWAPPING = """template <class Word, class T, class Update>
+__device__ inline T update_by_swapping(unsigned long long address, Update updated) {
+  Word* word = (Word*)(address & ~(sizeof(Word) - 1));
+  const int part = address % sizeof(Word) / sizeof(T);
+  union Parts { Word word; T parts[sizeof(Word) / sizeof(T)]; } seen, next;
+  for (seen.word = *(volatile Word*)word;;) {
+    T old = part ? seen.parts[sizeof(Word) / sizeof(T) - 1] : seen.parts[0];
+    next = seen;
+    if (part) next.parts[sizeof(Word) / sizeof(T) - 1] = updated(old); else next.parts[0] = updated(old);
+    if (next.word == seen.word) return old;
+    Word found = atomicCAS(word, seen.word, next.word);
+    if (found == seen.word) return old;
+    seen.word = found;
+  }
+}"""
+_GENERIC = """__device__ inline unsigned long long generic_address(unsigned long long shared) {
+  asm("cvta.shared.u64 %0, %0;" : "+l"(shared));
+  return shared;
+}"""
+
+
+@dataclass(frozen=True)
+class Atomic(Access):
+    """Inputs: address, value (for "cas", the expected one and then the new), guard. Gives what was there before."""
+
+    operation: str = "add"
+    returns: bool = True  # without it, the thread does not wait
+    by_swapping: bool = False  # a loop of compare-and-swap, where there is no such instruction
+
+    @classmethod
+    def on(cls, target: Target, space: Space, dtype: DType, operation: str, *, returns: bool = True) -> Atomic:
+        is_missing = dtype.is_float and operation in ("min", "max")
+        return cls(space, dtype, 1, operation, returns, is_missing or not target.has(_HALVES.get(dtype, Feature.NONE)))
+
+    @property
+    def traits(self) -> Traits:
+        needs = self._needs | (Feature.NONE if self.by_swapping else _HALVES.get(self.dtype, Feature.NONE))
+        return Traits(reads=self.space, writes=self.space, is_atomic=True, adds=Varies.ALWAYS, needs=needs)
+
+    @property
+    def opcode(self) -> str:
+        if self.by_swapping:
+            return f"atom.cas.b{max(8 * self.size, 32)}"
+        kind = "u64" if (self.operation, self.dtype) == ("add", dtypes.int64) else self.dtype.short
+        kind = f"b{8 * self.size}" if self.operation not in REDUCTIONS else f"noftz.{kind}" if self.size == 2 else kind
+        return f"{'atom' if self.returns else 'red'}.{self.space.value}.{self.operation}.{kind}"
+
+    @property
+    def helpers(self) -> tuple[str, ...]:
+        rounding = (*Widen(self.dtype).helpers, *Narrow(self.dtype, False).helpers) if self.size == 2 else ()
+        return (*rounding, _GENERIC, _SWAPPING) if self.by_swapping else ()
+
+    def cuda(self, outputs: Operands, inputs: Operands) -> str:
+        zeroed = f"{outputs[0][0]} = 0; " if self.returns else ""
+        if self.by_swapping:
+            return f"{zeroed}if ({inputs[2][0]}) {f'{outputs[0][0]} = ' if self.returns else ''}{self._loop(inputs)};"
+        asm, letter = Asm(), constraint(self.dtype)
+        operands = [asm.update(letter, outputs[0])] if self.returns else []
+        operands += [self._address(asm, inputs), *(asm.read(letter, value) for value in inputs[1:-1])]
+        return zeroed + asm.statement(f"{self.opcode} {', '.join(operands)};", guard=inputs[-1][0])
+
+    def _loop(self, inputs: Operands) -> str:
+        address = inputs[0][0] if self.space is Space.GLOBAL else f"generic_address((unsigned){inputs[0][0]})"
+        held, word = self.dtype.c_type, dtypes.UNSIGNED[max(self.size, 4)].c_type
+        a, b = (f"from_{self.dtype.short}({x})" if self.size == 2 else x for x in ("a", "b"))
+        result = f"{a} + {b}" if self.operation == "add" else f"f{self.operation}{'f' * (self.size < 8)}({a}, {b})"
+        setting = Narrow(self.dtype, False).cuda([["a"]], [[result]]) if self.size == 2 else f"a = {result};"
+        update = f"[b = ({held}){inputs[1][0]}]({held} a) {{ {setting} return a; }}"
+        return f"update_by_swapping<{word}, {held}>({address}, {update})"
+
+    def execute(self, machine: Machine, *inputs: Array) -> Array | None:
+        addresses, *values, active = inputs
+        before = np.zeros_like(values[0])
+        left = np.array(active)
+        # Each round serves one thread at every address.
+        while left.any():
+            turn = np.zeros(left.shape, bool)
+            turn.flat[np.flatnonzero(left)[np.unique(addresses[left], return_index=True)[1]]] = True
+            old = reinterpret(machine.load(self.space, addresses, self.size, turn), self.dtype.numpy)
+            new = _MEANINGS[self.operation](old, *(value[..., None] for value in values))
+            machine.store(self.space, addresses, reinterpret(new, np.uint8), turn)
+            before[turn] = old[turn, 0]
+            left &= ~turn
+        return before if self.returns else None

@@ -1,0 +1,42 @@
+"""From sm_90 on, a kernel starts while the one before it ends. This is where it waits for that one."""
+
+from __future__ import annotations
+
+from tilewright.errors import UnsupportedError
+from tilewright.ir.nodes import ops
+from tilewright.isa.barriers import AllowNextGrid, AwaitEarlierGrids
+from tilewright.isa.machine import Space
+from tilewright.language.trace import current
+from tilewright.targets import Feature
+
+
+def _waits_by_hand() -> list[bool]:
+    return current().once(_waits_by_hand, list)
+
+
+def _wait() -> None:
+    # The next kernel may start only after this wait, so no more than two ever overlap.
+    if (trace := current()).target.has(Feature.DEPENDENT_LAUNCH):
+        trace.run(AwaitEarlierGrids())
+        trace.run(AllowNextGrid())
+
+
+def wait_for_previous_kernel() -> None:
+    """Moves that wait from the kernel's start to here. Before it, read only what the previous kernel does not write."""
+    trace = current()
+    if trace.at.region or _waits_by_hand():
+        raise UnsupportedError("wait_for_previous_kernel must stand once, outside any run-time branch, loop or role.")
+    if trace.late_stores or any(op.instruction.traits.writes is Space.GLOBAL for op in ops(trace.program.body)):
+        raise UnsupportedError(
+            "This kernel writes a tensor before wait_for_previous_kernel.",
+            "The previous kernel may still be using that memory for a tensor that has since been freed.",
+        )
+    _waits_by_hand().append(True)
+    _wait()
+
+
+def wait_at_start_by_default() -> None:
+    """The prologue touches no global memory, so at least that overlaps."""
+    if not _waits_by_hand():
+        with (trace := current()).moved(body=trace.start.body):
+            _wait()

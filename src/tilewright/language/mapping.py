@@ -1,0 +1,45 @@
+"""An author's function of scalars, applied to each element of tiles."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from tilewright.errors import InvalidTypeError
+from tilewright.language.control import callee
+from tilewright.language.tiles import indices
+from tilewright.language.trace import current
+from tilewright.language.values import (
+    Numeric,
+    Value,
+    aligned,
+    as_value,
+    assign,
+    common_dtype,
+    in_registers,
+    plain,
+)
+
+
+def map(function: Callable[..., Numeric], *tiles: Numeric, with_indices: bool = False) -> Value:
+    """`function` of each element of the tiles, which broadcast. It gets scalars, so it may branch and loop on them.
+
+    With `with_indices`, it also gets the element's index along each axis.
+    """
+    if not callable(function):
+        raise InvalidTypeError(f"map takes a function first, not {function!r}.")
+    values = [as_value(tile).frozen() for tile in in_registers(tiles)]
+    operands, layout = aligned(values) if values else ([], None)
+    if not layout:
+        raise InvalidTypeError("map takes at least one tile.", "Call the function itself on scalars.")
+    if with_indices:
+        model = Value(operands[0], layout)
+        operands += aligned([model, *indices(model)])[0][1:]
+    traced, count = callee(function), layout.register_count
+    results = [plain(traced(*(Value(operand.pick([register])) for operand in operands))) for register in range(count)]
+    if tile := next((result.shape for result in results if isinstance(result, Value)), ()):
+        raise InvalidTypeError(f"A mapped function must give a scalar, and this gives a tile of shape {tile}.")
+    dtype = common_dtype(results)
+    mapped = current().variable(dtype, count).whole
+    for register, result in enumerate(results):
+        assign(mapped.pick([register]), as_value(result, dtype).operand)
+    return Value(mapped, layout)

@@ -1,0 +1,32 @@
+"""Shared tiles in arithmetic, which loads them and gives register tiles."""
+
+from __future__ import annotations
+
+from typing import Any, NoReturn
+
+from tilewright.errors import UnsupportedError
+from tilewright.language.values import Elements, Numeric, Value
+from tilewright.layouts.thread import ThreadLayout
+
+
+class SharedArithmetic(Elements):
+    __hash__ = object.__hash__
+
+    def loaded(self: Any, like: ThreadLayout | None = None) -> Value:
+        from tilewright.language.tiles import load  # it builds on this module
+
+        return load(self, like=like)
+
+    def astype(self, dtype: object) -> Value:
+        return self.loaded().astype(dtype)
+
+    def __pow__(self, exponent: Numeric) -> Value:
+        return self.loaded() ** exponent
+
+    def _refuse_in_place(self, other: object) -> NoReturn:
+        raise UnsupportedError(
+            f"An operator such as += does not write to {self}.", "tw.store(tile, tile + x) puts the result back."
+        )
+
+    __iadd__ = __isub__ = __imul__ = __itruediv__ = __ifloordiv__ = __imod__ = __ipow__ = _refuse_in_place
+    __iand__ = __ior__ = __ixor__ = __ilshift__ = __irshift__ = _refuse_in_place

@@ -1,0 +1,58 @@
+"""Runs a function of tiles at each scope, with the tiles in registers or in shared memory."""
+
+from contextlib import nullcontext
+
+import numpy as np
+import pytest
+
+import tilewright as tw
+
+# Each scope's warps, its groups, and what enters it.
+SCOPES = {
+    "warp": (2, 2, tw.warp_scope),
+    "warpgroup": (8, 2, tw.warpgroup_scope),
+    "block": (3, 1, lambda: nullcontext(0)),
+}
+
+
+@tw.kernel
+def _at_scope(inputs, outputs, *, function, shapes, scope, in_shared):
+    _, groups, entered = SCOPES[scope]
+    homes = [tw.shared(shape, x.dtype, count=groups) for x, shape in zip(inputs, shapes, strict=True)]
+    with entered() as group:
+        tiles = []
+        for x, shape, home in zip(inputs, shapes, homes, strict=True):
+            tile = x[group].tile(shape, (0,) * len(shape))
+            if in_shared:
+                tw.copy(home[group], tile)
+            tiles.append(home[group] if in_shared else tw.load(tile, like=tiles[0] if tiles else None))
+        tw.sync()
+        for out, (result, dtype) in zip(outputs, function(*tiles), strict=True):
+            assert dtype in (None, result.dtype.numpy)
+            if result.shape:
+                tw.store(out[group].tile(result.shape, (0,) * len(result.shape)), result.astype(out.dtype))
+            else:
+                out[group] = result
+
+
+def groups_of(scope):
+    return SCOPES[scope][1]
+
+
+def results_at(machine, scope, in_shared, functions, inputs, shapes, dtypes=None):
+    """Each function's result for each group's tiles, as float64. The first input is the largest."""
+    outputs = tuple(np.full((groups_of(scope), *shape), 77.0) for shape in shapes)
+    types = dtypes or [None] * len(functions)
+
+    def function(*tiles):
+        return [(each(*tiles), dtype) for each, dtype in zip(functions, types, strict=True)]
+
+    sides = tuple(x.shape[1:] for x in inputs)
+    options = {"shapes": sides, "scope": scope, "in_shared": in_shared, "warps": SCOPES[scope][0]}
+    machine(_at_scope, tuple(inputs), outputs, function=function, **options)
+    return outputs
+
+
+def sampled(cases, step):
+    """Every `step`th case runs always, and the others with --everything."""
+    return [pytest.param(*case, marks=[pytest.mark.exhaustive] * bool(i % step)) for i, case in enumerate(cases)]
