@@ -16,7 +16,7 @@ SCOPES = {
 
 
 @tw.kernel
-def _at_scope(inputs, outputs, *, function, shapes, scope, in_shared):
+def _at_scope(inputs, outputs, *, functions, shapes, scope, in_shared):
     _, groups, entered = SCOPES[scope]
     homes = [tw.shared(shape, x.dtype, count=groups) for x, shape in zip(inputs, shapes, strict=True)]
     with entered() as group:
@@ -27,8 +27,8 @@ def _at_scope(inputs, outputs, *, function, shapes, scope, in_shared):
                 tw.copy(home[group], tile)
             tiles.append(home[group] if in_shared else tw.load(tile, like=tiles[0] if tiles else None))
         tw.sync()
-        for out, (result, dtype) in zip(outputs, function(*tiles), strict=True):
-            assert dtype in (None, result.dtype.numpy)
+        for out, function in zip(outputs, functions, strict=True):
+            result = function(*tiles)
             if result.shape:
                 tw.store(out[group].tile(result.shape, (0,) * len(result.shape)), result.astype(out.dtype))
             else:
@@ -39,17 +39,12 @@ def groups_of(scope):
     return SCOPES[scope][1]
 
 
-def results_at(machine, scope, in_shared, functions, inputs, shapes, dtypes=None):
+def results_at(machine, scope, in_shared, functions, inputs, shapes):
     """Each function's result for each group's tiles, as float64. The first input is the largest."""
     outputs = tuple(np.full((groups_of(scope), *shape), 77.0) for shape in shapes)
-    types = dtypes or [None] * len(functions)
-
-    def function(*tiles):
-        return [(each(*tiles), dtype) for each, dtype in zip(functions, types, strict=True)]
-
     sides = tuple(x.shape[1:] for x in inputs)
     options = {"shapes": sides, "scope": scope, "in_shared": in_shared, "warps": SCOPES[scope][0]}
-    machine(_at_scope, tuple(inputs), outputs, function=function, **options)
+    machine(_at_scope, tuple(inputs), outputs, functions=tuple(functions), **options)
     return outputs
 
 

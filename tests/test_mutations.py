@@ -7,6 +7,7 @@ from functools import cache
 
 import numpy as np
 import pytest
+from excuses import HARMLESS
 from machines import random
 
 import tilewright as tw
@@ -84,67 +85,6 @@ SCENARIOS = {
     "sm_100 forward": forward(3, overlaps=True),
     "sm_100 backward": backward(2, 3),
 }
-
-
-def _removed(scenario, opcode, *numbers):
-    changes = ["removed", *["one more pending"] * ("wait_group" in opcode)]
-    return [f"{scenario}: {opcode} #{number} {change}" for number in numbers for change in changes]
-
-
-_EXCUSES = {
-    "The next task's block barrier comes before the staging buffer is written again.": [
-        *(_removed(scenario, "bar.warp.sync", 1) for scenario in ("sm_75", "sm_80", "sm_80 forward", "sm_80 backward")),
-    ],
-    "Only wgmma reads the stage, and the whole warp has just waited for it. Other readers need this sync.": [
-        _removed("sm_90", "bar.warp.sync", 1, 2),
-        _removed("sm_90 unaligned", "bar.warp.sync", 2, 3),
-        _removed("sm_90 syrk", "bar.warp.sync", 1, 2),
-        _removed("sm_90 forward", "bar.warp.sync", 1, 2, 3, 4, 5),
-        _removed("sm_90 backward", "bar.warp.sync", 3, 4),
-    ],
-    "stmatrix is itself one instruction of the whole warp, so the lanes are together there.": [
-        _removed("sm_90", "bar.warp.sync", 3, 5, 7),
-        _removed("sm_90 unaligned", "bar.warp.sync", 4, 5),
-        _removed("sm_90 syrk", "bar.warp.sync", 3),
-        _removed("sm_120", "bar.warp.sync", 3, 5),
-        _removed("sm_90 forward", "bar.warp.sync", 6),
-        _removed("sm_90 backward", "bar.warp.sync", 5, 7),
-    ],
-    "Nothing in this kernel goes through TMA.": [
-        _removed("sm_90 unaligned", "cp.async.bulk.wait_group.read", 1),
-        _removed("sm_90 unaligned", "cp.async.bulk.commit_group", 1),
-        _removed("sm_90 unaligned", "fence.mbarrier_init.release.cluster", 1),
-    ],
-    "The fence after B's copy covers A's too.": [_removed("sm_90 unaligned", "fence.proxy.async.shared::cta", 1)],
-    "Each cp.async stream syncs, commits and waits for itself, and here another's does it too.": [
-        _removed("sm_80 forward", "cp.async.wait_group", 1, 2),
-        _removed("sm_80 forward", "cp.async.commit_group", 1, 2),
-        _removed("sm_80 forward", "bar.sync", 1, 2, 3),
-        _removed("sm_80 backward", "cp.async.wait_group", 1, 2, 3),
-        _removed("sm_80 backward", "cp.async.commit_group", 1, 2),
-        _removed("sm_80 backward", "bar.sync", 1, 2, 3, 4),
-    ],
-    "The loader has just waited for the last task's queries, which were released after its keys.": [
-        _removed("sm_90 forward", "mbarrier.try_wait.parity.shared.b64", 2),
-    ],
-    "This gives back a stage whose release lagged, and with mma.sync none does.": [
-        _removed("sm_120", opcode, 2)
-        for opcode in ("fence.proxy.async.shared::cta", "bar.warp.sync", "mbarrier.arrive.shared.b64")
-    ],
-    "Turns change only speed.": [_removed("sm_90 forward", "bar.sync", 2, 3)],
-    "These registers have not been used since the last fence.": [
-        _removed("sm_90 forward", "wgmma.fence.sync.aligned", 1),
-        _removed("sm_90 backward", "wgmma.fence.sync.aligned", 1, 2, 4),
-    ],
-    "The next commit comes before any wait.": [_removed("sm_90 backward", "wgmma.commit_group.sync.aligned", 3)],
-    "Not harmless, but missed: the checker counts one lane's wait for its whole warp.": [
-        _removed("sm_90 backward", "bar.warp.sync", 1),
-    ],
-    "Two tasks of one slice each never come back to a staging buffer.": [
-        _removed("sm_90 forward", "cp.async.bulk.wait_group.read", 1),
-    ],
-}
-HARMLESS = {name: reason for reason, groups in _EXCUSES.items() for group in groups for name in group}
 
 
 @dataclass(frozen=True)
@@ -234,6 +174,13 @@ def original(scenario):
     return simulate(scenario)
 
 
+def is_reached(scenario, at):
+    if not scenario.startswith("sm_100"):
+        return True
+    original(scenario)
+    return at in REACHED[scenario]
+
+
 @pytest.mark.parametrize("scenario", SCENARIOS)
 def test_the_original_draws_no_report(scenario):
     assert all(np.isfinite(result).all() and result.any() for result in original(scenario))
@@ -245,6 +192,8 @@ def test_the_original_draws_no_report(scenario):
 def test_mutant_is_reported_or_known_to_be_harmless(name):
     if name in HARMLESS:
         np.testing.assert_equal(simulate(*MUTANTS[name]), original(MUTANTS[name][0]))
+    elif not is_reached(*MUTANTS[name][:2]):
+        pytest.skip("a handover's branch that this kernel never takes")
     else:
         with pytest.raises(SimulationError):
             simulate(*MUTANTS[name])

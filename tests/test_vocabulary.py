@@ -26,6 +26,10 @@ def same(function):
     return function, function
 
 
+def of_operand(number, name, exact):
+    return lambda *tiles: getattr(tw, name)(tiles[number]), lambda *arrays: exact(arrays[number])
+
+
 COMPARISONS = [same(getattr(operator, name)) for name in ("lt", "le", "gt", "ge", "eq", "ne")]
 ON_ANY_NUMBERS = [
     *(same(getattr(operator, name)) for name in ("add", "sub", "mul", "floordiv", "mod")),
@@ -46,7 +50,8 @@ ON_INTEGERS = [
     same(lambda a, b: ~a),
 ]
 OF_ANY_FLOAT = {
-    **{name: getattr(np, name) for name in "exp exp2 expm1 sin cos tan tanh floor ceil trunc rint".split()},  # noqa: SIM905
+    **{name: getattr(np, name) for name in ("exp", "exp2", "expm1", "sin", "cos", "tan", "tanh")},
+    **{name: getattr(np, name) for name in ("floor", "ceil", "trunc", "rint")},
     "erf": np.vectorize(math.erf),
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
 }
@@ -59,8 +64,8 @@ ON_FLOATS = [
     same(lambda a, b: b**a),
     (tw.atan2, np.arctan2),
     (lambda a, b: tw.copysign(b, a), lambda a, b: np.copysign(b, a)),
-    *((lambda a, b, f=getattr(tw, name): f(a), lambda a, b, f=f: f(a)) for name, f in OF_ANY_FLOAT.items()),
-    *((lambda a, b, f=getattr(tw, name): f(b), lambda a, b, f=f: f(b)) for name, f in OF_POSITIVE_FLOATS.items()),
+    *(of_operand(0, name, exact) for name, exact in OF_ANY_FLOAT.items()),
+    *(of_operand(1, name, exact) for name, exact in OF_POSITIVE_FLOATS.items()),
 ]
 
 
