@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -20,8 +21,14 @@ def own_cache(tmp_path_factory, worker_id):
 
 
 def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--everything"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("exhaustive")])
+        items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
     for item in items:
         if item.get_closest_marker("gpu") and not has_gpu():
             item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
-        if item.get_closest_marker("exhaustive") and not config.getoption("--everything"):
-            item.add_marker(pytest.mark.skip(reason="run by make test-all"))
+
+
+def pytest_collection_finish():
+    gc.collect()
+    gc.freeze()  # or every full collection walks over torch and all the tests again

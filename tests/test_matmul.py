@@ -14,9 +14,12 @@ from tilewright.kernels.gemm import gemm
 from tilewright.ops.gemm_configs import configs_for
 from tilewright.targets import as_target
 
+# Between them, these two have each operand in each order.
+TWO_ORDERS_ALWAYS = [pytest.param(t, marks=[] if t in ("nn", "tt") else [pytest.mark.exhaustive]) for t in TRANSPOSES]
+
 
 @on(*EVERY_TARGET)
-@pytest.mark.parametrize("transposes", TRANSPOSES)
+@pytest.mark.parametrize("transposes", TWO_ORDERS_ALWAYS)
 def test_ragged_sizes(machine, transposes):
     a, b = operands(136, 72, 104, transposes)
     assert_product(machine(ops.matmul, a, b), a, b)
@@ -52,7 +55,7 @@ PRODUCTS_IN_ONE["sm_100"] = 256 * 256 * 16
 
 
 @pytest.mark.parametrize("target", INSTRUCTIONS)
-@pytest.mark.parametrize("transposes", TRANSPOSES)
+@pytest.mark.parametrize("transposes", TWO_ORDERS_ALWAYS)
 def test_instructions_all_do_useful_work_without_bank_conflicts(target, transposes, monkeypatch):
     force(monkeypatch, config=0)
     a, b = operands(256, 256, 64, transposes)
