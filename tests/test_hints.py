@@ -87,3 +87,34 @@ def after_a_return(x):
 def test_misplaced_waits(body, message):
     with tw.simulate("sm_80"), pytest.raises(tw.Error, match=message):
         tw.kernel(body)(np.zeros(1))
+
+
+@tw.kernel
+def hinted(x, out):
+    for step, tile in enumerate(tw.stream(lambda step: x.tile((64, 64), (step, 0), evict="first"), 2)):
+        extra = tw.load(x.tile((64, 64), (0, 0), evict="last"), like=tw.accumulator((64, 64)))
+        tw.store(out.tile((64, 64), (step, 0), evict="first"), tile + extra)
+
+
+@on("sm_75", "sm_80", "sm_90")
+@pytest.mark.parametrize("columns", [64, 61])
+def test_cache_hints_change_no_result(machine, columns):
+    x, out = random((128, 64), np.float16)[:, :columns], poisoned((128, 64), np.float16)[:, :columns]
+    machine(hinted, x, out)
+    np.testing.assert_array_equal(out, x + np.tile(x[:64], (2, 1)))
+
+
+@pytest.mark.parametrize(("target", "kinds"), [("sm_75", 0), ("sm_80", 3), ("sm_90", 3)])
+def test_every_access_to_a_hinted_tile_has_the_hint(target, kinds):
+    x = random((128, 64), np.float16)
+    with tw.simulate(target) as run:
+        hinted(x, x.copy())
+    accesses = [opcode for opcode in run.instructions if ".global" in opcode and "fence" not in opcode]
+    assert len(accesses) >= 2
+    assert ["L2::cache_hint" in opcode for opcode in accesses] == ([True] * kinds or [False] * len(accesses))
+    assert ("evict_last" in hinted.build(target, x, x).source) == bool(kinds)
+
+
+def test_an_unknown_hint():
+    with tw.simulate("sm_60"), pytest.raises(tw.Error, match="not 'never'"):
+        tw.kernel(lambda x: x.tile(4, 0, evict="never") and None)(np.zeros(4))

@@ -9,12 +9,13 @@ import numpy as np
 from tilewright import dtypes
 from tilewright.dtypes import DType
 from tilewright.isa.base import Asm, Bare, Instruction, Operands, Traits, Varies, constraint, reinterpret
+from tilewright.isa.cache_hints import Hinted
 from tilewright.isa.machine import Array, Machine, Space
 from tilewright.targets import Feature
 
 
 @dataclass(frozen=True)
-class Access(Instruction):
+class Access(Hinted):
     """Moves `width` values of `dtype` that lie side by side."""
 
     space: Space
@@ -31,7 +32,7 @@ class Access(Instruction):
 
     @property
     def _suffix(self) -> str:
-        return f"{self.space.value}{f'.v{self.width}' if self.width > 1 else ''}.b{8 * self.dtype.size}"
+        return f"{self.space.value}{self._hint}{f'.v{self.width}' if self.width > 1 else ''}.b{8 * self.dtype.size}"
 
     def _address(self, asm: Asm, inputs: Operands) -> str:
         return f"[{asm.read('l' if self.space is Space.GLOBAL else 'r', inputs[0])}]"
@@ -58,7 +59,8 @@ class Load(Access):
         # PTX has no 8-bit registers.
         held, results = (dtypes.uint16, ["byte"]) if self.dtype.size == 1 else (self.dtype, outputs[0])
         registers = (asm.write if guard == "true" else asm.update)(constraint(held), results)
-        text = asm.statement(f"{self.opcode} {self._braced(registers)}, {self._address(asm, inputs)};", guard=guard)
+        operands = f"{self._braced(registers)}, {self._address(asm, inputs)}{self._policy(asm)}"
+        text = asm.statement(f"{self.opcode} {operands};", guard=guard)
         if guard != "true":
             text = f"{' = '.join(results)} = 0; {text}"
         return f"{{ unsigned short byte; {text} {outputs[0][0]} = byte; }}" if self.dtype.size == 1 else text
@@ -90,7 +92,9 @@ class Store(Access):
             registers = asm.read("h", [f"(unsigned short){inputs[1][0]}"])
         else:
             registers = asm.read(constraint(self.dtype), inputs[1])
-        return asm.statement(f"{self.opcode} {address}, {self._braced(registers)};", guard=inputs[2][0])
+        return asm.statement(
+            f"{self.opcode} {address}, {self._braced(registers)}{self._policy(asm)};", guard=inputs[2][0]
+        )
 
     def execute(self, machine: Machine, *inputs: Array) -> None:
         addresses, values, active = inputs

@@ -10,7 +10,8 @@ import numpy as np
 from tilewright import dtypes
 from tilewright.errors import SimulationError
 from tilewright.isa.atomics import Atomic
-from tilewright.isa.base import Asm, Instruction, Operands, Traits, reinterpret
+from tilewright.isa.base import Asm, Operands, Traits, reinterpret
+from tilewright.isa.cache_hints import Hinted
 from tilewright.isa.machine import Array, Machine, Space, Unit
 from tilewright.isa.mbarrier import in_block
 from tilewright.isa.resources import Parameter, TensorMap
@@ -28,7 +29,7 @@ REDUCED_TYPES = {
 
 
 @dataclass(frozen=True)
-class _MapInstruction(Instruction):
+class _MapInstruction(Hinted):
     parameter: Parameter
 
     @property
@@ -82,11 +83,11 @@ class TensorPrefetch(_MapInstruction):
 
     @property
     def opcode(self) -> str:
-        return f"cp.async.bulk.prefetch.tensor.{len(self.tensor_map.box)}d.L2.global"
+        return f"cp.async.bulk.prefetch.tensor.{len(self.tensor_map.box)}d.L2.global{self._hint}"
 
     def cuda(self, outputs: Operands, inputs: Operands) -> str:
         asm = Asm()
-        return asm.statement(f"{self.opcode} {self._box_operand(asm, inputs)};")
+        return asm.statement(f"{self.opcode} {self._box_operand(asm, inputs)}{self._policy(asm)};")
 
 
 @dataclass(frozen=True)
@@ -111,7 +112,7 @@ class TensorLoad(_MapInstruction):
         return (
             f"cp.async.bulk.tensor.{len(self.tensor_map.box)}d.shared::{'cta' if self.own_block_only else 'cluster'}"
             f".global.mbarrier::complete_tx::bytes{'.multicast::cluster' if self.multicast else ''}"
-            f"{'.cta_group::2' if self.in_pair else ''}"
+            f"{'.cta_group::2' if self.in_pair else ''}{self._hint}"
         )
 
     def cuda(self, outputs: Operands, inputs: Operands) -> str:
@@ -119,7 +120,7 @@ class TensorLoad(_MapInstruction):
         operands = f"[{asm.read('r', inputs[0])}], {self._box_operand(asm, inputs[3:])}, [{asm.read('r', inputs[1])}]"
         if self.multicast:
             operands += f", {asm.read('h', [f'(unsigned short){inputs[2][0]}'])}"
-        return asm.statement(f"{self.opcode} {operands};")
+        return asm.statement(f"{self.opcode} {operands}{self._policy(asm)};")
 
     def execute(self, machine: Machine, *inputs: Array) -> None:
         for shared, barrier, mask, *corner in np.stack(inputs, axis=-1).reshape(-1, len(inputs)).tolist():
@@ -149,11 +150,13 @@ class TensorStore(_MapInstruction):
     @property
     def opcode(self) -> str:
         reduce, how = (".reduce", f".{self.tensor_map.reduction}") if self.tensor_map.reduction else ("", "")
-        return f"cp{reduce}.async.bulk.tensor.{len(self.tensor_map.box)}d.global.shared::cta{how}.bulk_group"
+        rank = len(self.tensor_map.box)
+        return f"cp{reduce}.async.bulk.tensor.{rank}d.global.shared::cta{how}.bulk_group{self._hint}"
 
     def cuda(self, outputs: Operands, inputs: Operands) -> str:
         asm = Asm()
-        return asm.statement(f"{self.opcode} {self._box_operand(asm, inputs[1:])}, [{asm.read('r', inputs[0])}];")
+        operands = f"{self._box_operand(asm, inputs[1:])}, [{asm.read('r', inputs[0])}]{self._policy(asm)}"
+        return asm.statement(f"{self.opcode} {operands};")
 
     def execute(self, machine: Machine, *inputs: Array) -> None:
         for shared, *corner in np.stack(inputs, axis=-1).reshape(-1, len(inputs)).tolist():

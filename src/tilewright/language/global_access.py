@@ -18,7 +18,7 @@ from tilewright.isa.memory import Access, Load, Prefetch, Store
 from tilewright.language.conversions import bitcast
 from tilewright.language.loops import either
 from tilewright.language.scopes import is_first_copy, position_of, thread_index, warp_count
-from tilewright.language.tensors import GlobalTile, store_guard
+from tilewright.language.tensors import GlobalTile, Tensor, store_guard
 from tilewright.language.trace import current
 from tilewright.language.values import Cell, Index, Value, as_value, constants, opaque, repeated
 from tilewright.language.vectors import Vectors, runs_layout, widest_vectors
@@ -36,6 +36,14 @@ class Places(NamedTuple):
     room: Value  # the elements from its start to the tensor's edge, along the contiguous axis
 
 
+def _looked_up(indices: Tensor, positions: Value, in_range: Value) -> Value:
+    source, dtype, count = indices.source, indices.dtype, positions.operand.count
+    place = [positions if axis in indices.axes else start for axis, start in enumerate(indices.origin)]
+    inputs = (source.address + source.offset(place)).operand, in_range.operand
+    found = current().compute(Load(Space.GLOBAL, dtype), dtype, count, *inputs, repeat=count, tensor=source.argument)
+    return Value(found).astype(dtypes.int64)
+
+
 def global_places(tile: GlobalTile, vectors: Vectors) -> Places:
     source, starts = tile.source, vectors.starts
     within = position_of(thread_index(), vectors.layout.threads, len(tile.shape))
@@ -43,16 +51,25 @@ def global_places(tile: GlobalTile, vectors: Vectors) -> Places:
     thread_offset: list[Index] = [0] * len(first)
     for axis, step in zip(tile.axes, within, strict=True):
         thread_offset[axis] = step
+    origin, lookup = list(tile.origin), source.lookup
+    if lookup:
+        thread_offset[lookup.axis] = origin[lookup.axis] = 0
     # Summed apart, the thread's part is worked out once for a whole loop, and the tile's once for all threads.
-    addresses = source.address + source.offset(thread_offset) + source.offset(tile.origin)
+    addresses = source.address + source.offset(thread_offset) + source.offset(origin)
     inside, rooms = as_value(True), []
     for i, axis in enumerate(tile.axes):
         steps, which = np.unique(starts[:, i], return_inverse=True)
         position = constants(steps) + first[axis]
         # As unsigned numbers, positions before the start are past the end.
-        inside &= (position.view(dtypes.uint32) < source.sizes[axis].view(dtypes.uint32)).pick(which)
+        in_range = position.view(dtypes.uint32) < source.sizes[axis].view(dtypes.uint32)
+        inside &= in_range.pick(which)
         rooms.append((source.sizes[axis] - position).pick(which))
         stride = source.strides[axis]
+        if lookup and lookup.axis == axis:
+            found = _looked_up(lookup.indices, position, in_range)
+            inside &= ((found >= 0) & (found < lookup.limit)).pick(which)
+            addresses += (found * stride * tile.dtype.size).pick(which)
+            continue
         if isinstance(stride, Value) and len(steps) > _MOST_KEPT_OFFSETS:
             stride = opaque(stride)
         addresses += (constants(steps * tile.dtype.size, dtypes.int64) * stride).pick(which)
@@ -81,7 +98,7 @@ def read_global_units(tile: GlobalTile, vectors: Vectors, into: Cell, mask: Oper
         addresses, inside, _ = global_places(tile, accesses)
         count = addresses.operand.count
         load, inputs = (
-            Load(Space.GLOBAL, unit, width),
+            Load(Space.GLOBAL, unit, width, evict=tile.evict),
             (addresses.operand, (inside & Value(mask) if mask else inside).operand),
         )
         loaded: Operand = current().compute(
@@ -123,13 +140,15 @@ def write_global(
             bitcast(elements.pick(accesses.order), unit),
             repeated(guard & Value(mask) if mask else guard, count),
         )
-        store: Access = Store(Space.GLOBAL, unit, width)
+        store: Access = Store(Space.GLOBAL, unit, width, evict=tile.evict)
         if reduction:
             store = Atomic.on(current().target, Space.GLOBAL, unit, reduction, returns=False)
         current().run(store, *inputs, repeat=count, tensor=tile.source.argument)
 
     if not reduction:
         return _by_vectors_where_whole(tile, Vectors(layout, ()) if mask else global_vectors(tile, layout), write)
+    if tile.source.lookup:
+        return write(Vectors(layout, ()))
     # ptxas puts a branch around each atomic that has a guard.
     whole = as_value(True)
     for axis, side in zip(tile.axes, tile.shape, strict=True):

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from tilewright import dtypes
 from tilewright.dtypes import DType
 from tilewright.errors import InvalidTypeError, InvalidValueError, OutOfBoundsError
 from tilewright.ir.values import Operand
+from tilewright.isa.cache_hints import Eviction
 from tilewright.isa.machine import Space
 from tilewright.isa.memory import Load, Store
 from tilewright.isa.special import CheckIndex, MarkSpare
@@ -17,6 +18,7 @@ from tilewright.language.functions import cdiv, maximum, minimum
 from tilewright.language.trace import current
 from tilewright.language.values import Index, Numeric, Value, as_index, as_value, plain, where
 from tilewright.layouts.memory import CHUNK
+from tilewright.targets import Feature
 
 
 @dataclass(frozen=True)
@@ -30,9 +32,17 @@ class TensorType:
     ends_aligned: bool  # and so is the length of its contiguous axis
 
 
+class Lookup(NamedTuple):
+    """An axis whose positions are looked up in a vector of indices."""
+
+    axis: int
+    indices: Tensor
+    limit: Value  # the size that the axis had
+
+
 @dataclass(frozen=True, eq=False)
 class Source:
-    """A tensor argument, or a slice of one."""
+    """A tensor argument, a slice of one, or rows gathered from one."""
 
     argument: int
     name: str
@@ -43,8 +53,29 @@ class Source:
     strides: tuple[Index, ...]
     starts: tuple[tuple[int, Value], ...] = ()  # of a slice: each axis that is cut, and where in the argument
     whole: Source | None = None  # and the argument itself
+    lookup: Lookup | None = None
+
+    def _resized(self, axis: int, size: Value) -> tuple[Value, ...]:
+        return (*self.sizes[:axis], size, *self.sizes[axis + 1 :])
+
+    def gathered(self, axis: int, indices: Tensor) -> Source:
+        if indices.ndim != 1 or indices.dtype not in (dtypes.int32, dtypes.int64):
+            raise InvalidTypeError(f"Indices are a vector of int32 or int64, and {indices.source} is not.")
+        if self.lookup or indices.source.lookup:
+            raise InvalidValueError(f"Only one axis of {self} can be gathered, once, and by plain indices.")
+        kind = self.type
+        if axis == kind.unit_axis:
+            kind = replace(kind, unit_axis=None, aligned=False, ends_aligned=False)
+        lookup = Lookup(axis, indices, self.sizes[axis])
+        return replace(self, type=kind, sizes=self._resized(axis, indices.shape[0]), lookup=lookup)
+
+    def ungathered(self) -> Source:
+        assert self.lookup
+        return replace(self, sizes=self._resized(self.lookup.axis, self.lookup.limit), lookup=None)
 
     def sliced(self, axis: int, bounds: slice) -> Source:
+        if self.lookup and self.lookup.axis == axis:
+            return self.ungathered().gathered(axis, self.lookup.indices[bounds])
         if bounds.step is not None:
             raise InvalidValueError(f"A slice of {self} cannot have a step.")
         size = self.sizes[axis]
@@ -60,9 +91,9 @@ class Source:
             self,
             type=replace(self.type, aligned=False, ends_aligned=False) if axis == self.type.unit_axis else self.type,
             address=self.address + start.astype(dtypes.int64) * self.strides[axis] * self.type.dtype.size,
-            sizes=(*self.sizes[:axis], length, *self.sizes[axis + 1 :]),
+            sizes=self._resized(axis, length),
             starts=tuple((earlier | {axis: start + earlier.get(axis, 0)}).items()),
-            whole=self.whole or self,
+            whole=self.whole or (self.ungathered() if self.lookup else self),
         )
 
     def offset(self, position: Sequence[Index]) -> Index:
@@ -160,11 +191,15 @@ class Tensor:
         index: Index | Sequence[Index] | None = None,
         *,
         at: Index | Sequence[Index] | None = None,
+        evict: Eviction | None = None,
     ) -> GlobalTile:
         """The tile numbered `index` in `grid(*shape)`, or the one whose first element is `at`.
 
         It may stick out of the tensor: there it loads as zeros, and stores write nothing.
+        `evict` asks L2 to give up what is moved to or from this tile "first", or "last".
         """
+        if evict not in (None, "first", "last"):
+            raise InvalidValueError(f'evict is "first" or "last", not {evict!r}.')
         sides = self._fitting(shape)
         if (index is None) == (at is None):
             raise InvalidTypeError("tile() takes either the tile's index or at=, its first element.")
@@ -178,7 +213,8 @@ class Tensor:
         unit = self.source.type.unit_axis
         aligned = self.source.type.aligned and unit in tensor.axes
         aligned = aligned and as_value(origin[unit or 0]).multiple_of * self.dtype.size % CHUNK == 0
-        return GlobalTile(self.source, tensor.axes, tuple(origin), sides, aligned, at is None)
+        hint = evict if current().target.has(Feature.CACHE_HINTS) else None
+        return GlobalTile(tensor.source, tensor.axes, tuple(origin), sides, aligned, at is None, hint)
 
     def _fitting(self, shape: object) -> tuple[int, ...]:
         sides = tile_shape(shape)
@@ -189,17 +225,21 @@ class Tensor:
     def _fixed(self, indices: tuple[Index, ...]) -> Tensor:
         if len(indices) > self.ndim:
             raise InvalidValueError(f"{self.source} has {self.ndim} axes here, and {len(indices)} indices were given.")
-        origin = list(self.origin)
+        source, origin = self.source, list(self.origin)
         for axis, index in zip(self.axes, indices, strict=False):
-            origin[axis] = checked_index(index, self.source.sizes[axis], f"axis {axis} of {self.source}")
-        return Tensor(self.source, self.axes[len(indices) :], tuple(origin))
+            if source.lookup and source.lookup.axis == axis:
+                index, source = source.lookup.indices[index], source.ungathered()
+            origin[axis] = checked_index(index, source.sizes[axis], f"axis {axis} of {source}")
+        return Tensor(source, self.axes[len(indices) :], tuple(origin))
 
-    def _sliced(self, parts: tuple[Index | slice, ...]) -> Tensor:
+    def _sliced(self, parts: tuple[Index | slice | Tensor, ...]) -> Tensor:
         if len(parts) > self.ndim:
             raise InvalidValueError(f"{self.source} has {self.ndim} axes here, and {len(parts)} indices were given.")
         tensor = self
         for axis, part in zip(self.axes, parts, strict=False):
-            if not isinstance(part, slice):
+            if isinstance(part, Tensor):
+                tensor = replace(tensor, source=tensor.source.gathered(axis, part))
+            elif not isinstance(part, slice):
                 others = tuple(other for other in tensor.axes if other != axis)
                 tensor = replace(tensor, axes=(axis, *others))._fixed(index_tuple(part))
             elif any(bound is not None for bound in (part.start, part.stop, part.step)):
@@ -212,9 +252,9 @@ class Tensor:
             raise InvalidValueError(f"One element of {self.source} takes {self.ndim} indices.")
         return self.source.address + self.source.offset(element.origin)
 
-    def __getitem__(self, key: Index | slice | tuple[Index | slice, ...]) -> Any:
+    def __getitem__(self, key: Index | slice | Tensor | tuple[Index | slice | Tensor, ...]) -> Any:
         parts = key if isinstance(key, tuple) else (key,)
-        if any(isinstance(part, slice) for part in parts):
+        if any(isinstance(part, slice | Tensor) for part in parts):
             return self._sliced(parts)
         if len(indices := index_tuple(key)) < self.ndim:
             return self._fixed(indices)
@@ -244,6 +284,7 @@ class GlobalTile:
     shape: tuple[int, ...]
     starts_aligned: bool  # every row starts at a multiple of 16 bytes
     on_grid: bool  # so it lies wholly before the tensor's start, or not at all
+    evict: Eviction | None = None
 
     run_time_fields = ("origin",)
 
@@ -270,10 +311,14 @@ class GlobalTile:
     def whereabouts(self) -> list[Operand]:
         """All that says which elements it has."""
         bounds = (bound for axis, start in self.source.starts for bound in (start, self.source.sizes[axis]))
-        return [as_value(index).operand for index in (*self.origin, *bounds)]
+        lookup = self.source.lookup
+        list_of_rows = (lookup.indices.source.address, *lookup.indices.origin, *lookup.indices.shape) if lookup else ()
+        return [as_value(index).operand for index in (*self.origin, *bounds, *list_of_rows)]
 
     def unsliced(self) -> GlobalTile:
         """The tile at the same place in the whole argument, which a slice's ends do not clip."""
+        if self.source.lookup:
+            return self
         starts = dict(self.source.starts)
         origin = tuple(index + starts.get(axis, 0) for axis, index in enumerate(self.origin))
         return replace(self, source=self.source.whole or self.source, origin=origin)

@@ -35,6 +35,8 @@ from tilewright.targets import Feature
 
 def why_not_tma(tile: GlobalTile, memory: MemoryLayout) -> str | None:
     """What stops TMA from moving this tile to or from shared memory laid out so."""
+    if tile.source.lookup:
+        return "TMA cannot look rows up"
     if not tile.in_chunks:
         return (
             "TMA needs a contiguous axis, with the tensor's address, its other strides, and the tile's start "
@@ -106,6 +108,7 @@ class Boxes:
         return None
 
     def _each(self, instruction: TensorLoad | TensorStore, *operands: Index) -> None:
+        instruction = replace(instruction, evict=self.tile.evict)
         for start, corner in _corners(self.tile, instruction.tensor_map):
             inputs = map(int32, (self.shared.unswizzled_address(start), *operands, *corner))
             current().run(instruction, *inputs, buffers=(self.shared.buffer,), tensor=self.tile.source.argument)
@@ -157,7 +160,7 @@ def tma_prefetch(tile: GlobalTile) -> None:
     if not isinstance(tile, GlobalTile):
         raise InvalidTypeError(f"tma_prefetch takes a tile of a tensor, not {tile!r}.")
     memory = MemoryLayout.for_tile(tile.shape, tile.dtype.size, along=tile.contiguous_axis)
-    prefetch = TensorPrefetch(_map_of(tile, _checked_box(tile, memory), memory.swizzle))
+    prefetch = TensorPrefetch(_map_of(tile, _checked_box(tile, memory), memory.swizzle), evict=tile.evict)
     with one_thread():
         for _, corner in _corners(tile, prefetch.tensor_map):
             current().run(prefetch, *map(int32, corner))
@@ -197,7 +200,10 @@ def tma_store(destination: GlobalTile, source: SharedTile, *, reduce: Reduction 
         current().run(Commit(Unit.TMA_STORE))
 
 
-def tma_store_wait(pending: int = 0) -> None:
-    """Waits, with a sync, until all but the newest `pending` of the scope's `tma_store` calls are done."""
-    current().run(WaitGroups(Unit.TMA_STORE, pending_groups(pending)))
+def tma_store_wait(pending: int = 0, *, reads_only: bool = False) -> None:
+    """Waits, with a sync, until all but the newest `pending` of the scope's `tma_store` calls are done.
+
+    With `reads_only`, just until their shared tiles may be written again.
+    """
+    current().run(WaitGroups(Unit.TMA_STORE, pending_groups(pending), reads_only=bool(reads_only)))
     sync_threads()
