@@ -1,0 +1,99 @@
+"""The Fourier transform of a block of a real sequence, by two matrix products with a twiddle between them.
+
+The block is seen as a matrix, row by row. Its columns are transformed, and then its rows. A spectrum is a complex
+tile of the same shape, with its frequencies in an order that only the inverse needs to know.
+
+A padded transform is that of the block followed by as many zeros, at the odd multiples of half a frequency. Those
+come in conjugate pairs, so half of them say everything, and the doubled length costs nothing.
+"""
+
+from math import pi
+from typing import NamedTuple
+
+import tilewright as tw
+
+Spectrum = tw.Complex[tw.Value]
+SharedPair = tw.Complex[tw.SharedTile]
+_TABLE_TILE = 2, 64
+
+
+class Blocking(NamedTuple):
+    shape: tuple[int, int]  # a block, as a matrix
+    shares_twiddles: bool = False  # as float16 in shared memory, where registers are short
+
+
+class Tables(NamedTuple):
+    """Each is `[2, rows, columns]`: the real part, then the imaginary."""
+
+    down: tw.Tensor  # transforms the columns
+    twiddles: tw.Tensor
+    across: tw.Tensor  # transforms the rows
+
+
+def _complex_tile(table: tw.Tensor, shape: tuple[int, int], *index: tw.Value | int) -> tw.Complex[tw.GlobalTile]:
+    return tw.Complex(table[0], table[1]).tile(shape, index)
+
+
+@tw.kernel(warps=4)
+def make_tables(tables: Tables, *, is_padded: bool) -> None:
+    rows, columns = tables.twiddles.shape[1:]
+    side = max(rows, columns)
+    for i, j in tw.tasks([tw.cdiv(side, n) for n in _TABLE_TILE], band=1):
+        row, column = tw.indices(tw.zeros(_TABLE_TILE))
+        row, column = row + i * _TABLE_TILE[0], column + j * _TABLE_TILE[1]
+        odd, period = (2 * row + 1, 4 * rows) if is_padded else (row, rows)
+        for table, frequency, steps in zip(tables, (odd, odd, row), (period, period * columns, columns), strict=True):
+            roots = tw.exp(tw.Complex(0, frequency * column % steps / steps * (-2 * pi)))
+            tw.store(_complex_tile(table, _TABLE_TILE, i, j), roots.astype(table.dtype))
+
+
+def shared_pair(shape: tuple[int, int], dtype: tw.DType) -> SharedPair:
+    return tw.Complex(tw.shared(shape, dtype), tw.shared(shape, dtype))
+
+
+def _swapped(z: Spectrum) -> Spectrum:
+    """Between two of these, which cost nothing, a forward transform is an inverse one."""
+    return tw.Complex(z.imag, z.real)
+
+
+class Fourier:
+    """Loads the tables. Sync before its first use."""
+
+    def __init__(self, tables: Tables, blocking: Blocking) -> None:
+        self._down, self._across = (shared_pair((side, side), tables.down.dtype) for side in blocking.shape)
+        for matrix, table in ((self._down, tables.down), (self._across, tables.across)):
+            tw.copy(matrix, _complex_tile(table, matrix.shape, 0, 0))
+        twiddles = tw.load(_complex_tile(tables.twiddles, blocking.shape, 0, 0), like=tw.accumulator(blocking.shape))
+        self._twiddles = shared_pair(blocking.shape, tw.float16) if blocking.shares_twiddles else twiddles
+        if blocking.shares_twiddles:
+            tw.store(self._twiddles, twiddles.astype(tw.float16))
+
+    def forward(self, block: tw.SharedTile, before: tw.SharedTile | None = None) -> Spectrum:
+        """`before` is the block at the places just below zero, which takes a padded transform."""
+        columns = tw.dot(self._down, block if before is None else before)
+        if before is not None:
+            row, _ = tw.indices(columns.real)
+            sign = 1.0 - 2 * (row % 2)  # a block's delay is a quarter turn, one way or the other
+            columns.set(tw.Complex(-sign * columns.imag, sign * columns.real))
+            tw.mma(columns, self._down, block)
+        return self._along_rows(self._twiddled(columns))
+
+    def inverse(self, spectrum: Spectrum, spare: SharedPair) -> tw.Value:
+        """The block, times its length. It overwrites `spare` at once, and then syncs."""
+        columns = _swapped(self._twiddled(self._along_rows(_swapped(spectrum))))
+        tw.store(spare, columns.astype(spare.dtype))
+        tw.sync()
+        block = tw.dot(self._down.real.T, spare.real)
+        tw.mma(block, self._down.imag.T, spare.imag)
+        return block
+
+    def _twiddled(self, z: Spectrum) -> Spectrum:
+        is_shared = isinstance(self._twiddles.real, tw.SharedTile)
+        return z * (tw.load(self._twiddles, like=z) if is_shared else self._twiddles)
+
+    def _along_rows(self, z: Spectrum) -> Spectrum:
+        if self._across.dtype != tw.float16:
+            return tw.dot(z.astype(self._across.dtype), self._across)
+        # A spectrum can lie far outside float16's range, so each row is brought to 1 for the product.
+        peak = tw.maximum(tw.maximum(abs(z.real), abs(z.imag)).max(1, keepdims=True), 1e-30)
+        return tw.dot((z * tw.reciprocal(peak, fast=True)).astype(tw.float16), self._across) * peak

@@ -1,0 +1,99 @@
+"""The public functions that take complex tiles as well as real ones."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, ParamSpec, Protocol, TypeVar, cast, overload
+
+from tilewright import dtypes
+from tilewright.errors import InvalidTypeError
+from tilewright.language import copies, functions, tiles, values
+from tilewright.language import mma as products
+from tilewright.language.complex_mma import complex_dot, complex_mma
+from tilewright.language.complex_tiles import Complex, as_complex, is_complex
+from tilewright.language.values import Value
+
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result", covariant=True)
+
+
+class _AlsoComplex(Protocol[Parameters, Result]):
+    @overload
+    def __call__(self, first: Complex[Any], /, *others: Any, **keywords: Any) -> Complex[Any]: ...
+    @overload
+    def __call__(self, first: Any, second: Complex[Any], /, *others: Any, **keywords: Any) -> Complex[Any]: ...
+    @overload
+    def __call__(self, *arguments: Parameters.args, **keywords: Parameters.kwargs) -> Result: ...
+
+
+def _extended(
+    real_form: Callable[Parameters, Result], complex_form: Callable[..., Any]
+) -> _AlsoComplex[Parameters, Result]:
+    @wraps(real_form)
+    def function(*arguments: Any, **keywords: Any) -> Any:
+        if isinstance(like := keywords.get("like"), Complex):
+            keywords["like"] = like.real
+        form = complex_form if any(map(is_complex, (*arguments, *keywords.values()))) else real_form
+        return form(*arguments, **keywords)
+
+    return cast("_AlsoComplex[Parameters, Result]", function)
+
+
+def _by_parts(function: Callable[Parameters, Result]) -> _AlsoComplex[Parameters, Result]:
+    """For one that does to the real parts what it does to the imaginary ones, and shares its other arguments."""
+    return _extended(function, lambda *arguments, **keywords: Complex(*_on_parts(function, *arguments, **keywords)))
+
+
+def _on_parts(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> list[Any]:
+    def part(thing: Any, name: str) -> Any:
+        return getattr(thing, name) if is_complex(thing) else thing
+
+    return [
+        function(*(part(each, name) for each in arguments), **{key: part(each, name) for key, each in keywords.items()})
+        for name in ("real", "imag")
+    ]
+
+
+def _check_complex(doing: str, tile: object) -> None:
+    if not isinstance(tile, Complex):
+        raise InvalidTypeError(
+            f"{doing} has a complex side, and {tile!r} is real.", "Pair it with tw.Complex, or take .real or .imag."
+        )
+
+
+def _with_parts(thing: Any) -> Any:
+    """A Python number stays one, so that it takes the other side's type."""
+    return thing if is_complex(thing) else complex(thing) if isinstance(thing, int | float) else as_complex(thing)
+
+
+def _store(tile: Any, value: Any, **keywords: Any) -> None:
+    _check_complex("This store", tile)
+    if keywords.get("reduce") not in (None, "add"):
+        raise InvalidTypeError(f'Complex numbers have no order, so reduce= is "add", not {keywords["reduce"]!r}.')
+    _on_parts(tiles.store, tile, _with_parts(value), **keywords)
+
+
+def _copy(destination: Any, source: Any, **keywords: Any) -> None:
+    for tile in (destination, source):
+        _check_complex("This copy", tile)
+    _on_parts(copies.copy, destination, source, **keywords)
+
+
+def _where(condition: Any, if_true: Any, if_false: Any) -> Complex[Value]:
+    if is_complex(condition):
+        raise InvalidTypeError("A condition cannot be complex.", "Compare it: z != 0.")
+    return Complex(*_on_parts(values.where, condition, _with_parts(if_true), _with_parts(if_false)))
+
+
+def _exp(x: Any) -> Complex[Value]:
+    z = as_complex(x)
+    wide = z.astype(dtypes.float32) if z.dtype.is_narrow_float else z
+    result = Complex(functions.cos(wide.imag), functions.sin(wide.imag)) * functions.exp(wide.real)
+    return result.astype(z.dtype) if z.dtype.is_narrow_float else result
+
+
+load, convert = _by_parts(tiles.load), _by_parts(tiles.convert)
+store, copy = _extended(tiles.store, _store), _extended(copies.copy, _copy)
+where, exp = _extended(values.where, _where), _extended(functions.exp, _exp)
+mma, dot = _extended(products.mma, complex_mma), _extended(products.dot, complex_dot)

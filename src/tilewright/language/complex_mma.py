@@ -1,0 +1,83 @@
+"""Products of complex tiles, as four real products; or two, where one operand is real."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tilewright import dtypes
+from tilewright.errors import InvalidTypeError, UnsupportedError
+from tilewright.language.accumulators import Accumulator
+from tilewright.language.complex_tiles import Complex
+from tilewright.language.conversions import bitcast
+from tilewright.language.mma import Precision, dot, mma
+from tilewright.language.values import Value
+
+_SIGN_BITS = {1: 0x80808080, 2: 0x80008000}  # of a word, by the size of its elements
+
+
+def complex_dot(a: Any, b: Any, *, precision: Precision = "ieee", **split: Any) -> Complex[Accumulator]:
+    return _multiply(None, a, b, True, precision, split)
+
+
+def complex_mma(
+    total: Any, a: Any, b: Any, *, overwrite: bool = False, precision: Precision = "ieee", manual: bool = False
+) -> None:
+    if not (isinstance(total, Complex) and total.is_accumulator):
+        raise InvalidTypeError(
+            f"A complex mma adds to a pair of accumulators, not {total!r}.",
+            "tw.Complex(tw.accumulator(shape), tw.accumulator(shape)) makes one.",
+        )
+    if not (isinstance(a, Complex) or isinstance(b, Complex)):
+        raise InvalidTypeError("Both operands are real, and the accumulator is complex.", "Pass its .real or .imag.")
+    if manual:
+        raise UnsupportedError("A complex mma places its own waits.", "For manual=True, multiply the parts.")
+    _multiply(total, a, b, overwrite, precision, {})
+
+
+def _multiply(
+    total: Complex[Accumulator] | None, a: Any, b: Any, overwrite: bool, precision: Precision, split: dict[str, Any]
+) -> Complex[Accumulator]:
+    def start(part: str, x: Any, y: Any) -> Accumulator:
+        if total is None:
+            return dot(x, y, precision=precision, **split)
+        sums: Accumulator = getattr(total, part)
+        mma(sums, x, y, overwrite=overwrite, precision=precision)
+        return sums
+
+    a, b = _frozen(a), _frozen(b)
+    if not isinstance(b, Complex):
+        return Complex(start("real", a.real, b), start("imag", a.imag, b))
+    if not isinstance(a, Complex):
+        return Complex(start("real", a, b.real), start("imag", a, b.imag))
+    real, imag = start("real", a.real, b.real), start("imag", a.imag, b.real)
+    mma(imag, a.real, b.imag, precision=precision)
+    if _can_negate(a.imag):
+        mma(real, _negated(a.imag), b.imag, precision=precision)
+    elif _can_negate(b.imag):
+        mma(real, a.imag, _negated(b.imag), precision=precision)
+    else:  # the sums change sign instead, which has to wait for the products
+        real.set(-real)
+        mma(real, a.imag, b.imag, precision=precision)
+        real.set(-real)
+    return Complex(real, imag)
+
+
+def _frozen(operand: Any) -> Any:
+    """An operand may be the accumulator itself, which the first product changes."""
+    if isinstance(operand, Complex):
+        return operand.each(_frozen)
+    return operand.frozen() if isinstance(operand, Value) else operand
+
+
+def _can_negate(operand: object) -> bool:
+    """Not so an integer: -128 has no opposite in a byte."""
+    return isinstance(operand, Value) and operand.dtype.is_float
+
+
+def _negated(tile: Value) -> Value:
+    """Narrow floats stay packed in their words."""
+    size = tile.dtype.size
+    if size >= 4 or tile.operand.count * size % 4:
+        return -tile
+    words = Value(bitcast(tile.operand, dtypes.uint32)) ^ _SIGN_BITS[size]
+    return Value(bitcast(words.operand, tile.dtype), tile.layout)
