@@ -23,8 +23,16 @@ Numeric: TypeAlias = "Elements | bool | int | float"
 Index: TypeAlias = "Value | int"
 
 
+class ComplexElements:
+    """The base of `Complex`, by which arithmetic on real values knows it."""
+
+
 def _operator(name: str, swapped: bool = False) -> Callable[[Elements, Numeric], Value]:
-    def method(self: Elements, other: Numeric) -> Value:
+    def method(self: Elements, other: Numeric) -> Any:
+        if isinstance(other, complex | ComplexElements):
+            from tilewright.language.complex_tiles import combined  # it builds on this module
+
+            return combined(name, other, self) if swapped else combined(name, self, other)
         return apply(name, other, self) if swapped else apply(name, self, other)
 
     return method
