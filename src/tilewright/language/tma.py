@@ -46,6 +46,8 @@ def why_not_tma(tile: GlobalTile, memory: MemoryLayout) -> str | None:
         return f"TMA takes at most {MAX_RANK} axes"
     if tile.source.whole:
         return "TMA stops only at a tensor's edges, and not at a slice's"
+    if len(memory.shape) == 1 and memory.swizzle:
+        return "the shared vector is a view of a swizzled matrix"
     if memory.contiguous_axis != tile.contiguous_axis:
         return "the two tiles are contiguous along different axes (see order= in tw.shared)"
     return (
