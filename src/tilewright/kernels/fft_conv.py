@@ -61,8 +61,8 @@ def convolve_blocks(
     nearest, farthest = -origin, tw.cdiv(h.shape[2], size) - origin - (not has_before)
     for channel, group, i in tw.tasks((out.shape[1], out.shape[0], tw.cdiv(out.shape[2], size)), band=1):
         low, high = (i + nearest, i + farthest) if is_adjoint else (i - farthest, i - nearest)
-        first = max(low, 0)
-        span = max(min(high + 1, tw.cdiv(x.shape[2], size)) - first, 0)
+        first = tw.maximum(low, 0)
+        span = tw.maximum(tw.minimum(high + 1, tw.cdiv(x.shape[2], size)) - first, 0)
 
         def fetch(term: tw.Value | int) -> None:
             if term < rows * span:

@@ -76,20 +76,16 @@ class Fourier:
             sign = 1.0 - 2 * (row % 2)  # a block's delay is a quarter turn, one way or the other
             columns.set(tw.Complex(-sign * columns.imag, sign * columns.real))
             tw.mma(columns, self._down, block)
-        return self._along_rows(self._twiddled(columns))
+        return self._along_rows(columns * self._twiddles)
 
     def inverse(self, spectrum: Spectrum, spare: SharedPair) -> tw.Value:
         """The block, times its length. It overwrites `spare` at once, and then syncs."""
-        columns = _swapped(self._twiddled(self._along_rows(_swapped(spectrum))))
+        columns = _swapped(self._along_rows(_swapped(spectrum)) * self._twiddles)
         tw.store(spare, columns.astype(spare.dtype))
         tw.sync()
         block = tw.dot(self._down.real.T, spare.real)
         tw.mma(block, self._down.imag.T, spare.imag)
         return block
-
-    def _twiddled(self, z: Spectrum) -> Spectrum:
-        is_shared = isinstance(self._twiddles.real, tw.SharedTile)
-        return z * (tw.load(self._twiddles, like=z) if is_shared else self._twiddles)
 
     def _along_rows(self, z: Spectrum) -> Spectrum:
         if self._across.dtype != tw.float16:

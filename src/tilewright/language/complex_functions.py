@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, ParamSpec, Protocol, TypeVar, cast, overload
 
 from tilewright import dtypes
@@ -11,8 +11,8 @@ from tilewright.errors import InvalidTypeError
 from tilewright.language import copies, functions, tiles, values
 from tilewright.language import mma as products
 from tilewright.language.complex_mma import complex_dot, complex_mma
-from tilewright.language.complex_tiles import Complex, as_complex, is_complex
-from tilewright.language.values import Value
+from tilewright.language.complex_tiles import Complex, ComplexNumeric, as_complex, is_complex
+from tilewright.language.values import Numeric, Value
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result", covariant=True)
@@ -20,11 +20,11 @@ Result = TypeVar("Result", covariant=True)
 
 class _AlsoComplex(Protocol[Parameters, Result]):
     @overload
+    def __call__(self, *arguments: Parameters.args, **keywords: Parameters.kwargs) -> Result: ...  # type: ignore[overload-overlap]
+    @overload
     def __call__(self, first: Complex[Any], /, *others: Any, **keywords: Any) -> Complex[Any]: ...
     @overload
     def __call__(self, first: Any, second: Complex[Any], /, *others: Any, **keywords: Any) -> Complex[Any]: ...
-    @overload
-    def __call__(self, *arguments: Parameters.args, **keywords: Parameters.kwargs) -> Result: ...
 
 
 def _extended(
@@ -80,10 +80,15 @@ def _copy(destination: Any, source: Any, **keywords: Any) -> None:
     _on_parts(copies.copy, destination, source, **keywords)
 
 
-def _where(condition: Any, if_true: Any, if_false: Any) -> Complex[Value]:
-    if is_complex(condition):
-        raise InvalidTypeError("A condition cannot be complex.", "Compare it: z != 0.")
-    return Complex(*_on_parts(values.where, condition, _with_parts(if_true), _with_parts(if_false)))
+@overload
+def where(condition: Numeric, if_true: Numeric, if_false: Numeric) -> Value: ...
+@overload
+def where(condition: Numeric, if_true: ComplexNumeric, if_false: ComplexNumeric) -> Any: ...
+def where(condition: Any, if_true: Any, if_false: Any) -> Any:
+    """Chooses element by element. Both sides are worked out; `a if c else b` works out only one."""
+    if not (is_complex(if_true) or is_complex(if_false)):
+        return values.where(condition, if_true, if_false)
+    return Complex(*_on_parts(partial(values.where, condition), _with_parts(if_true), _with_parts(if_false)))
 
 
 def _exp(x: Any) -> Complex[Value]:
@@ -95,5 +100,5 @@ def _exp(x: Any) -> Complex[Value]:
 
 load, convert = _by_parts(tiles.load), _by_parts(tiles.convert)
 store, copy = _extended(tiles.store, _store), _extended(copies.copy, _copy)
-where, exp = _extended(values.where, _where), _extended(functions.exp, _exp)
+exp = _extended(functions.exp, _exp)
 mma, dot = _extended(products.mma, complex_mma), _extended(products.dot, complex_dot)

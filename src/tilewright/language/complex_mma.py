@@ -6,12 +6,20 @@ from typing import Any
 
 from tilewright import dtypes
 from tilewright.errors import InvalidTypeError, UnsupportedError
-from tilewright.language.accumulators import Accumulator
+from tilewright.isa.mma_sync import all_mma_sync
+from tilewright.language.accumulators import Accumulator, accumulator
 from tilewright.language.complex_tiles import Complex
 from tilewright.language.conversions import bitcast
+from tilewright.language.loops import counting_to
 from tilewright.language.mma import Precision, dot, mma
+from tilewright.language.scopes import sync
+from tilewright.language.shared import SharedTile, scratch
+from tilewright.language.shared_access import write_shared
+from tilewright.language.trace import current
 from tilewright.language.values import Value
 
+_FMA_STEP = 2
+_LOOPED_TYPES = dtypes.float16, dtypes.bfloat16, dtypes.float32
 _SIGN_BITS = {1: 0x80808080, 2: 0x80008000}  # of a word, by the size of its elements
 
 
@@ -37,6 +45,48 @@ def complex_mma(
 def _multiply(
     total: Complex[Accumulator] | None, a: Any, b: Any, overwrite: bool, precision: Precision, split: dict[str, Any]
 ) -> Complex[Accumulator]:
+    a, b = _frozen(a), _frozen(b)
+    if not _is_long_without_tensor_cores(a, b, precision):
+        return _by_parts(total, a, b, overwrite, precision, split)
+    a, b = _in_shared_memory(a, along=1), _in_shared_memory(b, along=0)
+    (rows, depth), columns = a.shape, b.shape[1]
+    if total is None:
+        total = Complex(accumulator((rows, columns), **split), accumulator((rows, columns), **split))
+    elif overwrite:
+        total.set(0)
+    with counting_to(depth // _FMA_STEP) as step:
+        operands = a.tile((rows, _FMA_STEP), (0, step)), b.tile((_FMA_STEP, columns), (step, 0))
+        _by_parts(total, *operands, False, precision, {})
+    return total
+
+
+def _is_long_without_tensor_cores(a: Any, b: Any, precision: Precision) -> bool:
+    """Such a product is a loop, since a few unrolled take minutes to compile. Scratch has room for one operand."""
+    kinds = {type(x.real if isinstance(x, Complex) else x) for x in (a, b)}
+    if kinds not in ({SharedTile}, {SharedTile, Value}) or not len(a.shape) == len(b.shape) == 2:
+        return False
+    has_instruction = any(each.a is a.dtype and current().target.has(each.needs) for each in all_mma_sync())
+    by_fma = not has_instruction or (a.dtype is dtypes.float32 and precision != "tf32")
+    return by_fma and a.dtype in _LOOPED_TYPES and _FMA_STEP < a.shape[1] == b.shape[0] and a.shape[1] % _FMA_STEP == 0
+
+
+def _in_shared_memory(operand: Any, along: int) -> Any:
+    parts = [operand.real, operand.imag] if isinstance(operand, Complex) else [operand]
+    if isinstance(parts[0], SharedTile):
+        return operand
+    rows, columns = operand.shape
+    whole = scratch((len(parts) * rows, columns), operand.dtype, along)
+    tiles = [whole.tile(operand.shape, (number, 0)) for number in range(len(parts))]
+    sync()
+    for tile, part in zip(tiles, parts, strict=True):
+        write_shared(tile, part.tile_layout("mma"), part.operand)
+    sync()
+    return Complex(*tiles) if len(tiles) == 2 else tiles[0]
+
+
+def _by_parts(
+    total: Complex[Accumulator] | None, a: Any, b: Any, overwrite: bool, precision: Precision, split: dict[str, Any]
+) -> Complex[Accumulator]:
     def start(part: str, x: Any, y: Any) -> Accumulator:
         if total is None:
             return dot(x, y, precision=precision, **split)
@@ -44,7 +94,6 @@ def _multiply(
         mma(sums, x, y, overwrite=overwrite, precision=precision)
         return sums
 
-    a, b = _frozen(a), _frozen(b)
     if not isinstance(b, Complex):
         return Complex(start("real", a.real, b), start("imag", a.imag, b))
     if not isinstance(a, Complex):

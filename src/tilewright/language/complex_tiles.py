@@ -15,36 +15,40 @@ from tilewright.language.accumulators import Accumulator
 from tilewright.language.functions import maximum, sqrt
 from tilewright.language.shared import SharedTile, SharedTiles
 from tilewright.language.tensors import GlobalTile, Tensor
-from tilewright.language.values import Value, aligned, as_value, common_dtype, plain, where
+from tilewright.language.values import (
+    ComplexElements,
+    Elements,
+    Value,
+    aligned,
+    as_value,
+    common_dtype,
+    in_registers,
+    plain,
+    where,
+)
 
 Part = TypeVar("Part", covariant=True)
-ComplexNumeric: TypeAlias = "Complex[Value] | Value | complex"
+ComplexNumeric: TypeAlias = "Complex[Elements] | Elements | complex"
 _IN_MEMORY = (SharedTile, SharedTiles, GlobalTile, Tensor)
 
 
-def _operator(
-    function: Callable[[Complex[Value], Any], Complex[Value]], swapped: bool = False
-) -> Callable[[Complex[Any], ComplexNumeric], Complex[Value]]:
-    """`function` gets a complex tile, and a complex or a real one. Narrow floats are rounded only at the end."""
-
-    def method(self: Complex[Any], other: ComplexNumeric) -> Complex[Value]:
-        sides = [_numbers(side) for side in ((other, self) if swapped else (self, other))]
-        dtype = common_dtype([part for side in sides for part in side])
-        working = dtypes.float32 if dtype.is_narrow_float else dtype
-        left, right = ([as_value(part, working) for part in side] for side in sides)
-        result = function(as_complex(left[0] if len(left) == 1 else Complex(*left)), _joined(right))
-        return result.astype(dtype) if dtype.is_narrow_float else result
-
-    return method
+def _parts(thing: Any) -> list[Any]:
+    """One of a real operand, and two of a complex one."""
+    return [thing.real, thing.imag] if is_complex(thing) else [thing]
 
 
-def _numbers(thing: Any) -> list[Any]:
-    """One for a real operand, and two for a complex one."""
-    return [plain(part) for part in ((thing.real, thing.imag) if is_complex(thing) else (thing,))]
-
-
-def _joined(parts: list[Value]) -> Complex[Value] | Value:
-    return Complex(*parts) if len(parts) == 2 else parts[0]
+def combined(name: str, left: Any, right: Any) -> Complex[Value]:
+    """Arithmetic in which either side is complex. Narrow floats are rounded only at the end."""
+    if name not in _ARITHMETIC:
+        raise InvalidTypeError("Complex values take +, -, *, /, == and !=.", "Use .real, .imag or abs() for the rest.")
+    parts = [plain(part) for part in in_registers([*_parts(left), *_parts(right)])]
+    dtype, split = common_dtype(parts), len(_parts(left))
+    wide = [as_value(part, dtypes.float32 if dtype.is_narrow_float else dtype) for part in parts]
+    a, b = (Complex(*side) if len(side) == 2 else side[0] for side in (wide[:split], wide[split:]))
+    if isinstance(a, Value) and name in ("add", "mul"):
+        a, b = b, a
+    result = _ARITHMETIC[name](as_complex(a), b)
+    return result.astype(dtype) if dtype.is_narrow_float else result
 
 
 def _add(a: Complex[Value], b: Complex[Value] | Value) -> Complex[Value]:
@@ -71,19 +75,29 @@ def _normalised(z: Complex[Value]) -> tuple[Complex[Value], Value]:
     return _divide(z, size), size
 
 
-def _in_place(name: str) -> Callable[[Complex[Any], ComplexNumeric], Complex[Any]]:
-    def method(self: Complex[Any], other: ComplexNumeric) -> Complex[Any]:
-        result: Complex[Value] = getattr(self, f"__{name}__")(other)
-        if not self.is_accumulator:
-            return result
-        self.set(result)
+_ARITHMETIC: dict[str, Callable[[Complex[Value], Complex[Value] | Value], Complex[Value]]] = {
+    "add": _add,
+    "sub": lambda a, b: _add(a, -b),
+    "mul": _multiply,
+    "div": _divide,
+}
+_Method: TypeAlias = "Callable[[Complex[Any], ComplexNumeric], Complex[Any]]"
+
+
+def _operators(name: str) -> tuple[_Method, _Method, _Method]:
+    """The plain one, the reflected one, and the one in place."""
+
+    def in_place(self: Complex[Any], other: ComplexNumeric) -> Complex[Any]:
+        if isinstance(self.real, Value) and not self.is_accumulator:
+            return combined(name, self, other)
+        self.set(combined(name, self, other))
         return self
 
-    return method
+    return lambda self, other: combined(name, self, other), lambda self, other: combined(name, other, self), in_place
 
 
 @dataclass(frozen=True, eq=False)
-class Complex(Generic[Part]):
+class Complex(ComplexElements, Generic[Part]):
     """Two values, accumulators, shared tiles, tiles of tensors or tensors, of one shape and type.
 
     Values and numbers are broadcast against each other, so `Complex(0, angles)` works.
@@ -151,17 +165,17 @@ class Complex(Generic[Part]):
     def set(self: Complex[Any], value: ComplexNumeric) -> None:
         """Changes a pair of accumulators."""
         if not self.is_accumulator:
-            raise InvalidTypeError(f"set changes a pair of accumulators, not {self!r}.", "tw.store writes to memory.")
+            raise InvalidTypeError(
+                f"Only a pair of accumulators changes in place, not {self!r}.", "tw.store writes to memory."
+            )
         z = as_complex(value)
         self.real.set(z.real)
         self.imag.set(z.imag)
 
-    __add__ = __radd__ = _operator(_add)
-    __mul__ = __rmul__ = _operator(_multiply)
-    __sub__, __rsub__ = (_operator(lambda a, b: _add(a, -b), swapped) for swapped in (False, True))
-    __truediv__, __rtruediv__ = _operator(_divide), _operator(_divide, True)
-    __iadd__, __isub__ = _in_place("add"), _in_place("sub")
-    __imul__, __itruediv__ = _in_place("mul"), _in_place("truediv")
+    __add__, __radd__, __iadd__ = _operators("add")
+    __sub__, __rsub__, __isub__ = _operators("sub")
+    __mul__, __rmul__, __imul__ = _operators("mul")
+    __truediv__, __rtruediv__, __itruediv__ = _operators("div")
 
     def __neg__(self) -> Complex[Value]:
         return as_complex(self).each(lambda part: -part)
@@ -205,6 +219,5 @@ def is_complex(thing: object) -> bool:
 
 def as_complex(thing: Any) -> Complex[Value]:
     """In registers, and as it is now."""
-    parts = _numbers(thing)
-    real, imag = (part.frozen() if isinstance(part, Value) else part for part in (*parts, 0)[:2])
-    return Complex(real, imag)
+    parts: list[Any] = [plain(part) for part in in_registers([*_parts(thing), 0][:2])]
+    return Complex(*(part.frozen() if isinstance(part, Value) else part for part in parts))

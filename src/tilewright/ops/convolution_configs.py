@@ -37,5 +37,6 @@ def configs_for(target: Target, dtype: DType, *, keeps_filter: bool) -> tuple[Co
         return _WITHOUT_TENSOR_CORES
     if not target.has(Feature.CP_ASYNC):
         return (*_SMALL, Config((64, 32), 4, 1))
+    small = (*_SMALL[:2], Config((32, 32), 2, 6)) if keeps_filter else _SMALL
     longest = [Config((64, 64), 4, 2 if target.has(Feature.MULTICAST) else 1, shares_twiddles=True)]
-    return (*_SMALL, Config((64, 32), 4, 2), *longest * keeps_filter)
+    return (*small, Config((64, 32), 4, 2), *longest * keeps_filter)

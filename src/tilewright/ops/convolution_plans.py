@@ -21,7 +21,7 @@ def plan_convolution(plan: Plan, given: dict[str, Any], causal: bool, is_adjoint
     x, kernel = given.values()
     out, length = plan.result(x.shape, x.dtype), x.shape[2]
     if 0 in x.shape:
-        return
+        return None
     h = views.with_axis(_part(kernel, 0, length) if causal else kernel, 0)
     if not h.shape[2]:
         return _clear(plan, out)
@@ -33,7 +33,7 @@ def plan_convolution(plan: Plan, given: dict[str, Any], causal: bool, is_adjoint
     return plan.launch(
         convolve_rows,
         *(repacked(plan, x, True), h, out, _tables(plan, config, x.dtype, is_padded)),
-        _rows_per_task(*x.shape[:2], plan.place.sms * config.blocks_per_sm),
+        _rows_per_task(x.shape[0], x.shape[1], plan.place.sms * config.blocks_per_sm),
         origin=origin,
         is_adjoint=is_adjoint,
         **config.keywords(),
