@@ -78,7 +78,6 @@ def convolve_blocks(
             fetch(term + 1)
             gains = fourier.forward(window[0][term % 2], window[1][term % 2] if has_before else None)
             total += fourier.forward(blocks[term % 2]) * (gains.conj() if is_adjoint else gains)
-        tw.sync()
         result = fourier.inverse(total * (1 / size), tw.Complex(window[0][0], window[1][0]))
         tw.store(blocks[0], result.astype(out.dtype))
         tw.sync()

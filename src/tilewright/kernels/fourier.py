@@ -79,7 +79,8 @@ class Fourier:
         return self._along_rows(columns * self._twiddles)
 
     def inverse(self, spectrum: Spectrum, spare: SharedPair) -> tw.Value:
-        """The block, times its length. It overwrites `spare` at once, and then syncs."""
+        """The block, times its length. It overwrites `spare`, after a sync."""
+        tw.sync()  # so early that the compiler cannot keep a forward transform's tables in registers
         columns = _swapped(self._along_rows(_swapped(spectrum)) * self._twiddles)
         tw.store(spare, columns.astype(spare.dtype))
         tw.sync()

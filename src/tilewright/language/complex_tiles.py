@@ -96,7 +96,7 @@ def _operators(name: str) -> tuple[_Method, _Method, _Method]:
     return lambda self, other: combined(name, self, other), lambda self, other: combined(name, other, self), in_place
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, init=False)
 class Complex(ComplexElements, Generic[Part]):
     """Two values, accumulators, shared tiles, tiles of tensors or tensors, of one shape and type.
 
@@ -109,15 +109,15 @@ class Complex(ComplexElements, Generic[Part]):
     run_time_fields = ("real", "imag")
     __array_ufunc__ = None  # NumPy's scalars then leave arithmetic to us
 
-    def __post_init__(self) -> None:
-        parts: tuple[Any, Any] = self.real, self.imag
-        if self.is_accumulator or any(isinstance(part, _IN_MEMORY) for part in parts):
-            return _check_alike(*parts)
-        dtype = common_dtype([plain(part) for part in parts])
-        operands, layout = aligned([as_value(part, dtype).frozen() for part in parts])
-        for name, operand in zip(self.run_time_fields, operands, strict=True):
-            object.__setattr__(self, name, Value(operand, layout))
-        return None
+    def __init__(self, real: Part | float, imag: Part | float) -> None:
+        parts: list[Any] = [real, imag]
+        if all(isinstance(part, Accumulator) for part in parts) or any(isinstance(part, _IN_MEMORY) for part in parts):
+            _check_alike(real, imag)
+        else:
+            dtype = common_dtype([plain(part) for part in parts])
+            operands, layout = aligned([as_value(part, dtype).frozen() for part in parts])
+            parts = [Value(operand, layout) for operand in operands]
+        vars(self).update(real=parts[0], imag=parts[1])
 
     @property
     def is_accumulator(self) -> bool:
