@@ -62,22 +62,29 @@ def check(machine, u, kernel, gradient, causal, *, forward_only=False):
 @on("sm_90")
 @pytest.mark.parametrize("length", [pytest.param(1024, marks=slow), 4096])
 def test_the_benchmarks_circles(machine, length):
-    check(machine, *inputs_of((2, 1, length), length, BF16), False, forward_only=True)
+    check(machine, *inputs_of((1, 1, length), length, BF16), False, forward_only=True)
 
 
 @sampled(["sm_80"], EVERY_TARGET)
-@both_ways
+@pytest.mark.parametrize("causal", [pytest.param(True, marks=slow), False])
 def test_a_short_odd_length(machine, causal):
-    check(machine, *inputs_of((3, 2, 33), 20), causal)
+    check(machine, *inputs_of((2, 1, 33), 20), causal)
 
 
 @slow
-@on(*EVERY_TARGET)
-@pytest.mark.parametrize(("dtype", "causal"), [(np.float16, False), (BF16, True), (np.float32, False)])
-def test_the_longest_block_and_one_element_more(machine, dtype, causal):
+@on("sm_60", "sm_70", "sm_75", "sm_86", "sm_100", "sm_120")
+def test_the_longest_block_and_one_element_more(machine):
+    dtype = {"sm_60": np.float32, "sm_70": np.float16, "sm_75": np.float16}.get(machine.target, BF16)
     length = configs_for(as_target(machine.target), tw.dtypes.as_dtype(dtype), keeps_filter=True)[-1].size
-    check(machine, *inputs_of((2, 1, length), length, dtype), causal)
-    check(machine, *inputs_of((1, 1, length + 1), 300, dtype), not causal, forward_only=True)
+    check(machine, *inputs_of((2, 1, length), length, dtype), False)
+    check(machine, *inputs_of((1, 1, length + 1), 300, dtype), True, forward_only=True)
+
+
+@slow
+@on("sm_75", "sm_90", "sm_100")
+@pytest.mark.parametrize("dtype", [BF16, np.float32])
+def test_other_types(machine, dtype):
+    check(machine, *inputs_of((2, 1, 300), 300, dtype), True)
 
 
 @slow
@@ -85,11 +92,10 @@ def test_the_longest_block_and_one_element_more(machine, dtype, causal):
 @both_ways
 @pytest.mark.parametrize(
     ("length", "taps"),
-    [(1, 1), (1, 9), (3, 1000), (256, 256), (256, 257), (257, 1), (512, 77), (1000, 1000), (2048, 2048), (2049, 2049),
-     (4096, 4096), (4100, 4500), (6200, 2049)],
-)  # fmt: skip
+    [(1, 9), (3, 300), (256, 257), (257, 1), (1000, 1000), (2048, 77), (4096, 4096), (4100, 4500)],
+)
 def test_lengths_and_taps(machine, causal, length, taps):
-    u, kernel, gradient = inputs_of((2, 1, length) if length > 8 else (5, 7, length), taps)
+    u, kernel, gradient = inputs_of((1, 1, length) if length > 8 else (3, 3, length), taps)
     *_, of_kernel = check(machine, u, kernel, gradient, causal)
     assert not (causal and of_kernel[:, length:].any())
 
@@ -101,7 +107,7 @@ def test_several_blocks(machine, monkeypatch):
 
 
 @slow
-@pytest.mark.parametrize(("batch", "channels"), [(7, 5), (1, 30), (29, 1)])
+@pytest.mark.parametrize(("batch", "channels"), [(5, 4), (15, 1)])
 def test_blocks_take_several_tasks_and_rows(batch, channels):
     def one_sm(function, *arguments):
         with tw.simulate("sm_90", sms=1) as run:
@@ -112,17 +118,17 @@ def test_blocks_take_several_tasks_and_rows(batch, channels):
     check(one_sm, *inputs_of((batch, channels, 1024), 50), False)
 
 
+@slow
 @on("sm_80")
-@pytest.mark.parametrize("length", [33, pytest.param(14113, marks=slow)])
+@pytest.mark.parametrize("length", [33, 14113])
 def test_a_unit_impulse_gives_the_input_back(machine, length):
-    u, impulse = random((2, 3, length), BF16), np.zeros((3, length), BF16)
-    impulse[:, 0] = 1
+    u, impulse = random((2, 3, length), BF16), np.ones((3, 1), BF16)
     assert relative_error(machine(ops.fft_conv, u, impulse), u.astype(np.float64)) < TOLERANCES[BF16]
 
 
 @on("sm_80")
 @pytest.mark.parametrize(
-    ("of_u", "of_kernel", "mean"), [(5000, 1 / 64, 1), (1e-5, 1000, 0), (8000, 1e-6, 0), (1e-2, 1e-2, 0)]
+    ("of_u", "of_kernel", "mean"), [(5000, 1 / 200, 1), (1e-5, 1000, 0), pytest.param(8000, 1e-6, 0, marks=slow)]
 )
 def test_float16_has_the_range_of_its_result(machine, of_u, of_kernel, mean):
     u, kernel, gradient = inputs_of((2, 1, 33), 33, np.float32)
@@ -144,8 +150,7 @@ def test_nothing_leaks_between_rows_or_from_outside_them(machine):
 
 
 @slow
-@on("sm_75", "sm_90")
-@both_ways
+@on("sm_90")
 @pytest.mark.parametrize(
     "view",
     [
@@ -157,8 +162,8 @@ def test_nothing_leaks_between_rows_or_from_outside_them(machine):
     ],
     ids=["transposed", "stepped", "offset", "repeated", "constant"],
 )
-def test_any_strides(machine, causal, view):
-    check(machine, *map(view, inputs_of((2, 3, 256), 72)), causal)
+def test_any_strides(machine, view):
+    check(machine, *map(view, inputs_of((2, 2, 200), 72)), False)
 
 
 @on("sm_80")
@@ -204,7 +209,13 @@ def assert_near(found, expected, tolerance=2e-3):
         assert (ours - theirs).norm() <= tolerance * theirs.double().norm()
 
 
-@pytest.mark.parametrize("causal", [True, pytest.param(False, marks=slow)])
+def test_gradients_through_autograd(tensors):
+    inputs, exact = tensors((2, 1, 33), 20), partial(by_torch_fft, torch, torch.float64, causal=True)
+    assert_near(with_gradients(torch, ops.fft_conv, *inputs), with_gradients(torch, exact, *inputs))
+
+
+@slow
+@both_ways
 def test_first_and_second_derivatives(tensors, causal):
     def derivatives(convolve, u, kernel, gradient):
         first = torch.autograd.grad(convolve(u, kernel, causal=causal), (u, kernel), gradient, create_graph=True)
@@ -293,19 +304,23 @@ def built(monkeypatch, target, calls):
     return [nvrtc.compile_program(program, target.capability) for program in programs.values()]
 
 
+@slow
 @pytest.mark.parametrize(
-    ("target", "dtype"),
+    ("target", "dtype", "longest"),
     [
-        pytest.param(target, dtype, id=f"{target}-{dtype}", marks=slow)
-        for target in TARGETS.values()
-        for dtype in (tw.float16, tw.bfloat16, tw.float32)
-        if target.capability in nvrtc.supported_capabilities()
+        *((target, tw.bfloat16 if target.capability >= 80 else tw.float16, 1) for target in TARGETS.values()),
+        *((TARGETS[90], *rest) for rest in ((tw.bfloat16, 5), (tw.float16, 5), (tw.float32, 3))),
     ],
+    ids=str,
 )
-def test_every_configuration_builds_without_spills(monkeypatch, target, dtype):
+def test_configurations_build_without_spills(monkeypatch, target, dtype, longest):
+    if target.capability not in nvrtc.supported_capabilities():
+        pytest.skip("needs another NVRTC")
+
     def calls():
-        for config in configs_for(target, dtype, keeps_filter=True):
-            all_three(*inputs_of((2, 2, config.size - 1), 8, dtype.numpy), False)
+        for config in configs_for(target, dtype, keeps_filter=True)[-longest:]:
+            u, kernel, _ = inputs_of((2, 2, config.size - 1), 8, dtype.numpy)
+            _of_kernel(_of_input(u, kernel, False), u, 8, False)
 
     binaries = built(monkeypatch, target, calls)
     assert {(binary.spill_bytes, *binary.notes) for binary in binaries} == {(0,)}

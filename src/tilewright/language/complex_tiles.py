@@ -148,8 +148,7 @@ class Complex(ComplexElements, Generic[Part]):
         return self.each(lambda part: part[key])
 
     def __setitem__(self: Complex[Any], key: Any, value: ComplexNumeric) -> None:
-        z = as_complex(value)
-        self.real[key], self.imag[key] = z.real, z.imag
+        self.real[key], self.imag[key] = _both_parts(value)
 
     def astype(self, dtype: object) -> Complex[Value]:
         """`dtype` is that of each part."""
@@ -168,9 +167,9 @@ class Complex(ComplexElements, Generic[Part]):
             raise InvalidTypeError(
                 f"Only a pair of accumulators changes in place, not {self!r}.", "tw.store writes to memory."
             )
-        z = as_complex(value)
-        self.real.set(z.real)
-        self.imag.set(z.imag)
+        real, imag = _both_parts(value)
+        self.real.set(real)
+        self.imag.set(imag)
 
     __add__, __radd__, __iadd__ = _operators("add")
     __sub__, __rsub__, __isub__ = _operators("sub")
@@ -186,8 +185,9 @@ class Complex(ComplexElements, Generic[Part]):
         return length.astype(self.dtype) if self.dtype.is_float else length
 
     def __eq__(self, other: ComplexNumeric) -> Value:  # type: ignore[override]
-        a, b = as_complex(self), as_complex(other)
-        return (a.real == b.real) & (a.imag == b.imag)
+        z, (real, imag) = as_complex(self), _both_parts(other)
+        same: Value = (z.real == real) & (z.imag == imag)
+        return same
 
     def __ne__(self, other: ComplexNumeric) -> Value:  # type: ignore[override]
         return ~(self == other)
@@ -217,7 +217,11 @@ def is_complex(thing: object) -> bool:
     return isinstance(thing, Complex | complex | np.complexfloating)
 
 
+def _both_parts(thing: Any) -> list[Any]:
+    """In registers, and as they are now. Python's numbers stay so, and take the type of whatever they meet."""
+    parts = (plain(part) for part in in_registers([*_parts(thing), 0][:2]))
+    return [part.frozen() if isinstance(part, Value) else part for part in parts]
+
+
 def as_complex(thing: Any) -> Complex[Value]:
-    """In registers, and as it is now."""
-    parts: list[Any] = [plain(part) for part in in_registers([*_parts(thing), 0][:2])]
-    return Complex(*(part.frozen() if isinstance(part, Value) else part for part in parts))
+    return Complex(*_both_parts(thing))
