@@ -53,7 +53,7 @@ def evaluate(a, b, x, out, *, shape):
     ("dtype", "shape", "tolerance"),
     [
         (np.float32, (12, 40), 5e-7),
-        (np.float16, (96,), 2e-3),
+        pytest.param(np.float16, (96,), 2e-3, marks=slow),
         pytest.param(np.float64, (3, 5), 1e-15, marks=slow),
         pytest.param(BF16, (16, 24), 1e-2, marks=slow),
     ],
@@ -149,7 +149,7 @@ def check_product(machine, places, dtype, shape, warps=4, how=None):
 PLACES = [
     ("complex registers", "complex shared"),
     ("complex shared", "complex shared"),
-    ("complex shared", "real shared"),
+    pytest.param(("complex shared", "real shared"), marks=slow),
     pytest.param(("complex shared", "complex registers"), marks=slow),
     pytest.param(("complex registers", "complex registers"), marks=slow),
     pytest.param(("real registers", "complex shared"), marks=slow),

@@ -1,0 +1,51 @@
+"""Compiling `fft_conv` with no GPU. It needs no torch, so it also runs with NVRTC 12."""
+
+import numpy as np
+import pytest
+from products import BF16, slow
+
+import tilewright as tw
+from tilewright import ops
+from tilewright.cuda import nvrtc
+from tilewright.ops.convolution import _of_input, _of_kernel
+from tilewright.ops.convolution_configs import configs_for
+from tilewright.runtime import kernel as launching
+from tilewright.targets import TARGETS, as_target
+
+
+def built(monkeypatch, target, calls):
+    programs = {}
+    monkeypatch.setattr(launching, "simulate_launch", lambda run, program, *_: programs.update({id(program): program}))
+    with tw.simulate(target):
+        calls()
+    return [nvrtc.compile_program(program, target.capability) for program in programs.values()]
+
+
+@slow
+@pytest.mark.parametrize(
+    ("target", "dtype", "longest"),
+    [
+        *((target, tw.bfloat16 if target.capability >= 80 else tw.float16, 1) for target in TARGETS.values()),
+        *((TARGETS[90], *rest) for rest in ((tw.bfloat16, 5), (tw.float16, 5), (tw.float32, 3))),
+    ],
+    ids=str,
+)
+def test_configurations_build_without_spills(monkeypatch, target, dtype, longest):
+    if target.capability not in nvrtc.supported_capabilities():
+        pytest.skip("needs another NVRTC")
+
+    def calls():
+        for config in configs_for(target, dtype, keeps_filter=True)[-longest:]:
+            u = np.zeros((2, 2, config.size - 1), dtype.numpy)
+            _of_kernel(_of_input(u, u[0], False), u, 8, False)
+
+    binaries = built(monkeypatch, target, calls)
+    assert {(binary.spill_bytes, *binary.notes) for binary in binaries} == {(0,)}
+    assert all(binary.shared_bytes <= target.shared_bytes for binary in binaries)
+
+
+def test_the_benchmarks_largest_kernel_builds_without_spills(monkeypatch):
+    u = np.zeros((2, 2, 4096), BF16)
+    binaries = built(monkeypatch, as_target("sm_90"), lambda: ops.fft_conv(u, u[0], causal=False))
+    assert [(binary.spill_bytes, binary.notes) for binary in binaries] == [(0, [])] * 2
+    assert 2 * binaries[1].shared_bytes < as_target("sm_90").shared_bytes
