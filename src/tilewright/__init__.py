@@ -37,7 +37,9 @@ from tilewright.language.atomics import (
     atomic_xor,
 )
 from tilewright.language.barriers import Barrier, Barriers, barrier
-from tilewright.language.copies import copy, copy_async, copy_wait
+from tilewright.language.complex_functions import convert, copy, dot, exp, load, mma, store, where
+from tilewright.language.complex_tiles import Complex
+from tilewright.language.copies import copy_async, copy_wait
 from tilewright.language.debugging import breakpoint
 from tilewright.language.dependent_launch import wait_for_previous_kernel
 from tilewright.language.derivatives import derivative
@@ -50,7 +52,6 @@ from tilewright.language.functions import (
     copysign,
     cos,
     erf,
-    exp,
     exp2,
     expm1,
     floor,
@@ -75,10 +76,11 @@ from tilewright.language.functions import (
 from tilewright.language.global_access import prefetch
 from tilewright.language.loops import loop
 from tilewright.language.mapping import map
-from tilewright.language.mma import dot, mma, mma_wait
+from tilewright.language.mma import mma_wait
 from tilewright.language.mma_scaled import as_scales, scaled_mma
 from tilewright.language.printing import print
 from tilewright.language.randomness import random_bits, random_normal, random_uniform
+from tilewright.language.reshaping import reshape
 from tilewright.language.scopes import (
     block_count,
     block_index,
@@ -110,10 +112,10 @@ from tilewright.language.tcgen05 import (
 from tilewright.language.tensor_memory import TensorMemoryTile, tensor_memory
 from tilewright.language.tensors import GlobalTile, Tensor
 from tilewright.language.threads import any_in_warp, broadcast, ptx, shuffle
-from tilewright.language.tiles import convert, full, indices, load, store, zeros
+from tilewright.language.tiles import full, indices, zeros
 from tilewright.language.tma import tma_load, tma_prefetch, tma_store, tma_store_wait
 from tilewright.language.turns import in_turns
-from tilewright.language.values import Value, where
+from tilewright.language.values import Value
 from tilewright.runtime.kernel import Kernel, kernel
 from tilewright.runtime.op import Op, op
 from tilewright.runtime.places import simulate, target
@@ -126,6 +128,7 @@ __all__ = [
     "Barrier",
     "Barriers",
     "Binary",
+    "Complex",
     "DType",
     "Error",
     "GlobalTile",
@@ -216,6 +219,7 @@ __all__ = [
     "random_normal",
     "random_uniform",
     "reciprocal",
+    "reshape",
     "rint",
     "role",
     "rsqrt",

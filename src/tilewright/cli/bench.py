@@ -11,6 +11,7 @@ import typer
 
 from tilewright import __version__
 from tilewright.cli.bench_attention import bench_attention
+from tilewright.cli.bench_fft_conv import bench_fft_conv
 from tilewright.cli.bench_fp8 import bench_quantise, bench_scaled_matmul
 from tilewright.cli.bench_matmul import bench_matmul
 from tilewright.cli.bench_syrk import bench_syrk
@@ -27,6 +28,7 @@ OPS: dict[str, Callable[[Any], dict[str, Any] | Skipped]] = {
     "quantise": bench_quantise,
     "syrk": bench_syrk,
     "attention": bench_attention,
+    "fft_conv": bench_fft_conv,
 }
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,11 +16,14 @@ from tilewright.dtypes import DType, as_dtype
 from tilewright.errors import InvalidValueError
 from tilewright.isa.tensor_core import SCALE_BLOCKS
 from tilewright.kernels.attention_backward import attention_backward
+from tilewright.kernels.fft_conv import convolve_rows
 from tilewright.kernels.gemm import gemm
 from tilewright.kernels.quantise_microscaled import quantise_microscaled
 from tilewright.ops.attention_checks import Settings
 from tilewright.ops.attention_op import named
 from tilewright.ops.attention_shapes import plan_attention, plan_attention_gradients
+from tilewright.ops.convolution import plan_fft_conv
+from tilewright.ops.convolution_configs import configs_for
 from tilewright.ops.matrix_product import plan_matmul
 from tilewright.ops.plans import Plan
 from tilewright.ops.quantisation import plan_quantise
@@ -96,6 +100,16 @@ def _attention(dtype: DType, is_backward: bool = False) -> Binary:
     return _compiled(plan_attention_gradients, named(q, q, q) | results, Settings(), False, wanted=attention_backward)
 
 
+def _fft_conv(dtype: DType) -> Binary:
+    """At the longest length that is one block."""
+
+    def planner(plan: Plan, given: dict[str, Any]) -> None:
+        length = configs_for(plan.place.target, dtype, keeps_filter=True)[-1].size
+        plan_fft_conv(plan, {name: replace(x, shape=(*x.shape[:-1], length)) for name, x in given.items()}, True)
+
+    return _compiled(planner, {"u": _matrix(dtype)[None], "kernel": _matrix(dtype)}, wanted=convolve_rows)
+
+
 # What builds each op for large operands, and the type that it has by default.
 _OPS: dict[str, tuple[Callable[[DType], Binary], str]] = {
     "matmul": (_matmul, "bf16"),
@@ -104,6 +118,7 @@ _OPS: dict[str, tuple[Callable[[DType], Binary], str]] = {
     "syrk": (lambda dtype: _compiled(plan_syrk, {"a": _matrix(dtype), "c": None}), "bf16"),
     "attention": (_attention, "f16"),
     "attention_backward": (lambda dtype: _attention(dtype, is_backward=True), "f16"),
+    "fft_conv": (_fft_conv, "bf16"),
 }
 
 

@@ -22,6 +22,7 @@ from tilewright import __version__
 from tilewright.cli.atom_cases import atom_cases
 from tilewright.cli.attention_cases import attention_cases
 from tilewright.cli.bench import OPS, figures_of
+from tilewright.cli.convolution_cases import convolution_cases
 from tilewright.cli.gpu import torch_with_gpu
 from tilewright.cli.isolation import Child
 from tilewright.cli.microscaled_cases import microscaled_cases
@@ -51,6 +52,7 @@ def report(
     check_writable(out)
     subject = Subject(as_target(simulate).name, True) if simulate else _gpu()
     cases = [*atom_cases(subject), *product_cases(subject), *microscaled_cases(subject), *attention_cases(subject)]
+    cases += convolution_cases(subject)
     if bench and not simulate:
         cases += [Case(f"bench {op}", op, partial(_benchmark, op), _BENCHMARK_SECONDS, True) for op in OPS]
     if not write_report(out, _setting(subject), _matching(cases, only)):
