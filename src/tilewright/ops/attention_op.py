@@ -14,8 +14,9 @@ from tilewright.kernels.attention_scores import ScoreFunction
 from tilewright.ops import attention_shapes
 from tilewright.ops.arguments import outlined, refuse_gradients
 from tilewright.ops.attention_checks import REALS, Settings, checked_sizes
-from tilewright.ops.attention_shapes import Outline, plan_attention, plan_attention_gradients
+from tilewright.ops.attention_shapes import plan_attention, plan_attention_gradients
 from tilewright.ops.gradients import summed_to
+from tilewright.ops.outlines import fakes
 from tilewright.ops.plans import run_planned
 from tilewright.runtime import arrays
 from tilewright.runtime.op import op
@@ -92,26 +93,16 @@ def named(q: Any, k: Any, v: Any, attn_mask: Any = None, extras: Extras = NO_EXT
     return given | _numbered(extras[4:]) if len(extras) > 4 else given
 
 
-def _fakes(like: Any, outlines: list[Outline]) -> tuple[Any, ...]:
-    torch = sys.modules["torch"]
-    return tuple(
-        torch.empty_permuted(
-            shape, order or tuple(range(len(shape))), dtype=getattr(torch, dtype.name), device=like.device
-        )
-        for shape, dtype, order in outlines
-    )
-
-
 def _fake_forward(q: Any, k: Any, v: Any, attn_mask: Any, extras: Extras, settings: Any, keeps_statistics: bool) -> Any:
     given = outlined(named(q, k, v, attn_mask, extras))
     sizes = checked_sizes(given, Settings(*settings))
-    return _fakes(q, attention_shapes.forward_outlines(given, sizes, keeps_statistics))
+    return fakes(q, attention_shapes.forward_outlines(given, sizes, keeps_statistics))
 
 
 def _fake_backward(inputs: tuple[Any, ...], settings: Any, with_mask: bool, **_: Any) -> Any:
     given, settings = outlined(named(*inputs)), Settings(*settings)
     sizes = checked_sizes(given, settings)
-    return _fakes(inputs[0], attention_shapes.backward_outlines(given, sizes, settings, with_mask))
+    return fakes(inputs[0], attention_shapes.backward_outlines(given, sizes, settings, with_mask))
 
 
 def _saved(result: Any, q: Any, k: Any, v: Any, attn_mask: Any, extras: Extras, settings: Any, **_: Any) -> Any:

@@ -4,27 +4,19 @@ from __future__ import annotations
 
 from dataclasses import replace
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from tilewright import dtypes
-from tilewright.dtypes import DType
 from tilewright.kernels.attention_scores import Dropout, Rules
 from tilewright.kernels.attention_sequences import Batch
 from tilewright.kernels.repack import repack
 from tilewright.ops import views
 from tilewright.ops.attention_checks import Settings, Sizes, checked_sizes, score_inputs_of
 from tilewright.ops.attention_plans import MOST_TOKENS, Attention, plan_backward, plan_forward
+from tilewright.ops.outlines import Outline
 from tilewright.ops.plans import Plan, View
-
-
-class Outline(NamedTuple):
-    """A result, as both a plan and torch's tracers allocate it."""
-
-    shape: tuple[int, ...]
-    dtype: DType
-    order: tuple[int, ...] | None = None
 
 
 def forward_outlines(given: dict[str, Any], sizes: Sizes, keeps_statistics: bool) -> list[Outline]:
