@@ -1,0 +1,38 @@
+"""Triangular masks of register tiles. One of each makes a band."""
+
+from __future__ import annotations
+
+from tilewright import dtypes
+from tilewright.errors import InvalidValueError
+from tilewright.language.functions import maximum, minimum
+from tilewright.language.scopes import position_of, thread_index
+from tilewright.language.values import Index, Numeric, Value, as_index, as_value, constants, where
+
+
+def tril(x: Value, diagonal: Index = 0, *, fill: Numeric = 0) -> Value:
+    """Keeps the elements with `column - row <= diagonal`, and has `fill` for the others."""
+    tile = as_value(x)
+    own, limit = _diagonals(tile, diagonal, "tril")
+    return where(own <= limit, tile, as_value(fill, tile.dtype))
+
+
+def triu(x: Value, diagonal: Index = 0, *, fill: Numeric = 0) -> Value:
+    """Keeps the elements with `column - row >= diagonal`, and has `fill` for the others."""
+    tile = as_value(x)
+    own, limit = _diagonals(tile, diagonal, "triu")
+    return where(own >= limit, tile, as_value(fill, tile.dtype))
+
+
+def _diagonals(tile: Value, diagonal: Index, doing: str) -> tuple[Value, Index]:
+    """Each element's, and the given one, counted from that of the thread's first element. The former are constants."""
+    layout = tile.tile_layout(doing)
+    if layout.rank != 2:
+        raise InvalidValueError(f"{doing} takes a tile with two axes, not one of shape {tile.shape}.")
+    (rows, columns), limit = layout.shape, as_index(diagonal, "A diagonal")
+    if isinstance(limit, Value):  # brought near the tile, so that the sum below cannot overflow
+        limit = minimum(maximum(limit, -rows) if limit.dtype.kind == "signed" else limit, columns).astype(dtypes.int32)
+    else:
+        limit = min(max(limit, -rows), columns)
+    row, column = position_of(thread_index(), layout.threads, 2)
+    own = constants(layout.register_positions[:, 1] - layout.register_positions[:, 0])
+    return Value(own.operand, layout), limit + row - column
