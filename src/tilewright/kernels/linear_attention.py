@@ -42,7 +42,7 @@ def linear_attention(
     state_room, value_room = (None if transposed else tw.shared((rows, width), dtype) for rows in (depth, n))
     reading, writing = (decays.to_end, decays.from_start) if reverse else (decays.from_start, decays.to_end)
     like_output = tw.accumulator((n, width), warps=tiling.output_split, transposed=transposed).layout
-    for *head, part, j in tw.tasks((*k.shape[:2], tw.cdiv(chunks, span), tw.cdiv(v.shape[3], width)), band=1):
+    for *head, part, j in tw.tasks((*k.shape[:2], tw.cdiv(chunks, span), tw.cdiv(v.shape[3], width))):
         steps = tw.minimum(span, chunks - part * span)
 
         def place(step: tw.Value | int) -> tuple[tw.Value, ...]:

@@ -18,9 +18,8 @@ class Decays:
 
     def fill(self, log_decay: tw.SharedTile) -> None:
         with tw.role(0):
-            exponents = tw.load(log_decay).astype(tw.float32) * LOG2_E
-            exponents = tw.where(exponents < _RESET, _RESET, exponents)  # tw.maximum would hide a NaN
-            whole = tw.floor(exponents + 0.5)
+            exponents = tw.clamp(tw.load(log_decay).astype(tw.float32) * LOG2_E, _RESET, -_RESET)
+            whole = tw.rint(exponents)
             fraction = exponents - whole
             wholes, fractions = tw.cumsum(whole, 0), tw.cumsum(fraction, 0)
             tw.store(self._wholes, wholes)

@@ -16,8 +16,9 @@ LARGEST_HEAD, LARGEST_CHUNK = 256, 64
 _DEPTHS = (32, 64, 128, 256)
 _LINE_BYTES = 1024  # what a vector, the barriers or the driver's share of a block comes to, at most
 
-# A sequence is cut into spans only if that pays for a second pass over its keys and values, and two more launches.
-FEWEST_SPANS, MOST_SPANS, SHORTEST_SPAN = 4, 64, 4  # the last in chunks
+# Cutting sequences into spans costs a second pass over the keys and values, and two more launches.
+SMS_FOR_A_CUT_TASK = 4  # at least
+SHORTEST_CUT_SEQUENCE, SHORTEST_SPAN, MOST_SPANS = 32, 4, 64  # the first two in chunks
 
 
 class Config(NamedTuple):
@@ -51,25 +52,26 @@ def through_shared(chunk: int, depth: int, width: int, split: Split, stages: int
 
 def _candidates(target: Target, dtype: DType, depth: int, width: int) -> Iterator[Config]:
     """The fastest first."""
-    is_async = target.has(Feature.WGMMA) or target.has(Feature.TCGEN05)
-    chains_products = dtype.size == 2 and target.has(Feature.MMA_TURING if dtype is dtypes.float16 else Feature.BF16)
-    if chains_products and is_async:
-        if depth > 128:
-            yield through_shared(64, depth, 64, (4, 2), 2)
-        elif width > 64 or not target.has(Feature.WGMMA):
-            yield in_registers(64, depth, 8 if width > 64 else 4, 3)
-        else:
-            yield from (in_registers(64, depth, 4, stages, blocks=2) for stages in (3, 2))
-    elif chains_products and depth <= 128:
-        blocks = 1 if width > 64 or target.has(Feature.TMA) else 2
-        yield from (in_registers(32, depth, 8 if width > 64 else 4, stages, blocks) for stages in (3, 2, 1))
-    if width > 32 and depth <= 128:
-        yield from (through_shared(32, depth, 64, (2, 2), stages) for stages in (2, 1))
+    is_volta = target.has(Feature.MMA_VOLTA) and not target.has(Feature.MMA_TURING)
+    # Where a product's result lies as the next one's left operand must.
+    chains = dtype.size == 2 and target.has(Feature.MMA_TURING if dtype is dtypes.float16 else Feature.BF16)
+    warps = 8 if width > 64 else 4
+    if chains and (target.has(Feature.WGMMA) or target.has(Feature.TCGEN05)):
+        blocks = 2 if warps == 4 and target.has(Feature.WGMMA) else 1
+        if depth <= 128:
+            yield from (in_registers(64, depth, warps, stages, blocks) for stages in (3, 2))
+        yield through_shared(64, depth, 64, (4, 2), 2)
+    elif chains and depth <= 128:
+        blocks = 2 if warps == 4 and not target.has(Feature.TMA) else 1
+        yield from (in_registers(32, depth, warps, stages, count) for count in (blocks, 1) for stages in (3, 2))
+    elif chains:
+        yield through_shared(32, depth, 64, (2, 4), 2)
+    elif is_volta and dtype is dtypes.float16 and depth <= 128 and width > 32:
+        yield through_shared(32, depth, 64, (2, 2), 2)
     yield from (through_shared(32, depth, 32, (2, 2), stages) for stages in (2, 1))
-    if target.has(Feature.MMA_VOLTA) and not target.has(Feature.MMA_TURING):  # whose warps have 16 x 16 at least
-        yield through_shared(16, depth, 16, (1, 1), 1)
-    yield through_shared(16, depth, 16, (1, 2), 1)
-    yield through_shared(16, depth, 8, (1, 1), 1)
+    if not is_volta:  # where a warp has 16 x 16 of a product at least
+        yield through_shared(16, depth, 16, (1, 2), 1)
+    yield through_shared(16, depth, 16 if is_volta else 8, (1, 1), 1)
 
 
 def config_for(target: Target, dtype: DType, depth: int, width: int, chunk: int = LARGEST_CHUNK) -> Config:
@@ -78,21 +80,15 @@ def config_for(target: Target, dtype: DType, depth: int, width: int, chunk: int 
     return next(each for each in candidates if each.tiling.chunk <= chunk and each.fits(target, dtype))
 
 
-def span_for(chunks: int, tasks: int, blocks: int) -> int:
-    """How many chunks a task should have, if whole sequences make `tasks` and the GPU holds `blocks`."""
-    spans = min(blocks // tasks, chunks // SHORTEST_SPAN, MOST_SPANS)
-    return cdiv(chunks, spans) if spans >= FEWEST_SPANS else chunks
+def span_for(config: Config, chunks: int, tasks: int, sms: int) -> int:
+    """How many chunks a task should have, if whole sequences would make that many `tasks`."""
+    if tasks * SMS_FOR_A_CUT_TASK > sms or chunks < SHORTEST_CUT_SEQUENCE:
+        return chunks
+    return max(cdiv(chunks, min(sms * config.blocks_per_sm // tasks, MOST_SPANS)), SHORTEST_SPAN)
 
 
-def decay_gradient_keywords(target: Target, dtype: DType, chunk: int) -> dict[str, Any]:
-    split = {64: (4, 1), 32: (2, 2), 16: (1, 1)}[chunk]
-    stages = 2 if dtype.size == 2 or target.has(Feature.CP_ASYNC) else 1
+def decay_gradient_keywords(target: Target, chunk: int) -> dict[str, Any]:
+    down, across = {64: (4, 1), 32: (2, 2), 16: (1, 1)}[chunk]
     blocks = 2 if target.has(Feature.WGMMA) else 1
-    return {
-        "n": chunk,
-        "side": chunk,
-        "split": split,
-        "stages": stages,
-        "warps": split[0] * split[1],
-        "blocks_per_sm": blocks,
-    }
+    stages = 2 if target.has(Feature.CP_ASYNC) else 1
+    return {"n": chunk, "split": (down, across), "stages": stages, "warps": down * across, "blocks_per_sm": blocks}

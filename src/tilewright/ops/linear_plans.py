@@ -58,7 +58,7 @@ def _plan_scan(
     config = linear_configs.config_for(plan.place.target, k.dtype, depth, width, chunk)
     assert not entering or config.tiling.chunk == chunk
     chunks, tasks = cdiv(length, config.tiling.chunk), batch * heads * cdiv(width, config.tiling.width)
-    span = linear_configs.span_for(chunks, tasks, plan.place.sms * config.blocks_per_sm)
+    span = linear_configs.span_for(config, chunks, tasks, plan.place.sms)
     keywords, first = config.keywords() | {"reverse": reverse}, initial and views.with_axis(initial, 2)
     if span < chunks:
         shape = batch, heads, cdiv(chunks, span), depth, width
@@ -102,7 +102,7 @@ def plan_backward(plan: Plan, scan: Scan, d_out: View, d_final: View | None, gra
     backwards = Scan(k, q, d_out, log_decay, d_final, True)
     _plan_scan(plan, backwards, gradients.get("v"), gradients.get("initial_state"), d_states, chunk)
     if states:
-        keywords = linear_configs.decay_gradient_keywords(plan.place.target, k.dtype, chunk)
+        keywords = linear_configs.decay_gradient_keywords(plan.place.target, chunk)
         plan.launch(
             decay_gradient, q, k, v, log_decay, d_out, views.transposed(states), d_states, d_log_decay, **keywords
         )
