@@ -26,9 +26,8 @@ def both_passes(function, inputs, gradients, wanted):
     results = function(**inputs)
     found = dict(zip(("out", "state"), results, strict=True))
     if wanted:
-        used, weights = zip(
-            *(pair for pair in zip(results, gradients, strict=True) if pair[1] is not None), strict=True
-        )
+        pairs = [(y, x) for y, x in zip(results, gradients, strict=True) if x is not None and y.requires_grad]
+        used, weights = zip(*pairs, strict=True)
         parts = torch.autograd.grad(used, [inputs[name] for name in wanted], weights, materialize_grads=True)
         found |= {f"d_{name}": x for name, x in zip(wanted, parts, strict=True)}
     return {name: x.detach().cpu() for name, x in found.items()}

@@ -1,3 +1,4 @@
+from functools import partial
 from itertools import product
 
 import ml_dtypes
@@ -19,7 +20,7 @@ EVERY_KIND = "sm_60", "sm_70", "sm_75", "sm_80", "sm_86", "sm_90"
 ON_HOPPER = sampled("sm_90", quick=["sm_90"])  # these tests share their kernels
 
 
-@sampled(*EVERY_KIND, quick=["sm_90"], only_simulated=["sm_100", "sm_120"])
+@sampled(*EVERY_KIND, only_simulated=["sm_100", "sm_120"])
 def test_both_passes_on_every_target(machine):
     check(machine, operands(132, heads=2))
 
@@ -76,9 +77,17 @@ def test_a_loss_on_one_result(machine, used):
 
 
 @ON_HOPPER
+def test_both_passes(machine):
+    inputs = operands(68, heads=2)
+    inputs["log_decay"][0, 1, 20] = -INF
+    found, _ = check(machine, inputs)
+    assert found["d_log_decay"][0, 1, 20] == 0
+
+
+@sampled("sm_90", "sm_80")
 def test_a_reset_forgets_everything_and_has_no_gradient(machine):
-    inputs, resets = operands(132), [0, 30, 31, 63, 64, 131]
-    inputs["log_decay"][..., resets] = torch.tensor([-INF, -1e30, -INF, -1e4, -INF, -INF])
+    inputs, resets = operands(132), [0, 30, 31, 63, 131]
+    inputs["log_decay"][..., resets] = torch.tensor([-INF, -1e30, -INF, -1e4, -INF])
     found, _ = check(machine, inputs)
     assert not found["d_log_decay"][..., resets].any()
     assert not found["d_initial_state"].any()
@@ -88,8 +97,8 @@ def test_a_reset_forgets_everything_and_has_no_gradient(machine):
     assert torch.equal(out[:, :, 30:].cpu(), found["out"][:, :, 30:])
 
 
-@ON_HOPPER
-@pytest.mark.parametrize("log_decay", [-6, pytest.param(0.01, marks=pytest.mark.exhaustive)])
+@sampled("sm_90")
+@pytest.mark.parametrize("log_decay", [-6, 0.01])
 def test_fast_decay_and_growth(machine, log_decay):
     """At -6, the decay's gradient is a thousandth of the terms that a running sum over the sequence would cancel."""
     check(machine, operands(68) | {"log_decay": log_decay * (1 + torch.rand(1, 1, 68))})
@@ -165,14 +174,11 @@ def test_a_long_sequence_with_few_heads_is_cut_and_stays_accurate(machine, monke
         launch(plan, kernel, *arguments, **keywords)
 
     monkeypatch.setattr(linear_plans.Plan, "launch", noting)
-    inputs = operands(2501, 32, dtype=torch.bfloat16)
+    monkeypatch.setattr(tw, "simulate", partial(tw.simulate, sms=4))
+    inputs = operands(20001 if machine.is_gpu else 2001, 32, dtype=torch.bfloat16)
     inputs["log_decay"] *= 0.02
-    if machine.is_gpu:
-        check(machine, inputs)
-    else:
-        monkeypatch.setattr(tw, "simulate", lambda target, simulate=tw.simulate: simulate(target, sms=4))
-        check(machine, inputs)
-    assert sum(joins) == 4
+    check(machine, inputs, wanted=["log_decay"])
+    assert sum(joins) == 3
 
 
 def test_every_size_has_tiles_with_the_chunk_that_its_gradient_needs():

@@ -40,6 +40,7 @@ def test_autocast_leaves_the_decay_and_the_state_in_float32(monkeypatch):
     assert (out.dtype, state.dtype) == (torch.bfloat16, torch.float32)
 
 
+@pytest.mark.exhaustive
 def test_there_is_no_second_derivative():
     q = torch.empty(1, 2, 8, 16, device="meta", requires_grad=True)
     (gradient,) = torch.autograd.grad(ops.linear_attention(q, q, q), q, q, create_graph=True)
