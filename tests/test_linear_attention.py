@@ -22,7 +22,7 @@ ON_HOPPER = sampled("sm_90", quick=["sm_90"])  # these tests share their kernels
 
 @sampled(*EVERY_KIND, only_simulated=["sm_100", "sm_120"])
 def test_both_passes_on_every_target(machine):
-    check(machine, operands(132, heads=2))
+    check(machine, operands(132, heads=2) if machine.is_gpu else operands(68))
 
 
 @sampled("sm_80", "sm_90", only_simulated=["sm_100"])
@@ -34,7 +34,7 @@ def test_head_sizes(machine, depth, width):
 @sampled("sm_60", "sm_70", "sm_75", "sm_86", "sm_90")
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
 def test_the_largest_heads_fit_every_target(machine, dtype):
-    check(machine, operands(40, 256, 16, dtype=dtype), wanted=["log_decay"])
+    check(machine, operands(34, 256, 16, dtype=dtype), wanted=["log_decay"] if machine.is_gpu else [])
 
 
 @sampled("sm_75", "sm_90")

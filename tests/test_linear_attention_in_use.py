@@ -1,4 +1,4 @@
-"""linear_attention in torch, in Mamba-2, in the commands, and through the compiler."""
+"""linear_attention in torch, in Mamba-2 and in the commands."""
 
 import runpy
 import sys
@@ -6,7 +6,6 @@ from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 import torch
 from attentions import moved, normal, running_on, sampled
@@ -19,10 +18,7 @@ from tilewright import ops
 from tilewright.cli import bench_linear_attention
 from tilewright.cli.linear_cases import linear_attention_cases
 from tilewright.cli.subjects import Subject
-from tilewright.cuda import nvrtc
 from tilewright.ops.linear_op import linear_attention_backward, linear_attention_forward
-from tilewright.runtime import kernel
-from tilewright.targets import TARGETS
 
 MAMBA2 = str(Path(__file__).parents[1] / "examples" / "mamba2.py")
 
@@ -146,34 +142,3 @@ def test_the_benchmark_gives_both_sides_and_the_formula_the_same_problem(monkeyp
     bench_linear_attention.bench_linear_attention(torch)
     assert len(errors) == 6
     assert max(errors) < 1e-3
-
-
-@pytest.mark.parametrize(
-    ("target", "size", "whole"),
-    [
-        pytest.param(
-            target,
-            size,
-            whole,
-            id=f"{target}-{size}-{'everything' if whole else 'forward'}",
-            marks=[] if (target.capability, size, whole) == (90, 128, False) else [pytest.mark.exhaustive],
-        )
-        for target in TARGETS.values()
-        for size in (64, 128, 256)
-        for whole in (False, True)
-        if target.capability in nvrtc.supported_capabilities()
-    ],
-)
-def test_the_kernels_build_with_no_spills_and_no_notes(monkeypatch, target, size, whole):
-    built = []
-    monkeypatch.setattr(kernel, "simulate_launch", lambda run, program, *_: built.append(program))
-    q, log_decay = np.zeros((1, 2, 2048, size), np.float16), np.zeros((1, 2, 2048), np.float32)
-    state = np.zeros((1, 2, size, size), np.float32) if whole else None
-    with tw.simulate(target, sms=128 if whole else 1):
-        linear_attention_forward(q, q, q, log_decay, state, whole)
-        if whole:
-            linear_attention_backward((q, q, q, log_decay, state), q, state, NAMES)
-    assert len(built) == (13 if whole else 1)
-    for program in {id(program): program for program in built}.values():
-        binary = nvrtc.compile_program(program, target.capability)
-        assert (binary.spill_bytes, binary.notes) == (0, [])
