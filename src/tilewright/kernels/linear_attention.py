@@ -49,13 +49,12 @@ def linear_attention(
             return *head, part * span + (steps - 1 - step if reverse else step)
 
         def tokens_at(step: tw.Value) -> list[tw.GlobalTile]:
-            tiles = [
-                v.tile((n, width), (*place(step), j)),
-                *(x.tile((n, depth), (*place(step), 0)) for x in (k, q) if x),
-            ]
-            return [*tiles, log_decay.tile(n, place(step))] if log_decay else tiles
+            at = place(step)
+            tiles = [v.tile((n, width), (*at, j)), *(x.tile((n, depth), (*at, 0)) for x in (k, q) if x)]
+            return [*tiles, log_decay.tile(n, at)] if log_decay else tiles
 
-        state, kept = tw.accumulator((depth, width), warps=tiling.state_split, transposed=transposed), tw.exp2(0.0)
+        state = tw.accumulator((depth, width), warps=tiling.state_split, transposed=transposed)
+        kept: tw.Value | float = 1.0  # of the span's first state
         if states.first:
             state.set(tw.load(states.first.tile(state.shape, (*head, part, 0, j)), like=state))
         for step, (value, key, *others) in enumerate(tw.stream(tokens_at, steps, stages=tiling.stages)):

@@ -65,7 +65,7 @@ def _candidates(target: Target, dtype: DType, depth: int, width: int) -> Iterato
         blocks = 2 if warps == 4 and not target.has(Feature.TMA) else 1
         yield from (in_registers(32, depth, warps, stages, count) for count in (blocks, 1) for stages in (3, 2))
     elif chains:
-        yield through_shared(32, depth, 64, (2, 4), 2)
+        yield from (through_shared(32, depth, columns, (2, 4), 2) for columns in (64, 32))
     elif is_volta and dtype is dtypes.float16 and depth <= 128 and width > 32:
         yield through_shared(32, depth, 64, (2, 2), 2)
     yield from (through_shared(32, depth, 32, (2, 2), stages) for stages in (2, 1))
