@@ -9,7 +9,10 @@ import tilewright as tw
 ROOT = Path(__file__).parents[1]
 PAGES = [
     "README.md",
-    *(f"docs/{name}.md" for name in ("language", "ops", "attention", "fft-conv", "simulator", "torch", "blackwell")),
+    *(
+        f"docs/{name}.md"
+        for name in ("language", "ops", "attention", "fft-conv", "linear-attention", "simulator", "torch", "blackwell")
+    ),
 ]
 SNIPPETS = [
     pytest.param(code, id=f"{page}-{number}", marks=[pytest.mark.gpu] if '"cuda"' in code else [])

@@ -76,11 +76,13 @@ from tilewright.language.functions import (
 from tilewright.language.global_access import prefetch
 from tilewright.language.loops import loop
 from tilewright.language.mapping import map
+from tilewright.language.masks import tril, triu
 from tilewright.language.mma import mma_wait
 from tilewright.language.mma_scaled import as_scales, scaled_mma
 from tilewright.language.printing import print
 from tilewright.language.randomness import random_bits, random_normal, random_uniform
 from tilewright.language.reshaping import reshape
+from tilewright.language.scans import cumsum
 from tilewright.language.scopes import (
     block_count,
     block_index,
@@ -173,6 +175,7 @@ __all__ = [
     "copy_wait",
     "copysign",
     "cos",
+    "cumsum",
     "derivative",
     "dot",
     "erf",
@@ -251,6 +254,8 @@ __all__ = [
     "tma_prefetch",
     "tma_store",
     "tma_store_wait",
+    "tril",
+    "triu",
     "trunc",
     "uint8",
     "uint16",

@@ -13,6 +13,7 @@ from tilewright import __version__
 from tilewright.cli.bench_attention import bench_attention
 from tilewright.cli.bench_fft_conv import bench_fft_conv
 from tilewright.cli.bench_fp8 import bench_quantise, bench_scaled_matmul
+from tilewright.cli.bench_linear_attention import bench_linear_attention
 from tilewright.cli.bench_matmul import bench_matmul
 from tilewright.cli.bench_syrk import bench_syrk
 from tilewright.cli.gpu import torch_with_gpu
@@ -29,6 +30,7 @@ OPS: dict[str, Callable[[Any], dict[str, Any] | Skipped]] = {
     "syrk": bench_syrk,
     "attention": bench_attention,
     "fft_conv": bench_fft_conv,
+    "linear_attention": bench_linear_attention,
 }
 
 

@@ -24,6 +24,7 @@ from tilewright.ops.attention_op import named
 from tilewright.ops.attention_shapes import plan_attention, plan_attention_gradients
 from tilewright.ops.convolution import plan_fft_conv
 from tilewright.ops.convolution_configs import configs_for
+from tilewright.ops.linear_op import plan_linear_attention
 from tilewright.ops.matrix_product import plan_matmul
 from tilewright.ops.plans import Plan
 from tilewright.ops.quantisation import plan_quantise
@@ -110,6 +111,12 @@ def _fft_conv(dtype: DType) -> Binary:
     return _compiled(planner, {"u": _matrix(dtype)[None], "kernel": _matrix(dtype)}, wanted=convolve_rows)
 
 
+def _linear_attention(dtype: DType) -> Binary:
+    q = np.empty((8, 16, _SIDE, 128), dtype.numpy)
+    given = {"q": q, "k": q, "v": q, "log_decay": np.empty(q.shape[:3], np.float32), "initial_state": None}
+    return _compiled(plan_linear_attention, given)
+
+
 # What builds each op for large operands, and the type that it has by default.
 _OPS: dict[str, tuple[Callable[[DType], Binary], str]] = {
     "matmul": (_matmul, "bf16"),
@@ -119,6 +126,7 @@ _OPS: dict[str, tuple[Callable[[DType], Binary], str]] = {
     "attention": (_attention, "f16"),
     "attention_backward": (lambda dtype: _attention(dtype, is_backward=True), "f16"),
     "fft_conv": (_fft_conv, "bf16"),
+    "linear_attention": (_linear_attention, "bf16"),
 }
 
 

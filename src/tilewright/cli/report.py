@@ -25,6 +25,7 @@ from tilewright.cli.bench import OPS, figures_of
 from tilewright.cli.convolution_cases import convolution_cases
 from tilewright.cli.gpu import torch_with_gpu
 from tilewright.cli.isolation import Child
+from tilewright.cli.linear_cases import linear_attention_cases
 from tilewright.cli.microscaled_cases import microscaled_cases
 from tilewright.cli.outcomes import Case, Outcome
 from tilewright.cli.output import check_writable, print_table
@@ -53,6 +54,7 @@ def report(
     subject = Subject(as_target(simulate).name, True) if simulate else _gpu()
     cases = [*atom_cases(subject), *product_cases(subject), *microscaled_cases(subject), *attention_cases(subject)]
     cases += convolution_cases(subject)
+    cases += linear_attention_cases(subject)
     if bench and not simulate:
         cases += [Case(f"bench {op}", op, partial(_benchmark, op), _BENCHMARK_SECONDS, True) for op in OPS]
     if not write_report(out, _setting(subject), _matching(cases, only)):
