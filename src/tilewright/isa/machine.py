@@ -56,6 +56,9 @@ class Machine(Protocol):
     def narrowed(self, rows: Array) -> Machine:
         """Only these rows' threads."""
 
+    def sending_to(self, barrier: int) -> Machine:
+        """Its accesses are known to be done only by waiting at that mbarrier."""
+
     def special(self, name: str) -> Array | int: ...
 
     def parameter(self, parameter: Parameter) -> Any: ...

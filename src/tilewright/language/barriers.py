@@ -6,7 +6,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import overload
 
-from tilewright import dtypes
 from tilewright.errors import InvalidValueError
 from tilewright.isa.mbarrier import (
     MBARRIER_BYTES,
@@ -14,13 +13,12 @@ from tilewright.isa.mbarrier import (
     Arrive,
     ArriveExpecting,
     InitBarrier,
-    MapToBlock,
     WaitPhase,
 )
 from tilewright.isa.resources import Buffer
 from tilewright.isa.warp import SyncWarp
-from tilewright.language.scopes import elected_lane, one_thread, settle
-from tilewright.language.shared import SharedTile, buffer_address, positive_int
+from tilewright.language.scopes import elected_lane, fence_visits, one_thread, settle
+from tilewright.language.shared import SharedTile, buffer_address, mapped_to_block, positive_int
 from tilewright.language.tensors import checked_index
 from tilewright.language.trace import current
 from tilewright.language.values import Index, Value, as_index, constants, int32, repeated
@@ -47,11 +45,10 @@ class Barrier:
         current().run(Arrive(block is not None, publishes), barrier.address.operand, guard.operand)
 
     def in_block(self, block: Index) -> Barrier:
-        inputs = self.address.operand, int32(as_index(block, "block"))
-        return Barrier(Value(current().compute(MapToBlock(), dtypes.int32, 1, *inputs)))
+        return Barrier(mapped_to_block(self.address, as_index(block, "block")))
 
     def expect(self, *tiles: SharedTile) -> None:
-        """One arrival for the scope, and the phase also awaits the TMA loads that fill these tiles."""
+        """One arrival for the scope, and the phase also awaits the TMA loads or sends that fill these tiles."""
         with one_thread():
             self.expect_bytes(sum(tile.size_bytes for tile in tiles))
 
@@ -61,6 +58,7 @@ class Barrier:
     def wait(self, phase: Index) -> None:
         """Waits until that phase has ended. Only its parity counts, so phase -1 has ended at the start."""
         self.await_parity(as_index(phase, "A phase") & 1, acquires_cluster=current().program.cluster_size > 1)
+        fence_visits()
 
     def await_parity(self, parity: Index, *, acquires_cluster: bool = False) -> None:
         trace = current()

@@ -9,12 +9,12 @@ from typing import NoReturn
 
 from tilewright import dtypes
 from tilewright.errors import InvalidTypeError, InvalidValueError, UnsupportedError
-from tilewright.ir.nodes import AwaitReads, FinishReads, LoaderSection, Role, walk
-from tilewright.isa.barriers import SyncBarrier, SyncCluster
+from tilewright.ir.nodes import AwaitReads, FinishReads, LoaderSection, Publish, Role, ops, walk
+from tilewright.isa.barriers import ProxyFence, SyncBarrier, SyncCluster
 from tilewright.isa.groups import WaitGroups
 from tilewright.isa.machine import Unit
 from tilewright.isa.memory import DeviceFence
-from tilewright.isa.resources import BlockBarriers
+from tilewright.isa.resources import BlockBarriers, Buffer
 from tilewright.isa.special import BarrierNumber, SpecialRegister
 from tilewright.isa.warp import Elect, Shuffle, SyncWarp
 from tilewright.isa.wgmma import WARPGROUP
@@ -232,6 +232,27 @@ def sync() -> None:
     sync_threads()
 
 
+def visited_buffers() -> dict[Buffer, None]:
+    """Those that other blocks of the cluster read or write."""
+    return current().once(visited_buffers, dict)
+
+
+def fence_visits() -> None:
+    """After a wait for other blocks: orders what they did to this block's memory before its own TMA and MMAs."""
+    trace = current()
+
+    def fence() -> None:
+        loads = (op for op in ops(trace.program.body) if op.instruction.traits.unit is Unit.TMA_LOAD)
+        if visited_buffers() and any(buffer in visited_buffers() for op in loads for buffer in op.buffers):
+            trace.run(ProxyFence())
+        else:
+            for buffer in visited_buffers():
+                trace.add(Publish(buffer))
+
+    if trace.program.cluster_size > 1:
+        trace.later(fence)
+
+
 def cluster_sync() -> None:
     """As `sync`, for every thread of every block in the cluster."""
     trace = current()
@@ -248,6 +269,7 @@ def cluster_sync() -> None:
     settle()
     trace.later(check)
     trace.run(SyncCluster())
+    fence_visits()
 
 
 def fence() -> None:

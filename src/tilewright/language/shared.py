@@ -17,16 +17,17 @@ from tilewright.ir.nodes import Publish
 from tilewright.ir.program import Arena
 from tilewright.isa.groups import Commit, WaitGroups
 from tilewright.isa.machine import Space, Unit
+from tilewright.isa.mbarrier import MapToBlock
 from tilewright.isa.memory import Load, Store
 from tilewright.isa.resources import Buffer
 from tilewright.isa.special import BufferAddress
 from tilewright.isa.tma import BOX_ALIGNMENT
 from tilewright.language.joins import cleaning_up
-from tilewright.language.scopes import group_index, settle, sync_threads
+from tilewright.language.scopes import group_index, settle, sync_threads, visited_buffers
 from tilewright.language.shared_arithmetic import SharedArithmetic
 from tilewright.language.tensors import checked_index, index_tuple, scalar_to_store, tile_shape
 from tilewright.language.trace import Scope, current
-from tilewright.language.values import Index, Numeric, Value, as_index, as_value
+from tilewright.language.values import Index, Numeric, Value, as_index, as_value, int32
 from tilewright.layouts.memory import MemoryLayout
 from tilewright.targets import Feature
 
@@ -35,6 +36,10 @@ def buffer_address(buffer: Buffer, part: Index = 0) -> Value:
     return Value(current().compute(BufferAddress(buffer), dtypes.int32, 1)) + as_value(
         part * buffer.stride, dtypes.int32
     )
+
+
+def mapped_to_block(address: Value, block: Index) -> Value:
+    return Value(current().compute(MapToBlock(), dtypes.int32, 1, address.operand, int32(block)))
 
 
 def tile_alignment(memory: MemoryLayout) -> int:
@@ -52,8 +57,9 @@ class SharedTile(SharedArithmetic):
     shape: tuple[int, ...]
     origin: tuple[Index, ...]
     part: int = 0  # which of the tiles of a stream's stage
+    block: Index | None = None  # the rank of the block that it lies in, if that may be another
 
-    run_time_fields = ("address", "origin")
+    run_time_fields = ("address", "origin", "block")
 
     @classmethod
     def whole(cls, buffer: Buffer, address: Value, dtype: DType, memory: MemoryLayout) -> SharedTile:
@@ -99,11 +105,37 @@ class SharedTile(SharedArithmetic):
                 return replace(self, address=self.address + index * stride)
         return replace(self, origin=tuple(o + index * side if a == axis else o for a, o in enumerate(self.origin)))
 
+    def in_block(self, rank: Index) -> SharedTile:
+        """The same tile in that block of the cluster, to load, store, copy, index or `tw.send` to."""
+        blocks = current().program.cluster_size
+        rank = checked_index(as_index(rank, "A rank"), blocks, "the blocks of the cluster")
+        return replace(self, block=rank) if blocks > 1 else self
+
+    @property
+    def space(self) -> Space:
+        return Space.SHARED if self.block is None else Space.CLUSTER
+
+    def reached(self) -> SharedTile:
+        """With the addresses that instructions on its `space` take."""
+        if self.block is None:
+            return self
+        visited_buffers()[self.buffer] = None
+        return replace(self, address=mapped_to_block(self.address, self.block), block=None)
+
+    def check_own(self) -> None:
+        if self.block is not None:
+            raise UnsupportedError(
+                f"This takes a tile of the block's own shared memory, not {self}.",
+                "Bring it here with tw.copy or tw.load first.",
+            )
+
     def address_of(self, position: Sequence[Index]) -> Value:
+        self.check_own()
         return self.address + self.memory.offset([o + p for o, p in zip(self.origin, position, strict=True)])  # type: ignore[no-any-return]
 
     def unswizzled_address(self, position: Sequence[Index]) -> Value:
         """For TMA and wgmma, which apply the swizzle themselves."""
+        self.check_own()
         return self.address + self.memory.linear_offset([o + p for o, p in zip(self.origin, position, strict=True)])  # type: ignore[no-any-return]
 
     def element_address(self, key: object) -> Value:
@@ -116,19 +148,20 @@ class SharedTile(SharedArithmetic):
         return self.address_of([as_value(index, dtypes.int32) for index in checked])
 
     def __getitem__(self, key: Index | tuple[Index, ...]) -> Value:
-        inputs = self.element_address(key).operand, as_value(True).operand
-        return Value(current().compute(Load(Space.SHARED, self.dtype), self.dtype, 1, *inputs, buffers=(self.buffer,)))
+        inputs = self.reached().element_address(key).operand, as_value(True).operand
+        return Value(current().compute(Load(self.space, self.dtype), self.dtype, 1, *inputs, buffers=(self.buffer,)))
 
     def __setitem__(self, key: Index | tuple[Index, ...], value: Numeric) -> None:
-        inputs = self.element_address(key), scalar_to_store(value, self.dtype), as_value(True)
-        current().run(Store(Space.SHARED, self.dtype), *(v.operand for v in inputs), buffers=(self.buffer,))
+        inputs = self.reached().element_address(key), scalar_to_store(value, self.dtype), as_value(True)
+        current().run(Store(self.space, self.dtype), *(v.operand for v in inputs), buffers=(self.buffer,))
         current().add(Publish(self.buffer))
 
     def __iter__(self) -> Any:
         raise InvalidTypeError("A shared tile cannot be iterated over or unpacked.")
 
     def __repr__(self) -> str:
-        return f"shared {self.dtype} tile {f'`{self.buffer.name}` ' if self.buffer.name else ''}{self.shape}"
+        name, where = f"`{self.buffer.name}` " * bool(self.buffer.name), " of another block" * (self.block is not None)
+        return f"shared {self.dtype} tile {name}{self.shape}{where}"
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,7 +9,6 @@ import numpy as np
 from tilewright import dtypes
 from tilewright.ir.nodes import Publish
 from tilewright.ir.values import Operand
-from tilewright.isa.machine import Space
 from tilewright.isa.matrix_move import LoadMatrix, StoreMatrix
 from tilewright.isa.memory import Load, Store
 from tilewright.language.conversions import bitcast
@@ -25,6 +24,7 @@ from tilewright.targets import Feature
 
 def shared_addresses(tile: SharedTile, threads: Factors, starts: Table) -> Value:
     """Each thread's address for each of `starts`."""
+    tile.check_own()
     rank, memory = len(tile.shape), tile.memory
     position = position_of(thread_index(), threads, rank)
     if all(isinstance(start, int) for start in tile.origin):
@@ -41,7 +41,7 @@ def shared_addresses(tile: SharedTile, threads: Factors, starts: Table) -> Value
     return tile.address_of([p + constants(starts[:, axis]) for axis, p in enumerate(position)])
 
 
-def _vectors(tile: SharedTile, layout: ThreadLayout) -> Vectors:
+def shared_vectors(tile: SharedTile, layout: ThreadLayout) -> Vectors:
     return widest_vectors(layout, tile.memory.contiguous_axis, tile.dtype, min(tile.run_bytes, CHUNK))
 
 
@@ -55,7 +55,7 @@ class _Matrices(NamedTuple):
 
 
 def _as_matrices(tile: SharedTile, layout: ThreadLayout) -> _Matrices | None:
-    if tile.run_bytes < CHUNK:
+    if tile.run_bytes < CHUNK or tile.block is not None:
         return None
     axis, size = tile.memory.contiguous_axis, tile.dtype.size
     word = widest_vectors(layout, axis, tile.dtype, 4)
@@ -83,12 +83,12 @@ def read_shared(tile: SharedTile, layout: ThreadLayout, mask: Operand | None = N
             instruction, unit, width * addresses.count, *inputs, repeat=addresses.count, buffers=(tile.buffer,)
         )
     else:
-        vectors = Vectors(layout, ()) if mask else _vectors(tile, layout)
+        vectors = Vectors(layout, ()) if mask else shared_vectors(tile, layout)
         unit, width = vectors.unit(tile.dtype)
-        addresses = shared_addresses(tile, layout.threads, vectors.starts).operand
+        addresses = shared_addresses(tile.reached(), layout.threads, vectors.starts).operand
         count = addresses.count
         loaded = trace.compute(
-            Load(Space.SHARED, unit, width),
+            Load(tile.space, unit, width),
             unit,
             width * count,
             addresses,
@@ -114,13 +114,13 @@ def write_shared(tile: SharedTile, layout: ThreadLayout, elements: Operand, mask
             buffers=(tile.buffer,),
         )
     else:
-        vectors = Vectors(layout, ()) if mask else _vectors(tile, layout)
+        vectors = Vectors(layout, ()) if mask else shared_vectors(tile, layout)
         unit, width = vectors.unit(tile.dtype)
-        addresses = shared_addresses(tile, layout.threads, vectors.starts).operand
+        addresses = shared_addresses(tile.reached(), layout.threads, vectors.starts).operand
         first = is_first_copy(layout.threads)
         guard = repeated(Value(mask) & first if mask else first, addresses.count)
         units = bitcast(elements.pick(vectors.order), unit)
         trace.run(
-            Store(Space.SHARED, unit, width), addresses, units, guard, repeat=addresses.count, buffers=(tile.buffer,)
+            Store(tile.space, unit, width), addresses, units, guard, repeat=addresses.count, buffers=(tile.buffer,)
         )
     trace.add(Publish(tile.buffer))

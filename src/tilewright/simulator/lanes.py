@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from copy import copy
 from typing import Any
 
 import numpy as np
@@ -41,6 +42,7 @@ class Lanes:
     def __init__(self, block: Block, threads: Array, operation: Operation | None = None) -> None:
         self.block, self.threads, self._operation = block, threads, operation
         self.target, self.exact = block.device.program.target, block.device.run.exact
+        self._credited: int | None = None  # the barrier of a send
         self.step = operation.step if operation else Step("end")
         self._rows, self._order = selection(threads), block.cluster.order
         self._warp_of_row = block.first_warp + threads // WARP
@@ -49,6 +51,12 @@ class Lanes:
     def narrowed(self, rows: Array) -> Lanes:
         lanes = Lanes(self.block, self.threads[rows], self._operation)
         lanes.step = self.step
+        return lanes
+
+    def sending_to(self, barrier: int) -> Lanes:
+        self.mbarrier(barrier)
+        lanes = copy(self)
+        lanes._credited = barrier
         return lanes
 
     @property
@@ -154,7 +162,9 @@ class Lanes:
         if traits.collective or traits.async_proxy or traits.is_atomic:
             lanes = np.full(len(warps), ATOMIC if self._is_atomic_in(space) else WHOLE_WARP)
         actors = order.actor(kind, warps)
-        if kind is Kind.TMA_LOAD:
+        if self._credited is not None:
+            actors = np.full(len(warps), order.sends_to(self._credited))
+        elif kind is Kind.TMA_LOAD:
             assert operation
             assert isinstance(self.step.instruction, TensorLoad)
             rank = int(addresses[0]) >> RANK_SHIFT if is_shared else self.block.rank
@@ -162,6 +172,9 @@ class Lanes:
             self.mbarrier(barrier)
             actors = np.full(len(warps), order.loads_of(barrier))
         time = operation.time if operation and kind is not Kind.TMA_LOAD else order.tick(self.step.line)
+        if space is Space.CLUSTER and kind is Kind.WARP and self._credited is None:
+            for warp in np.unique(warps).tolist():
+                order.visit(int(addresses[0]) >> RANK_SHIFT, warp, time, self.step.line)
         is_named = space in (Space.GLOBAL, Space.TENSOR)
         what = region.name if is_named else self.block.name_of(self.step, int(addresses[0]))
         offsets = region.offsets(addresses)

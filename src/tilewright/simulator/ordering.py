@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import dataclass, field
+from operator import itemgetter
 
 import numpy as np
 
@@ -61,10 +62,15 @@ class _Phases:
 class Order:
     """Warps are numbered through the cluster, block after block."""
 
-    def __init__(self, history: History, blocks: list[str], warps_per_block: int, barriers_per_block: int) -> None:
+    def __init__(
+        self, history: History, blocks: list[str], warps_per_block: int, barriers_per_block: int, reading_warps: int
+    ) -> None:
+        """`reading_warps` is how many may read one block's shared memory."""
         self.history, self.number = history, len(history.orders)
         history.orders.append(self)
-        self._blocks, self.warps_per_block = blocks, warps_per_block
+        self._blocks, self.warps_per_block, self.reading_warps = blocks, warps_per_block, reading_warps
+        self._started = self.tick(None)
+        self._senders: set[int] = set()  # the barriers' actors that stand for sends
         self._warps = len(blocks) * warps_per_block
         self._actors = _PER_WARP * self._warps + len(blocks) * barriers_per_block
         self.knows = [self._nothing() for _ in range(self._warps)]
@@ -88,6 +94,13 @@ class Order:
     def loads_of(self, barrier: int) -> int:
         return self._barriers[barrier].loads
 
+    def sends_to(self, barrier: int) -> int:
+        self._senders.add(self.loads_of(barrier))
+        return self.loads_of(barrier)
+
+    def is_send(self, actor: int) -> bool:
+        return actor in self._senders
+
     def block_of(self, actor: int) -> str:
         if self.kind_of(actor) == Kind.TMA_LOAD:
             return self._blocks[self._load_blocks[actor - _PER_WARP * self._warps]]
@@ -96,7 +109,7 @@ class Order:
     def describe(self, actor: int) -> str:
         kind = Kind(int(self.kind_of(actor)))
         if kind is Kind.TMA_LOAD:
-            return f"a TMA load into {self.block_of(actor)}"
+            return f"a {'send to' if self.is_send(actor) else 'TMA load into'} {self.block_of(actor)}"
         return f"{_UNITS[kind]}warp {actor % self.warps_per_block} of {self.block_of(actor)}"
 
     def tick(self, line: SourceLine | None) -> int:
@@ -191,7 +204,20 @@ class Order:
             phases.gathering.own[HAPPENED, phases.loads] = self.history.now
         if is_remote:
             actor = phases.loads if by_tma else warp
-            self._visits[block, actor] = int(phases.gathering.own[HAPPENED, actor]), line
+            visit = int(phases.gathering.own[HAPPENED, actor]), line
+            self._visits[block, actor] = max(visit, self._visits.get((block, actor), visit), key=itemgetter(0))
+
+    def visit(self, block: int, warp: int, time: int, line: SourceLine | None) -> None:
+        """A warp reads or writes that block's shared memory."""
+        first = block * self.warps_per_block
+        if block == warp // self.warps_per_block:
+            return
+        if self.knows[warp].own[HAPPENED, first : first + self.warps_per_block].max() < self._started:
+            raise RaceError(
+                f"{self.describe(warp).capitalize()} can reach into {self._blocks[block]} before it has started.",
+                "Begin with tw.cluster_sync().",
+            )
+        self._visits[block, warp] = time, line
 
     def end_phase(self, barrier: int) -> None:
         phases = self._barriers[barrier]
@@ -225,7 +251,9 @@ class Order:
             if all(knows.own[HAPPENED, actor] < time for knows in warps):
                 raise RaceError(
                     f"{self._blocks[block].capitalize()} can exit while {self.describe(actor)} still uses its memory.",
-                    "End with tw.cluster_sync().",
+                    "Wait on the send's barrier before the end."
+                    if self.is_send(actor)
+                    else "End with tw.cluster_sync().",
                     line,
                 )
         self.knows, self._barriers = [], {}

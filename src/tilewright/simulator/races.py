@@ -15,6 +15,7 @@ from tilewright.simulator.shadow import ATOMIC, SEVERAL_LANES, WHOLE_WARP, Shado
 GLOBAL_READER_SLOTS = 2  # the first reader since a write, and the latest
 # On the chip, each warp has a slot for each of these; those with one number never meet in one memory.
 _READER_SLOTS = {Kind.WARP: 0, Kind.TENSOR_LOAD: 0, Kind.WGMMA: 1, Kind.TCGEN05: 1, Kind.TMA_STORE_READ: 2}
+_READER_SLOTS[Kind.TMA_LOAD] = 2  # the source of a send
 SHARED_READER_SLOTS, TENSOR_READER_SLOTS = 3, 2
 _ASYNC_PROXY = (Kind.WGMMA, Kind.TCGEN05, Kind.TMA_STORE_READ, Kind.TMA_LOAD)
 
@@ -32,6 +33,13 @@ _MENDS = {
     Kind.TMA_LOAD: "Wait on the load's barrier first. Check the wait's phase, and that expect() names every tile.",
 }
 _BEFORE_A_REFILL = "Before a buffer is refilled, its readers arrive at a barrier that the loader waits on."
+_ACROSS_A_CLUSTER = (
+    "Put tw.cluster_sync() between them, or barrier.arrive(block=) after one and a wait before the other."
+)
+_AROUND_A_SEND = (
+    "The receiver waits on a send's barrier before it reads, and arrives at one in the sender's block before the "
+    "sender writes either tile again."
+)
 _ACROSS_BLOCKS = (
     "Blocks run in any order. Give each its own elements, or use tw.atomic_add; to hand data over, call tw.fence() "
     "and then add to a flag that the other block polls with an atomic."
@@ -91,10 +99,12 @@ class Accesses:
             if self.kind is not Kind.WARP and time > self.time
             else Kind(int(other_order.kind_of(other_actor)))
         )
+        if self.order.is_send(own_actor) or other_order.is_send(other_actor):
+            mend = mend or _AROUND_A_SEND
         if first is Kind.WARP and self.kind is Kind.TMA_LOAD and not mend:
             mend = f"{_BEFORE_A_REFILL} {_MENDS[self.kind]}"
-        if not self.is_shared and self.order.block_of(own_actor) != other_order.block_of(other_actor):
-            mend = mend or _ACROSS_BLOCKS
+        if self.order.block_of(own_actor) != other_order.block_of(other_actor):
+            mend = mend or (_ACROSS_A_CLUSTER * (first is Kind.WARP) if self.is_shared else _ACROSS_BLOCKS)
         other = "another lane of that warp" if own == other and self.kind is Kind.WARP else other
         raise RaceError(
             f"Race on {self.what}: {own} {verbs[0]} it here, and {other} {verbs[1]} it at {line}, in either order.",
@@ -115,7 +125,7 @@ class Accesses:
             self._report(writes, which, unfenced, ("reads", "writes"), mend)
         stamps = stamp(self.time, self.actors, self.lanes)[which]
         if self.is_shared:
-            warps = self.order.warps_per_block
+            warps = self.order.reading_warps
             slots = _READER_SLOTS[self.kind] * warps + self.warps[which] % warps
             shadow.reads[pieces, slots] = stamps
             shared = np.flatnonzero(shadow.reads[pieces, slots] != stamps)

@@ -11,7 +11,7 @@ import numpy as np
 from tilewright.ir.grid import Grid
 from tilewright.ir.program import Program
 from tilewright.ir.values import Variable
-from tilewright.isa.machine import RANK_SHIFT, Array, Unit
+from tilewright.isa.machine import RANK_SHIFT, Array, Space, Unit
 from tilewright.isa.mbarrier import InitBarrier
 from tilewright.isa.resources import Parameter
 from tilewright.layouts.thread import WARP
@@ -42,6 +42,12 @@ class Device:
         return sum(step.repeat for step in self.steps if isinstance(step.instruction, InitBarrier))
 
     @cached_property
+    def reading_warps(self) -> int:
+        """How many may read one block's shared memory."""
+        reads_peers = any(step.traits.reads is Space.CLUSTER for step in self.steps)
+        return self.program.threads // WARP * (self.program.cluster_size if reads_peers else 1)
+
+    @cached_property
     def checked_registers(self) -> set[Variable]:
         return wgmma_registers(self.steps) if self.run.check else set()
 
@@ -68,11 +74,10 @@ class Cluster:
         for rank in range(program.cluster_size):
             self.blocks.append(Block(self, rank))
             self.shared[rank] = shared_region(
-                program.shared_bytes, rank << RANK_SHIFT, checks * warps * SHARED_READER_SLOTS
+                program.shared_bytes, rank << RANK_SHIFT, checks * device.reading_warps * SHARED_READER_SLOTS
             )
-        self.order = (
-            Order(device.history, list(map(str, self.blocks)), warps, device.barriers_per_block) if checks else None
-        )
+        sizes = warps, device.barriers_per_block, device.reading_warps
+        self.order = Order(device.history, list(map(str, self.blocks)), *sizes) if checks else None
 
     def release_if_all_arrived(self) -> None:
         if all((block.at_cluster_barrier | block.exited).all() for block in self.blocks):
