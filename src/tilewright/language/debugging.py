@@ -92,7 +92,8 @@ def _is_whole_here(thing: object) -> bool:
         exists = not isinstance(thing.operand, Registers) or trace.is_visible(thing.operand.variable)
         return exists and (not thing.layout or thing.layout.warp_count == trace.at.scope.warps)
     if isinstance(thing, SharedTile):
-        return not thing.buffer.has_ended and all(map(_is_whole_here, (thing.address, *thing.origin)))
+        is_here = thing.block is None and not thing.buffer.has_ended
+        return is_here and all(map(_is_whole_here, (thing.address, *thing.origin)))
     return not (isinstance(thing, SharedTiles) and thing.buffer.has_ended)
 
 

@@ -27,7 +27,7 @@ from tilewright.language.dependent_launch import wait_at_start_by_default
 from tilewright.language.joins import Unreachable, flow
 from tilewright.language.loops import Retrace, when
 from tilewright.language.residence import move_to_tensor_memory
-from tilewright.language.scopes import special, staged_stores
+from tilewright.language.scopes import special, staged_stores, visited_buffers
 from tilewright.language.tensor_memory import allocation
 from tilewright.language.tensors import Source, Tensor, TensorType
 from tilewright.language.tma import tensor_maps
@@ -139,6 +139,7 @@ def _set_up_and_wind_down() -> None:
         if staged_stores():
             trace.run(WaitGroups(Unit.TMA_STORE, 0, reads_only=True))
         if in_cluster:
-            trace.run(SyncCluster(relaxed=True))  # a block's barriers must outlast its peers' arrivals
+            # A block's memory must outlast its peers' arrivals, and their loads and stores.
+            trace.run(SyncCluster(relaxed=not visited_buffers()))
         if allocation().columns:
             allocation().free()
