@@ -8,32 +8,13 @@ from tilewright import dtypes
 from tilewright.errors import InvalidTypeError, InvalidValueError
 from tilewright.ir.values import Operand
 from tilewright.isa.fp4 import PackFp4, UnpackFp4
+from tilewright.language.interleaving import halved_layout, with_pairs
 from tilewright.language.tiles import relaid
 from tilewright.language.trace import current
 from tilewright.language.values import Numeric, Value, aligned, as_value, assign
 from tilewright.layouts.arguments import axis_number
-from tilewright.layouts.thread import Factor, ThreadLayout
+from tilewright.layouts.thread import ThreadLayout
 from tilewright.targets import Feature
-
-
-def _with_pairs(packed: ThreadLayout, axis: int) -> ThreadLayout:
-    """Twice as long along `axis`, with two registers in the place of each."""
-    shape = tuple(side * 2 if a == axis else side for a, side in enumerate(packed.shape))
-    registers, lanes, warps = (
-        tuple(f._replace(step=2 * f.step) if f.axis == axis else f for f in factors)
-        for factors in (packed.registers, packed.lanes, packed.warps)
-    )
-    return ThreadLayout(shape, (Factor(2, axis, 1), *registers), lanes, warps)
-
-
-def _packed_layout(layout: ThreadLayout, axis: int) -> ThreadLayout:
-    """If each thread holds whole pairs, it keeps them."""
-    shape = tuple(side // 2 if a == axis else side for a, side in enumerate(layout.shape))
-    if Factor(2, axis, 1) not in layout.registers:
-        return ThreadLayout.spread(shape, layout.warp_count, along=axis)
-    return layout.remapped(
-        shape, lambda f: f if f.axis != axis else f._replace(step=f.step // 2) if f.step > 1 else Factor(2)
-    )
 
 
 @overload
@@ -54,7 +35,7 @@ def unpack_fp4(packed: Value, axis: int | None = None) -> Value | tuple[Value, V
         first, second = (Value(numbers.pick(range(half, 2 * count, 2)), packed.layout) for half in (0, 1))
         return first, second
     layout = packed.tile_layout("unpack_fp4 with an axis")
-    return Value(numbers, _with_pairs(layout, axis_number(axis, layout.rank)))
+    return Value(numbers, with_pairs(layout, axis_number(axis, layout.rank)))
 
 
 def pack_fp4(numbers: Value | tuple[Numeric, Numeric], axis: int | None = None) -> Value:
@@ -74,8 +55,8 @@ def pack_fp4(numbers: Value | tuple[Numeric, Numeric], axis: int | None = None) 
     axis = axis_number(axis, tile.tile_layout("pack_fp4 with an axis").rank)
     if tile.shape[axis] % 2:
         raise InvalidValueError(f"pack_fp4 packs pairs, and axis {axis} of a tile of shape {tile.shape} is odd.")
-    layout = _packed_layout(tile.tile_layout("pack_fp4"), axis)
-    return _packed(relaid(tile, _with_pairs(layout, axis)).operand, layout)
+    layout = halved_layout(tile.tile_layout("pack_fp4"), axis)
+    return _packed(relaid(tile, with_pairs(layout, axis)).operand, layout)
 
 
 def _packed(pairs: Operand, layout: ThreadLayout | None) -> Value:
