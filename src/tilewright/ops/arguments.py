@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from numbers import Real
 from typing import Any
 
@@ -72,6 +72,15 @@ def outlined(given: dict[str, Any]) -> dict[str, Any]:
 
 def records_gradients() -> bool:
     return bool(sys.modules["torch"].is_grad_enabled())
+
+
+def no_second_derivative(what: str) -> Callable[[Any, Any, Any], dict[str, Any]]:
+    """The `backward` of an op's backward op."""
+
+    def refuse(saved: Any, wanted: Any, gradient: Any) -> dict[str, Any]:
+        raise UnsupportedError(f"{what} has no second derivative.")
+
+    return refuse
 
 
 def refuse_gradients(what: str, given: dict[str, Any]) -> None:

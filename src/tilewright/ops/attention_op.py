@@ -7,21 +7,18 @@ from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
-
 from tilewright.errors import InvalidTypeError, UnsupportedError
 from tilewright.kernels.attention_scores import ScoreFunction
 from tilewright.ops import attention_shapes
-from tilewright.ops.arguments import outlined, refuse_gradients
+from tilewright.ops.arguments import no_second_derivative, outlined, refuse_gradients
 from tilewright.ops.attention_checks import REALS, Settings, checked_sizes
 from tilewright.ops.attention_shapes import plan_attention, plan_attention_gradients
+from tilewright.ops.dropout import new_seed
 from tilewright.ops.gradients import summed_to
 from tilewright.ops.outlines import fakes
 from tilewright.ops.plans import run_planned
-from tilewright.runtime import arrays
 from tilewright.runtime.op import op
 
-_SEEDS = 2**62
 Extras = tuple[Any, ...]  # the tensors that have no gradient: key lengths, both offsets, seed, then score inputs
 NO_EXTRAS = (None,) * 4
 
@@ -65,21 +62,13 @@ def attention(
                 keeps_statistics = keeps_statistics or getattr(tensor, "requires_grad", False)
             if score_inputs:
                 refuse_gradients("a score function's input", _numbered(score_inputs))
-    # Drawn out here, so that the operator is a pure function of its arguments, which torch.compile relies on.
-    seed = _new_seed(q) if isinstance(dropout_p, REALS) and dropout_p > 0 else None
+    seed = new_seed(q) if isinstance(dropout_p, REALS) and dropout_p > 0 else None
     window = tuple(window) if isinstance(window, list) else window
     # Plain tuples, since a call with a named one takes the slow way through `op`.
     extras = key_lengths, query_offsets, key_offsets, seed, *score_inputs
     settings = dropout_p, is_causal, scale, enable_gqa, align, window, return_lse, deterministic, score_function
     results = attention_forward(q, k, v, attn_mask, extras, settings, keeps_statistics)
     return (results[0], results[1][0]) if return_lse else results[0]
-
-
-def _new_seed(like: Any) -> Any:
-    if arrays.is_torch(like):
-        torch = sys.modules["torch"]
-        return torch.randint(_SEEDS, (1,), dtype=torch.int64, device=like.device)
-    return np.random.randint(_SEEDS, size=1, dtype=np.int64)
 
 
 def _numbered(score_inputs: Sequence[Any]) -> dict[str, Any]:
@@ -130,11 +119,7 @@ def attention_forward(
     return tuple(run_planned("attention", plan_attention, given, settings, keeps_statistics))
 
 
-def _no_second_derivative(saved: Any, wanted: Any, gradient: Any) -> dict[str, Any]:
-    raise UnsupportedError("attention has no second derivative.")
-
-
-@op(backward=_no_second_derivative, save=lambda result, **_: None, fake=_fake_backward)
+@op(backward=no_second_derivative("attention"), save=lambda result, **_: None, fake=_fake_backward)
 def attention_backward(
     inputs: tuple[Any, ...],
     out: Any,

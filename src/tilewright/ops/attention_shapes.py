@@ -6,15 +6,14 @@ from dataclasses import replace
 from math import prod
 from typing import Any
 
-import numpy as np
-
 from tilewright import dtypes
-from tilewright.kernels.attention_scores import Dropout, Rules
+from tilewright.kernels.attention_scores import Rules
 from tilewright.kernels.attention_sequences import Batch
 from tilewright.kernels.repack import repack
 from tilewright.ops import views
 from tilewright.ops.attention_checks import Settings, Sizes, checked_sizes, score_inputs_of
 from tilewright.ops.attention_plans import MOST_TOKENS, Attention, plan_backward, plan_forward
+from tilewright.ops.dropout import dropout_rule
 from tilewright.ops.outlines import Outline
 from tilewright.ops.plans import Plan, View
 
@@ -76,11 +75,6 @@ def _statistics_last(plan: Plan, statistics: View, sizes: Sizes) -> View:
     return _four_axes(plan, _permuted(statistics, *range(1, len(statistics.shape)), 0), sizes)
 
 
-def _dropout(seed: Any, probability: float) -> Any:
-    threshold = np.uint32(min(round(probability * 2**32), 2**32 - 1))
-    return Dropout._make((seed, threshold, 1 / (1 - probability) if probability < 1 else 0.0))
-
-
 def _call(plan: Plan, given: dict[str, Any], settings: Settings, sizes: Sizes) -> Attention:
     plan.runs_users_code = settings.score_function is not None
     q, k, v = (
@@ -95,7 +89,7 @@ def _call(plan: Plan, given: dict[str, Any], settings: Settings, sizes: Sizes) -
         0 if settings.is_causal else right,
         settings.align == "bottom_right",
         mask,
-        given["seed"] and _dropout(given["seed"], float(settings.dropout_p)),
+        given["seed"] and dropout_rule(given["seed"], float(settings.dropout_p)),
         tuple(score_inputs_of(given).values()),
     )
     batch = Batch(given["query_offsets"], given["key_offsets"], given["key_lengths"])
