@@ -69,6 +69,7 @@ class Prepared(NamedTuple):
 
     launch: Callable[[tuple[int, ...], int], None]  # takes the tensors' addresses, depth first, and the stream
     specialisation: _Specialisation
+    resident_clusters: int  # how many run at once
 
 
 def _exactly(value: object) -> Hashable:
@@ -185,14 +186,13 @@ class Kernel:
                 now = [replace(a, address=next(moved)) if isinstance(a, TensorArgument) else a for a in arguments]
                 simulate_launch(machine, program, specialisation.steps, list(specialisation.names), now, blocks)
 
-            return Prepared(simulate, specialisation)
+            return Prepared(simulate, specialisation, resident_clusters(machine, program))
         with self._lock:
             if machine not in specialisation.loaded:
                 specialisation.loaded[machine] = LoadedKernel(program, machine)
         loaded = specialisation.loaded[machine]
-        return Prepared(
-            Launch(loaded, arguments, self._grid(program, arguments, grid, loaded.resident_clusters)), specialisation
-        )
+        launch = Launch(loaded, arguments, self._grid(program, arguments, grid, loaded.resident_clusters))
+        return Prepared(launch, specialisation, loaded.resident_clusters)
 
     def _grid(self, program: Program, arguments: list[Argument], grid: object, resident: int) -> Grid:
         if grid is None and program.task_counts:
