@@ -1,0 +1,186 @@
+"""What the planners of the norms and softmax share: seeing tensors as rows, and cutting those into tiles."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from math import prod
+from typing import Any
+
+from tilewright import dtypes
+from tilewright.dtypes import DType
+from tilewright.errors import InvalidTypeError, InvalidValueError
+from tilewright.kernels.repack import repack
+from tilewright.kernels.rows import Tiling
+from tilewright.language.functions import cdiv
+from tilewright.layouts.memory import CHUNK
+from tilewright.layouts.thread import WARP, Factor, ThreadLayout, prime_factors
+from tilewright.ops import views
+from tilewright.ops.arguments import check_tensors, listed
+from tilewright.ops.plans import Plan, View
+from tilewright.ops.repacking import LINE_BYTES, repacked
+from tilewright.ops.row_configs import RowConfig
+from tilewright.runtime import arrays
+from tilewright.runtime.kernel import Kernel
+from tilewright.targets import Feature
+
+FLOATS = (dtypes.float16, dtypes.bfloat16, dtypes.float32, dtypes.float64)
+_REGISTER_FILE = 65536
+_LARGEST_CLUSTER = 8
+_MOST_BLOCKS_DOWN = 65535
+_MOST_ROWS_IN_A_THREAD = 4
+_FEWEST_CONTIGUOUS_ROWS = 8
+_MOST_SINGLE_ELEMENTS = 32  # each takes a predicate, and a register before it is widened
+
+
+def check_floats(op: str, **given: Any) -> None:
+    check_tensors(**given)
+    for name, each in given.items():
+        if each.dtype not in FLOATS:
+            raise InvalidTypeError(f"{op} takes {listed(FLOATS)}, and `{name}` is {each.dtype}.")
+
+
+def working_type(*tensors: View | None) -> DType:
+    return dtypes.float64 if any(each and each.dtype is dtypes.float64 for each in tensors) else dtypes.float32
+
+
+def power_of_two(least: int) -> int:
+    return 1 << max(least - 1, 0).bit_length()
+
+
+def with_merged(plan: Plan, tensor: View, *groups: range) -> View:
+    """With each run of axes as one, the last run first. It is copied if its strides do not allow that."""
+    result = tensor
+    for axis in (axis for group in groups for axis in group[-2::-1]):
+        if not views.can_merge(result, axis):
+            copy = plan.scratch(tensor.shape, tensor.dtype)
+            plan.launch(repack, tensor, copy)
+            return with_merged(plan, copy, *groups)
+        result = views.merged(result, axis)
+    if max(result.shape) > arrays.LONGEST_AXIS:
+        raise InvalidValueError(
+            f"Shape {tensor.shape} is taken as {result.shape}, and an axis may have {arrays.LONGEST_AXIS:,} elements."
+        )
+    return result
+
+
+def as_rows(plan: Plan, tensors: Sequence[View | None], axes: range, *, flat: bool = False) -> list[Any]:
+    """Each as `[..., rows, width]`, where the width is `axes`. The first is contiguous, and sets the tiles' order.
+
+    With `flat` they are matrices, so a row's index does not depend on anything's strides.
+    """
+    axes = range(axes.start + 1, axes.stop + 1)
+    groups = (axes, range(axes.start)) if flat else (axes,)
+    found = [with_merged(plan, views.with_axis(each, 0), *groups) for each in tensors if each]
+    found = found if flat else [moved_last(each, axes.start) for each in found]
+    for axis in reversed(range(len(found[0].shape) - 2)):
+        fits = prod(found[0].shape[axis : axis + 2]) <= arrays.LONGEST_AXIS
+        if fits and all(views.can_merge(each, axis) for each in found):
+            found = [views.merged(each, axis) for each in found]
+    if not _runs_down(found[0]):
+        sizes = found[0].shape[:-1]
+        found = [views.transposed(moved_last(each, sizes.index(max(sizes)))) for each in found]
+    remaining = (_coalesced(plan, each, found[0]) for each in found)
+    return [each and next(remaining) for each in tensors]
+
+
+def moved_last(tensor: View, axis: int) -> View:
+    shape, strides = ((*sizes[:axis], *sizes[axis + 1 :], sizes[axis]) for sizes in (tensor.shape, tensor.strides))
+    return replace(tensor, shape=shape, strides=strides)
+
+
+def _runs_down(rows: View) -> bool:
+    """Whether it is neighbouring rows that lie together, as for a softmax along a leading axis."""
+    return rows.strides[-2] == 1 and rows.shape[-1] > 1 and rows.shape[-2] >= _FEWEST_CONTIGUOUS_ROWS
+
+
+def _coalesced(plan: Plan, rows: View, model: View) -> View:
+    if _runs_down(model):
+        return views.transposed(_coalesced(plan, views.transposed(rows), views.transposed(model)))
+    is_crosswise = model.strides[-1] == 1 and rows.shape[-1] > 1 and abs(rows.strides[-1]) > 1
+    return repacked(plan, rows, needs_rows=True) if is_crosswise else rows
+
+
+def vector_length(tensors: Sequence[View], axis: int = -1) -> int:
+    """How many elements along `axis` one access can move in all of them."""
+    kinds = [arrays.type_of(each) for each in tensors]
+    is_aligned = all(kind.ends_aligned and kind.unit_axis == axis % kind.rank for kind in kinds)
+    return CHUNK // max(each.dtype.size for each in tensors) if is_aligned else 1
+
+
+def grid_layout(shape: tuple[int, int], threads: tuple[int, int], along: int, vector: int) -> ThreadLayout:
+    """For threads that stand `(down, across)`, with neighbours, and runs of `vector` elements, on axis `along`."""
+    runs = [vector if axis == along else 1 for axis in (0, 1)]
+    order = along, 1 - along
+    digits = prime_factors((threads[axis], axis, runs[axis]) for axis in order)
+    spans = [count * run for count, run in zip(threads, runs, strict=True)]
+    registers = Factor(vector, along, 1), *(Factor(shape[axis] // spans[axis], axis, spans[axis]) for axis in order)
+    lane_bits = WARP.bit_length() - 1
+    return ThreadLayout(shape, registers, digits[:lane_bits], digits[lane_bits:])
+
+
+@dataclass(frozen=True)
+class RowLaunch:
+    plan: Plan
+    tiling: Tiling
+    blocks: int  # side by side on a row
+    cluster: int
+    blocks_per_sm: int
+    bands: int
+    stays: bool
+
+    def _keywords(self, constants: dict[str, Any]) -> dict[str, Any]:
+        shape = {"warps": self.tiling.layout.warp_count, "cluster": self.cluster, "blocks_per_sm": self.blocks_per_sm}
+        return constants | shape | {"tiling": self.tiling}
+
+    def blocks_down(self, kernel: Kernel, *arguments: Any, **constants: Any) -> int:
+        """The fewest that take no more turns than all that there is room for would."""
+        room = _MOST_BLOCKS_DOWN
+        if self.stays:
+            prepared = kernel.prepare(arguments, self.plan.place, grid=self.blocks, **self._keywords(constants))
+            room = max(prepared.resident_clusters * self.cluster // self.blocks, 1)
+        return cdiv(self.bands, cdiv(self.bands, room))
+
+    def __call__(self, kernel: Kernel, *arguments: Any, down: int = 0, **constants: Any) -> None:
+        grid = self.blocks, down or self.blocks_down(kernel, *arguments, **constants)
+        self.plan.launch(kernel, *arguments, grid=grid, **self._keywords(constants))
+
+
+def row_launch(
+    plan: Plan, config: RowConfig, tensors: Sequence[View | None], working: DType | None = None, *, reduces: bool = True
+) -> RowLaunch:
+    """For what `as_rows` gave. Unless the kernel `reduces` rows, any number of blocks can share one."""
+    given = [each for each in tensors if each]
+    (*leading, rows, width), along = given[0].shape, int(not _runs_down(given[0]))
+    working = working or working_type(*given)
+    elements, vector = config.elements * 4 // working.size, vector_length(given, along - 2)
+    if vector == 1 or not along:
+        elements = min(elements, _MOST_SINGLE_ELEMENTS * 4 // working.size)
+    if along:
+        vector = min(vector, elements)
+        run, least_down = 1, 1
+        least_across = min(LINE_BYTES // CHUNK if vector > 1 else WARP, power_of_two(cdiv(width, vector)))
+    else:
+        run = vector = min(vector, 2)
+        least_down, least_across = min(WARP, power_of_two(cdiv(rows, run))), 1
+    most, usual = elements // run, max(config.most_warps * WARP // least_down, 1)
+    largest = _LARGEST_CLUSTER if plan.place.target.has(Feature.CLUSTERS) else 1
+    blocks = min(power_of_two(cdiv(width, most * usual)), largest) if reduces else cdiv(width, most * usual)
+    share = cdiv(width, blocks)
+    loops = share > most * (power_of_two(_REGISTER_FILE // config.registers + 1) // 2 if along else usual)
+    across = usual if loops else max(power_of_two(cdiv(share, most)), least_across)
+    # Rounded to a quarter of a power of two, so that few widths need a kernel of their own.
+    unit = max(vector // run, power_of_two(cdiv(share, across)) // 4)
+    columns = across * (most if loops else cdiv(share, across * unit) * unit)
+    down = max(config.warps * WARP // across, least_down)
+    repeats = min(power_of_two(most * across // columns + 1) // 2, _MOST_ROWS_IN_A_THREAD)
+    if not along:
+        down = max(min(down, power_of_two(cdiv(rows, run))), WARP // across)
+        repeats = min(repeats, power_of_two(cdiv(rows, down * run)))
+    layout = grid_layout((down * run * repeats, columns), (down, across), along, vector)
+    blocks_per_sm = min(max(_REGISTER_FILE // (config.registers * layout.thread_count), 1), 16)
+    stays = blocks > 1 or blocks_per_sm == 1 or vector == 1 if config.stays is None else config.stays
+    is_ragged = bool(width % (columns * blocks))
+    tiling = Tiling(layout, working, is_ragged, loops, stays and config.prefetches and not loops)
+    bands = prod(leading) * cdiv(rows, layout.shape[0])
+    return RowLaunch(plan, tiling, blocks, blocks if reduces else 1, blocks_per_sm, bands, stays)
