@@ -200,6 +200,13 @@ def test_any_of_the_gradients_with_float32_weights(machine, needs):
 
 
 @SLOW
+@on("sm_90")
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_only_the_weights_gradients_for_any_strides(machine, layout):
+    check_op(machine, "layer_norm", LAYOUTS[layout](), needs=[False, True, True])
+
+
+@SLOW
 @on("sm_80")
 @pytest.mark.parametrize("name", ["layer_norm", "rms_norm"])
 def test_no_weights_and_a_broadcast_gradient(machine, name):
@@ -291,7 +298,7 @@ def test_numpy_arrays_and_rows_that_are_not_numbers(machine, name):
 def test_negative_strides():
     x = random((6, 48), np.float16)
     with tw.simulate("sm_80"):
-        np.testing.assert_array_equal(ops.softmax(x[::-1, ::-1]), ops.softmax(x[::-1, ::-1].copy()[:, :]), strict=False)
+        np.testing.assert_array_equal(ops.softmax(x[::-1, ::-1]), ops.softmax(x[::-1, ::-1].copy()))
 
 
 X = np.zeros((2, 3, 8), np.float32)

@@ -39,10 +39,21 @@ def calls(torch: Any, op: str) -> tuple[Callable[..., Any], Callable[..., Any]]:
 
 
 def operands(torch: Any, op: str, shape: Sequence[int], dtype: Any, device: str = "cpu") -> list[Any]:
-    """Those of the result's type require gradients; rotary's tables are float32."""
+    """Rotary's tables are float32."""
     x = torch.randn(shape, dtype=dtype, device=device)
     if op.startswith("rotary"):
         angles = 6 * torch.rand(shape[2], shape[3] // 2, device=device)
-        return [x.requires_grad_(), angles.cos(), angles.sin()]
+        return [x, angles.cos(), angles.sin()]
     vectors = [torch.randn(shape[-1], dtype=dtype, device=device) for _ in ROW_OPS[ROW_OPS.index(op) + 1 :]]
-    return [each.requires_grad_() for each in (x, *vectors)]
+    return [x, *vectors]
+
+
+def passes(torch: Any, op: str, function: Callable[..., Any], d_out: Any, *given: Any) -> list[Any]:
+    """The result as training makes it. With `d_out`, also the gradients of all but rotary's tables."""
+    inputs = [each.detach().requires_grad_() for each in (given if op in ROW_OPS else given[:1])]
+    out = function(*inputs, *given[len(inputs) :])
+    return [out.detach(), *([] if d_out is None else torch.autograd.grad(out, inputs, d_out))]
+
+
+def exact_passes(torch: Any, op: str, d_out: Any, *given: Any) -> list[Any]:
+    return passes(torch, op, calls(torch, op)[1], d_out.double(), *(each.double() for each in given))

@@ -66,7 +66,7 @@ def norm_forward(
             return values.astype(total.dtype).astype(tiling.working) if total else values
 
         def measure(part: Index) -> Figures:
-            values, count = read(part), tw.where(True, band.columns_in(part), 0).astype(tiling.working)
+            values, count = read(part), band.columns_in(part).astype(tiling.working)
             mean = values.sum(1, keepdims=True) / tw.maximum(count, 1)
             return count, mean, (band.masked(values - mean, part, 0) ** 2).sum(1, keepdims=True)
 

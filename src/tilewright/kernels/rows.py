@@ -57,9 +57,9 @@ class Band:
     def store(self, tensor: tw.Tensor, part: Index, values: tw.Value) -> None:
         tw.store(self.tile(tensor, values.shape[1], part), values.astype(tensor.dtype))
 
-    def columns_in(self, part: Index) -> Index:
+    def columns_in(self, part: Index) -> tw.Value:
         side = self.tiling.layout.shape[1]
-        return tw.maximum(tw.minimum(self.x.shape[-1] - part * side, side), 0) if self.tiling.is_ragged else side
+        return tw.maximum(tw.minimum(self.x.shape[-1] - part * side, side) if self.tiling.is_ragged else side, 0)
 
     def averaged(self, sums: tw.Value) -> tw.Value:
         """A true division would be a call, which loads cannot be moved across."""

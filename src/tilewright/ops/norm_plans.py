@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from math import prod
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ from tilewright.dtypes import DType, as_dtype
 from tilewright.errors import InvalidValueError
 from tilewright.kernels.norms import Inputs, Statistics, add_rows, norm_backward, norm_forward
 from tilewright.language.vectors import widest_vectors
+from tilewright.layouts.memory import CHUNK
 from tilewright.layouts.thread import ThreadLayout
 from tilewright.ops.dropout import dropout_rule
 from tilewright.ops.plans import Plan, View
@@ -30,7 +30,7 @@ from tilewright.ops.row_plans import (
 
 Outline = tuple[tuple[int, ...], DType] | None
 _ADDED_AT_ONCE = 4096
-_REGISTERS_FOR_WEIGHTS = 64
+_REGISTERS_FOR_WEIGHTS = 32
 
 
 class Settings(NamedTuple):
@@ -98,25 +98,23 @@ def plan_norm(plan: Plan, given: dict[str, Any], constants: tuple[Any, ...], kee
 
 
 def _pieces(layout: ThreadLayout, vectors: list[Any]) -> int:
-    """How many a tile is finished in, so that its weights fit in registers beside it."""
-    run = widest_vectors(layout, 1, dtypes.float16).length
-    columns = layout.with_axes([1]).register_count
+    """The fewest that a tile can be finished in, if a piece's weights are to fit in registers beside it."""
+    run, columns = widest_vectors(layout, 1, dtypes.float16).length, layout.with_axes([1]).register_count
     registers = sum(columns * max(each.dtype.size, 4 // min(run, vector_length([each]))) // 4 for each in vectors)
-    is_narrow = columns < layout.register_count  # its weights are surely in the L1, so pieces cost nothing
-    return (
-        1 if registers <= _REGISTERS_FOR_WEIGHTS and not is_narrow else columns // max(power_of_two(columns) // 4, run)
-    )
+    counts = [count for count in range(1, columns // run + 1) if columns // run % count == 0]
+    return next((count for count in counts if registers <= count * _REGISTERS_FOR_WEIGHTS), counts[-1])
 
 
 def plan_norm_gradients(plan: Plan, given: dict[str, Any], constants: tuple[Any, ...], types: tuple[Any, ...]) -> None:
     settings, working = Settings(*constants), given["gain"].dtype
     d_x, d_residual, *vectors = (e and plan.result(*e) for e in backward_outlines(given["total"], settings, types))
     vectors, width = [_vector(plan, each) for each in vectors], prod(settings.shape)
-    parts: list[Any] = [each and padded_scratch(plan, (0, width), working) for each in vectors]
-    if 0 not in given["total"].shape:
+    if 0 in given["total"].shape:
+        parts = [each and padded_scratch(plan, (0, width), working) for each in vectors]
+    else:
         names = "total", "d_out", "d_total", "mean", "gain"
         *tensors, mean, gain = _rows(plan, given, settings, d_x, d_residual, *(given[name] for name in names))
-        parts = _plan_pass(plan, given, settings, tensors, Statistics(mean, gain), parts)
+        parts = _plan_pass(plan, given, settings, tensors, Statistics(mean, gain), vectors)
     if any(vectors) and width:
         rows = min(max(power_of_two(next(filter(None, parts)).shape[0]), 8), 128)
         columns = _ADDED_AT_ONCE // rows
@@ -124,28 +122,30 @@ def plan_norm_gradients(plan: Plan, given: dict[str, Any], constants: tuple[Any,
 
 
 def _plan_pass(
-    plan: Plan, given: dict[str, Any], settings: Settings, tensors: list[Any], statistics: Statistics, parts: list[Any]
+    plan: Plan, given: dict[str, Any], settings: Settings, tensors: list[Any], statistics: Statistics, wanted: list[Any]
 ) -> list[Any]:
-    """Gives the weight's and the bias's gradients, in parts to be added up. `parts` are empty ones of their type."""
+    """Gives the weight's and the bias's gradients, where those are `wanted`, in parts to be added up."""
     d_x, d_residual, total, d_out, d_total = tensors
-    weight, working = _vector(plan, given["weight"]), given["gain"].dtype
+    weight, working, width = _vector(plan, given["weight"]), given["gain"].dtype, total.shape[-1]
     dropout = given["seed"] and dropout_rule(given["seed"], settings.dropout_p, working)
 
     def arguments(*found: Any) -> tuple[Any, ...]:
         return total, weight, statistics, d_out, d_total, Inputs(*found), dropout
 
     launch = row_launch(plan, CONFIGS["norm_backward"], tensors, working)
-    if launch.tiling.loops or not (any(parts) and (d_x or d_residual)):
+    if launch.tiling.loops or not (any(wanted) and (d_x or d_residual)):
         if d_x or d_residual:
             row_launch(plan, CONFIGS["norm_backward_alone"], tensors, working)(
                 norm_backward, *arguments(d_x, d_residual)
             )
-        if not any(parts):
-            return parts
+        if not any(wanted):
+            return wanted
         launch = row_launch(plan, CONFIGS["weights_backward"], [total, d_out], working, reduces=False)
         d_x = d_residual = d_total = weight = dropout = None
-    outlines = [each and replace(each, shape=(2, each.shape[1])) for each in parts]
+    outlines = [
+        each and View(0, (2, width), (CHUNK * width, 1), working, 0) for each in wanted
+    ]  # only their type counts
     down = launch.blocks_down(norm_backward, *arguments(d_x, d_residual, *outlines))
-    parts = [each and padded_scratch(plan, (down, each.shape[1]), working) for each in parts]
+    parts = [each and padded_scratch(plan, (down, width), working) for each in wanted]
     launch(norm_backward, *arguments(d_x, d_residual, *parts), down=down)
     return parts
