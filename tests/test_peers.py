@@ -181,6 +181,37 @@ def test_a_sum_over_a_cluster_works_beside_a_stream(machine):
     assert (out == x.sum(1, keepdims=True)).all()
 
 
+@tw.kernel(warps=1, cluster=3)
+def pooled(x, out, *, reduce):
+    total, visits = tw.shared(64, x.dtype), tw.shared(1, tw.int32)
+    tw.store(total, 0)
+    tw.store(visits, 0)
+    tw.cluster_sync()
+    tw.store(total.in_block(0), tw.load(x.tile(64, (tw.cluster_rank(), 0))), reduce=reduce)
+    tw.atomic_add(visits.in_block(0), 0, 1)
+    tw.cluster_sync()
+    if tw.cluster_rank() == 0:
+        tw.store(out.tile(64, 0), tw.load(total) + visits[0].astype(x.dtype))
+
+
+@on("sm_90")
+@pytest.mark.parametrize("dtype", [np.float32, pytest.param(np.float16, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("reduce", ["add", "max"])
+def test_atomics_reach_a_peer(machine, reduce, dtype):
+    x, out = abs(random((3, 64)) * 9).round().astype(dtype), poisoned(64, dtype)
+    machine(pooled, x, out, reduce=reduce)
+    np.testing.assert_array_equal(out, (x.sum(0) if reduce == "add" else x.max(0)) + 96)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64, np.int32])
+@pytest.mark.parametrize("reduce", ["add", "max"])
+def test_atomics_on_a_peer_compile(reduce, dtype):
+    binary = pooled.build("sm_90", np.zeros((3, 64), dtype), np.zeros(64, dtype), reduce=reduce)
+    assert "atom.shared::cluster.add" in binary.source
+    assert binary.notes == []
+
+
 def reads_too_soon(tile, inbox, barrier):
     tw.store(inbox.in_block(neighbour()), tw.load(tile))
     tw.sync()

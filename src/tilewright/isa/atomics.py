@@ -59,7 +59,11 @@ __device__ inline T update_by_swapping(unsigned long long address, Update update
   }
 }"""
 _GENERIC = """__device__ inline unsigned long long generic_address(unsigned long long shared) {
+#if __CUDA_ARCH__ >= 900  // a block's own addresses are the cluster's too
+  asm("cvta.shared::cluster.u64 %0, %0;" : "+l"(shared));
+#else
   asm("cvta.shared.u64 %0, %0;" : "+l"(shared));
+#endif
   return shared;
 }"""
 

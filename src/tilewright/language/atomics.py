@@ -42,11 +42,12 @@ def _update(operation: str, doing: str, memory: Memory, index: Place, *values: N
         raise InvalidTypeError(f"{doing} takes a tensor or a shared tile, not {memory!r}.")
     dtype, trace = memory.dtype, current()
     _check_type(operation, dtype, doing)
-    inputs = memory.element_address(index).operand, *(scalar_to_store(value, dtype).operand for value in values)
+    reached = memory if isinstance(memory, Tensor) else memory.reached()
+    inputs = reached.element_address(index).operand, *(scalar_to_store(value, dtype).operand for value in values)
     if isinstance(memory, Tensor):
         atomic = Atomic.on(trace.target, Space.GLOBAL, dtype, operation)
         return Value(trace.compute(atomic, dtype, 1, *inputs, store_guard().operand, tensor=memory.source.argument))
-    atomic = Atomic.on(trace.target, Space.SHARED, dtype, operation)
+    atomic = Atomic.on(trace.target, memory.space, dtype, operation)
     before = trace.compute(atomic, dtype, 1, *inputs, as_value(True).operand, buffers=(memory.buffer,))
     trace.add(Publish(memory.buffer))
     return Value(before)
@@ -83,8 +84,8 @@ def reduce_into_shared(
     tile: SharedTile, layout: ThreadLayout, elements: Operand, mask: Operand | None, reduction: str
 ) -> None:
     trace, first = current(), is_first_copy(layout.threads)
-    addresses = shared_addresses(tile, layout.threads, layout.register_positions).operand
+    addresses = shared_addresses(tile.reached(), layout.threads, layout.register_positions).operand
     guard = repeated(Value(mask) & first if mask else first, addresses.count)
-    atomic = Atomic.on(trace.target, Space.SHARED, tile.dtype, reduction, returns=False)
+    atomic = Atomic.on(trace.target, tile.space, tile.dtype, reduction, returns=False)
     trace.run(atomic, addresses, elements, guard, repeat=addresses.count, buffers=(tile.buffer,))
     trace.add(Publish(tile.buffer))
