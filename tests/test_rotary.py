@@ -8,7 +8,9 @@ from rowwise import BF16, F16, F32, F64, SLOW, assert_near, check, on_machine, r
 
 import tilewright as tw
 from tilewright import ops
-from tilewright.cli.row_formulas import rotary as formula
+from tilewright.cli import row_formulas
+
+formula = partial(row_formulas.rotary, torch)
 
 
 def check_rotary(machine, x, table, interleaved, table_type=F32, needs=(True, False, False)):

@@ -6,14 +6,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tilewright import ops
-from tilewright.cli.subjects import import_torch
 
 EPS = 1e-5
 ROW_OPS = "layer_norm", "rms_norm", "softmax"
 
 
-def rotary(x: Any, cos: Any, sin: Any, *, interleaved: bool = False) -> Any:
-    torch, pairs = import_torch(), cos.shape[-1]
+def rotary(torch: Any, x: Any, cos: Any, sin: Any, *, interleaved: bool = False) -> Any:
+    pairs = cos.shape[-1]
     cos, sin, turned = cos.unsqueeze(-3), sin.unsqueeze(-3), x[..., : 2 * pairs]
     a, b = (turned[..., ::2], turned[..., 1::2]) if interleaved else (turned[..., :pairs], turned[..., pairs:])
     halves = [(a * cos - b * sin).to(x.dtype), (a * sin + b * cos).to(x.dtype)]
@@ -27,7 +26,7 @@ def calls(torch: Any, op: str) -> tuple[Callable[..., Any], Callable[..., Any]]:
         interleaved = op != "rotary"
         return (
             lambda x, cos, sin: ops.rotary(x, cos, sin, interleaved=interleaved),
-            lambda x, cos, sin: rotary(x, cos, sin, interleaved=interleaved),
+            lambda x, cos, sin: rotary(torch, x, cos, sin, interleaved=interleaved),
         )
 
     def call(function: Callable[..., Any]) -> Callable[..., Any]:
