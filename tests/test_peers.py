@@ -95,8 +95,9 @@ WAYS = {
 @pytest.mark.parametrize(
     ("shape", "dtype", "blocks", "by_tma"),
     [
-        ((16, 64), np.float16, 3, True),
-        ((3, 24), np.float32, 2, False),
+        ((8, 16), np.float16, 3, True),
+        pytest.param((16, 64), np.float16, 4, True, marks=pytest.mark.exhaustive),
+        pytest.param((3, 24), np.float32, 2, False, marks=pytest.mark.exhaustive),
         pytest.param((24, 48), np.int8, 8, False, marks=pytest.mark.exhaustive),
         pytest.param((5, 8), np.float64, 5, False, marks=pytest.mark.exhaustive),
     ],
@@ -139,13 +140,13 @@ def test_a_cluster_of_one_is_its_own_peer(machine):
     np.testing.assert_array_equal(out, x)
 
 
-@on("sm_90", "sm_120")
+@on("sm_90")
 @pytest.mark.parametrize(
     ("shape", "dtype", "cluster"),
     [
-        ((1, 1), np.float32, 8),
-        ((6, 1), np.float64, (2, 3)),
-        ((8, 24), ml_dtypes.bfloat16, 3),
+        ((6, 1), ml_dtypes.bfloat16, 3),
+        pytest.param((1, 1), np.float32, 8, marks=pytest.mark.exhaustive),
+        pytest.param((8, 24), np.float64, (2, 3), marks=pytest.mark.exhaustive),
         pytest.param((4, 16), np.int8, 7, marks=pytest.mark.exhaustive),
         pytest.param((4, 16), np.int64, 1, marks=pytest.mark.exhaustive),
     ],

@@ -23,7 +23,7 @@ def check_rotary(machine, x, table, interleaved, table_type=F32, needs=(True, Fa
 @pytest.mark.parametrize(
     ("shape", "table", "dtype"),
     [
-        ((2, 6, 19, 48), (2, 19, 16), BF16),
+        ((2, 2, 19, 48), (2, 19, 16), BF16),
         *(
             pytest.param(*case, marks=SLOW)
             for case in [

@@ -1,10 +1,13 @@
 """layer_norm, rms_norm and softmax, with their gradients."""
 
-from math import inf, nan
+from math import inf, nan, prod
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from machines import on, random
 from rowwise import (
     BF16,
@@ -24,6 +27,10 @@ from torch.nn import functional
 
 import tilewright as tw
 from tilewright import ops
+from tilewright.ops import row_configs
+from tilewright.ops.plans import View
+from tilewright.ops.row_plans import as_rows, row_launch
+from tilewright.targets import as_target
 
 NAMES = ["layer_norm", "rms_norm", "softmax"]
 every_op = pytest.mark.parametrize("name", NAMES)
@@ -42,7 +49,7 @@ def plain(name, x):
 @pytest.mark.parametrize(
     ("shape", "dtype"),
     [
-        ((2, 5, 96), BF16),
+        slow((2, 5, 96), BF16),
         *(slow((19, width), dtype) for width in (1, 3, 48, 257) for dtype in (F16, F64)),
         *(slow((5, width), dtype) for width in (1000, 4097, 6144) for dtype in (BF16, F32, F64)),
         *(slow((3, width), BF16) for width in (16384, 50257, 131072, 270000)),
@@ -78,15 +85,31 @@ def test_a_running_sum_is_right_at_every_width(machine, width):
 @pytest.mark.parametrize(
     ("name", "width"),
     [
-        pytest.param(name, width, marks=[] if (name, width) in {("layer_norm", 600), ("softmax", 4200)} else SLOW)
+        pytest.param(name, width, marks=[] if (name, width) in {("layer_norm", 300), ("softmax", 1100)} else SLOW)
         for name in NAMES
-        for width in (600, 1024, 1100, 4099, 4200)
+        for width in (300, 1024, 1100, 4099, 4200)
     ],
 )
-@on("sm_80", "sm_90")
+@on("sm_90")
 def test_rows_spread_over_a_cluster_or_are_read_twice(machine, name, width):
     with small_tiles():
         check_op(machine, name, randn(3, width, dtype=F16) + 3)
+
+
+@SLOW
+@on("sm_80")
+@every_op
+def test_more_bands_than_a_grid_has_blocks(machine, monkeypatch, name):
+    monkeypatch.setattr(ops.row_plans, "_MOST_BLOCKS_DOWN", 3)
+    with small_tiles():
+        check_op(machine, name, randn(2, 11, 128, dtype=F16))
+
+
+@on("sm_80")
+@pytest.mark.parametrize("name", [slow("layer_norm"), "rms_norm", slow("softmax")])
+def test_without_clusters_a_wide_row_is_read_twice(machine, name):
+    with small_tiles():
+        check_op(machine, name, randn(2, 1200, dtype=BF16) + 3)
 
 
 @pytest.mark.parametrize(("target", "width", "reads", "sends"), [("sm_90", 2000, 1, True), ("sm_80", 2000, 2, False)])
@@ -126,9 +149,9 @@ def test_softmax_down_long_columns_uses_a_cluster(machine):
 
 
 @on("sm_80")
-@pytest.mark.parametrize(("given", "dtype"), [(F16, F32), slow(F32, BF16), slow(BF16, F64), slow(torch.int32, F32)])
-def test_softmax_converts_its_input_first(machine, given, dtype):
-    x = (randn(4, 40) * 9).to(given)
+@pytest.mark.parametrize(("source", "dtype"), [(F16, F32), slow(F32, BF16), slow(BF16, F64), slow(torch.int32, F32)])
+def test_softmax_converts_its_input_first(machine, source, dtype):
+    x = (randn(4, 40) * 9).to(source)
     (found,) = on_machine(machine, lambda x: [ops.softmax(x, 1, dtype=dtype)], x)
     assert found.dtype == dtype
     assert_near(found, x.to(dtype).double().softmax(1))
@@ -172,7 +195,7 @@ LAYOUTS = {
 @pytest.mark.parametrize(
     ("name", "layout"),
     [
-        pytest.param(name, layout, marks=[] if (name, layout) == ("rms_norm", "heads of a projection") else SLOW)
+        pytest.param(name, layout, marks=[] if (name, layout) == ("softmax", "heads of a projection") else SLOW)
         for name in NAMES
         for layout in LAYOUTS
     ],
@@ -182,8 +205,8 @@ def test_any_strides_and_alignment(machine, name, layout):
 
 
 @on("sm_80")
-@pytest.mark.parametrize("name", ["layer_norm", slow("rms_norm")])
-@pytest.mark.parametrize("order", [slow((0, 1, 2, 3)), (0, 3, 1, 2)], ids=str)
+@pytest.mark.parametrize("name", [slow("layer_norm"), "rms_norm"])
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), slow((0, 3, 1, 2))], ids=str)
 def test_several_normalised_axes(machine, name, order):
     x = randn(3, 4, 5, 6).permute(order)
     check_op(machine, name, x, x.shape[1:], roundings=16)
@@ -299,6 +322,27 @@ def test_negative_strides():
     x = random((6, 48), np.float16)
     with tw.simulate("sm_80"):
         np.testing.assert_array_equal(ops.softmax(x[::-1, ::-1]), ops.softmax(x[::-1, ::-1].copy()))
+
+
+@settings(max_examples=30)
+@given(
+    st.sampled_from(sorted(row_configs.CONFIGS)),
+    st.sampled_from(["sm_75", "sm_90"]),
+    st.sampled_from([tw.float16, tw.float32, tw.float64]),
+    st.lists(st.one_of(st.integers(1, 70), st.integers(1, 40_000).map(lambda n: 8 * n)), min_size=3, max_size=3),
+    st.integers(0, 2),
+)
+def test_any_shape_gets_a_tile_that_covers_it_and_a_block_that_fits(name, target, dtype, shape, dim):
+    plan = SimpleNamespace(place=SimpleNamespace(target=as_target(target)))
+    x = View(0, tuple(shape), (shape[1] * shape[2], shape[2], 1), dtype, 0)
+    (rows,) = as_rows(plan, [x], range(dim, dim + 1))
+    launch = row_launch(plan, row_configs.CONFIGS[name], [rows])
+    layout = launch.tiling.layout
+    assert (rows.shape[-1], prod(rows.shape)) == (shape[dim], prod(shape))
+    assert launch.tiling.loops or launch.blocks * layout.shape[1] >= shape[dim]
+    assert layout.thread_count * launch.blocks_per_sm <= 1024
+    assert layout.register_count <= row_configs.CONFIGS[name].elements
+    assert launch.cluster <= (8 if target == "sm_90" else 1)
 
 
 X = np.zeros((2, 3, 8), np.float32)

@@ -21,10 +21,13 @@ class Tiling(NamedTuple):
     working: tw.DType
     is_ragged: bool = True  # whether parts may stick out past the end of a row
     loops: bool = False  # whether a block has several parts, and so reads them twice
+    repeats: bool = True  # whether a block has several bands
     prefetches: bool = False
 
 
 def band_numbers(x: tw.Tensor, tiling: Tiling) -> Iterable[tw.Value]:
+    if not tiling.repeats:  # a loop's addresses would be worked out before the first load, and held in registers
+        return [tw.block_index(1)]
     return tw.loop(tw.block_index(1), prod(x.grid(*tiling.layout.shape)[:-1]), tw.block_count(1))
 
 

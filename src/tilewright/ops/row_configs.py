@@ -32,4 +32,4 @@ class RotaryConfig(NamedTuple):
     stays: bool = False
 
 
-ROTARY = RotaryConfig(4, 4, 5)
+ROTARY = RotaryConfig(4, 4, 4)

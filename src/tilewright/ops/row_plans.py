@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 from tilewright import dtypes
 from tilewright.dtypes import DType
@@ -28,9 +28,10 @@ FLOATS = (dtypes.float16, dtypes.bfloat16, dtypes.float32, dtypes.float64)
 _REGISTER_FILE = 65536
 _LARGEST_CLUSTER = 8
 _MOST_BLOCKS_DOWN = 65535
+_MOST_BLOCKS_PER_SM = 16
 _MOST_ROWS_IN_A_THREAD = 4
 _FEWEST_CONTIGUOUS_ROWS = 8
-_MOST_SINGLE_ELEMENTS = 32  # each takes a predicate, and a register before it is widened
+_MOST_BYTES = 128  # that a thread loads of one operand. An element that is loaded alone takes a whole register
 
 
 def check_floats(op: str, **given: Any) -> None:
@@ -72,19 +73,19 @@ def as_rows(plan: Plan, tensors: Sequence[View | None], axes: range, *, flat: bo
     axes = range(axes.start + 1, axes.stop + 1)
     groups = (axes, range(axes.start)) if flat else (axes,)
     found = [with_merged(plan, views.with_axis(each, 0), *groups) for each in tensors if each]
-    found = found if flat else [moved_last(each, axes.start) for each in found]
+    found = found if flat else [_moved_last(each, axes.start) for each in found]
     for axis in reversed(range(len(found[0].shape) - 2)):
         fits = prod(found[0].shape[axis : axis + 2]) <= arrays.LONGEST_AXIS
         if fits and all(views.can_merge(each, axis) for each in found):
             found = [views.merged(each, axis) for each in found]
     if not _runs_down(found[0]):
         sizes = found[0].shape[:-1]
-        found = [views.transposed(moved_last(each, sizes.index(max(sizes)))) for each in found]
+        found = [views.transposed(_moved_last(each, sizes.index(max(sizes)))) for each in found]
     remaining = (_coalesced(plan, each, found[0]) for each in found)
     return [each and next(remaining) for each in tensors]
 
 
-def moved_last(tensor: View, axis: int) -> View:
+def _moved_last(tensor: View, axis: int) -> View:
     shape, strides = ((*sizes[:axis], *sizes[axis + 1 :], sizes[axis]) for sizes in (tensor.shape, tensor.strides))
     return replace(tensor, shape=shape, strides=strides)
 
@@ -146,41 +147,74 @@ class RowLaunch:
         self.plan.launch(kernel, *arguments, grid=grid, **self._keywords(constants))
 
 
+def _floor_power_of_two(most: int) -> int:
+    return 1 << most.bit_length() - 1
+
+
+class _Access(NamedTuple):
+    """How threads must stand on a tile, for their loads to coalesce."""
+
+    along: int  # the contiguous axis
+    vector: int
+    elements: int  # the most that a thread holds
+    least_down: int
+    least_across: int
+
+    @property
+    def rows(self) -> int:
+        """In one access of a thread."""
+        return 1 if self.along else self.vector
+
+
+def _access(tensors: list[View], elements: int) -> _Access:
+    (rows, width), along = tensors[0].shape[-2:], int(not _runs_down(tensors[0]))
+    vector = min(vector_length(tensors, along - 2), elements if along else 2)
+    sizes = [each.dtype.size for each in tensors] + [4] * (vector == 1 or not along)
+    elements = min(elements, _MOST_BYTES // max(sizes))
+    if not along:
+        return _Access(along, vector, elements, min(WARP, power_of_two(cdiv(rows, vector))), 1)
+    lanes = LINE_BYTES // CHUNK if vector > 1 else WARP
+    return _Access(along, vector, elements, 1, min(lanes, power_of_two(cdiv(width, vector))))
+
+
+def _layout(access: _Access, warps: int, rows: int, width: int) -> ThreadLayout:
+    """Of a tile that is at least `width` wide. Few widths need a kernel of their own, and no number of rows does."""
+    most = access.elements // access.rows
+    across = max(power_of_two(cdiv(width, most)), access.least_across)
+    unit = max(access.vector // access.rows, power_of_two(cdiv(width, across)) // 4)
+    in_thread = cdiv(width, across * unit) * unit
+    down = max(warps * WARP // across, access.least_down)
+    repeats = min(_floor_power_of_two(most // in_thread), _MOST_ROWS_IN_A_THREAD)
+    if not access.along:  # the rows are then an inner axis, which may be short
+        down = max(min(down, power_of_two(cdiv(rows, access.rows))), WARP // across)
+        repeats = min(repeats, power_of_two(cdiv(rows, down * access.rows)))
+    return grid_layout((down * access.rows * repeats, across * in_thread), (down, across), access.along, access.vector)
+
+
 def row_launch(
     plan: Plan, config: RowConfig, tensors: Sequence[View | None], working: DType | None = None, *, reduces: bool = True
 ) -> RowLaunch:
     """For what `as_rows` gave. Unless the kernel `reduces` rows, any number of blocks can share one."""
     given = [each for each in tensors if each]
-    (*leading, rows, width), along = given[0].shape, int(not _runs_down(given[0]))
-    working = working or working_type(*given)
-    elements, vector = config.elements * 4 // working.size, vector_length(given, along - 2)
-    if vector == 1 or not along:
-        elements = min(elements, _MOST_SINGLE_ELEMENTS * 4 // working.size)
-    if along:
-        vector = min(vector, elements)
-        run, least_down = 1, 1
-        least_across = min(LINE_BYTES // CHUNK if vector > 1 else WARP, power_of_two(cdiv(width, vector)))
-    else:
-        run = vector = min(vector, 2)
-        least_down, least_across = min(WARP, power_of_two(cdiv(rows, run))), 1
-    most, usual = elements // run, max(config.most_warps * WARP // least_down, 1)
-    largest = _LARGEST_CLUSTER if plan.place.target.has(Feature.CLUSTERS) else 1
-    blocks = min(power_of_two(cdiv(width, most * usual)), largest) if reduces else cdiv(width, most * usual)
-    share = cdiv(width, blocks)
-    loops = share > most * (power_of_two(_REGISTER_FILE // config.registers + 1) // 2 if along else usual)
-    across = usual if loops else max(power_of_two(cdiv(share, most)), least_across)
-    # Rounded to a quarter of a power of two, so that few widths need a kernel of their own.
-    unit = max(vector // run, power_of_two(cdiv(share, across)) // 4)
-    columns = across * (most if loops else cdiv(share, across * unit) * unit)
-    down = max(config.warps * WARP // across, least_down)
-    repeats = min(power_of_two(most * across // columns + 1) // 2, _MOST_ROWS_IN_A_THREAD)
-    if not along:
-        down = max(min(down, power_of_two(cdiv(rows, run))), WARP // across)
-        repeats = min(repeats, power_of_two(cdiv(rows, down * run)))
-    layout = grid_layout((down * run * repeats, columns), (down, across), along, vector)
-    blocks_per_sm = min(max(_REGISTER_FILE // (config.registers * layout.thread_count), 1), 16)
-    stays = blocks > 1 or blocks_per_sm == 1 or vector == 1 if config.stays is None else config.stays
-    is_ragged = bool(width % (columns * blocks))
-    tiling = Tiling(layout, working, is_ragged, loops, stays and config.prefetches and not loops)
+    (*leading, rows, width), working = given[0].shape, working or working_type(*given)
+    access = _access(given, config.elements * 4 // working.size)
+    # The columns that a block takes if it can choose, and the most that its registers hold.
+    usual = access.elements // access.rows * max(config.most_warps * WARP // access.least_down, 1)
+    widest = access.elements * _floor_power_of_two(_REGISTER_FILE // config.registers) if access.along else usual
+    blocks = cdiv(width, usual)
+    if reduces:
+        blocks = min(power_of_two(blocks), _LARGEST_CLUSTER if plan.place.target.has(Feature.CLUSTERS) else 1)
+    loops = width > blocks * widest
+    layout = _layout(access, config.warps, rows, usual if loops else cdiv(width, blocks))
     bands = prod(leading) * cdiv(rows, layout.shape[0])
+    blocks_per_sm = min(max(_REGISTER_FILE // (config.registers * layout.thread_count), 1), _MOST_BLOCKS_PER_SM)
+    stays = (blocks > 1 or blocks_per_sm == 1 or access.vector == 1) if config.stays is None else config.stays
+    tiling = Tiling(
+        layout,
+        working,
+        is_ragged=bool(width % (blocks * layout.shape[1])),
+        loops=loops,
+        repeats=stays or bands > _MOST_BLOCKS_DOWN,
+        prefetches=stays and config.prefetches and not loops,
+    )
     return RowLaunch(plan, tiling, blocks, blocks if reduces else 1, blocks_per_sm, bands, stays)
