@@ -205,7 +205,8 @@ def row_launch(
     if reduces:
         blocks = min(power_of_two(blocks), _LARGEST_CLUSTER if plan.place.target.has(Feature.CLUSTERS) else 1)
     loops = width > blocks * widest
-    layout = _layout(access, config.warps, rows, usual if loops else cdiv(width, blocks))
+    # A loop over parts keeps its addresses in registers too.
+    layout = _layout(access, config.warps, rows, cdiv(3 * usual, 4) if loops else cdiv(width, blocks))
     bands = prod(leading) * cdiv(rows, layout.shape[0])
     blocks_per_sm = min(max(_REGISTER_FILE // (config.registers * layout.thread_count), 1), _MOST_BLOCKS_PER_SM)
     stays = (blocks > 1 or blocks_per_sm == 1 or access.vector == 1) if config.stays is None else config.stays
