@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilewright import dtypes
-from tilewright.dtypes import DType, as_dtype
+from tilewright.dtypes import as_dtype
 from tilewright.errors import InvalidValueError
 from tilewright.kernels.norms import Inputs, Statistics, add_rows, norm_backward, norm_forward
 from tilewright.language.vectors import widest_vectors
 from tilewright.layouts.memory import CHUNK
 from tilewright.layouts.thread import ThreadLayout
 from tilewright.ops.dropout import dropout_rule
+from tilewright.ops.outlines import Outline
 from tilewright.ops.plans import Plan, View
 from tilewright.ops.repacking import padded_scratch
 from tilewright.ops.row_configs import CONFIGS
@@ -28,7 +29,6 @@ from tilewright.ops.row_plans import (
     working_type,
 )
 
-Outline = tuple[tuple[int, ...], DType] | None
 _ADDED_AT_ONCE = 4096
 _REGISTERS_FOR_WEIGHTS = 32
 
@@ -44,7 +44,7 @@ class Settings(NamedTuple):
         return "layer_norm" if self.centres else "rms_norm"
 
 
-def forward_outlines(given: dict[str, Any], settings: Settings, keeps_statistics: bool) -> list[Outline]:
+def forward_outlines(given: dict[str, Any], settings: Settings, keeps_statistics: bool) -> list[Outline | None]:
     """Checks a call, and gives the shapes and types of the result, the total and the statistics."""
     x, residual, shape = given["input"], given["residual"], settings.shape
     optional = {name: given[name] for name in ("weight", "bias", "residual") if given[name] is not None}
@@ -56,20 +56,22 @@ def forward_outlines(given: dict[str, Any], settings: Settings, keeps_statistics
             raise InvalidValueError(f"`{name}` must have shape {wanted}, not {each.shape}.")
     if not 0 <= settings.dropout_p <= 1:
         raise InvalidValueError(f"dropout_p is from 0 to 1, not {settings.dropout_p}.")
-    total = x.shape, dtypes.promote(x.dtype, (residual or x).dtype)
-    statistics = (*x.shape[: -len(shape)], *[1] * len(shape)), working_type(x, residual)
+    total = Outline(x.shape, dtypes.promote(x.dtype, (residual or x).dtype))
+    statistics = Outline((*x.shape[: -len(shape)], *[1] * len(shape)), working_type(x, residual))
     return [
-        (x.shape, x.dtype),
+        Outline(x.shape, x.dtype),
         total if residual or given["seed"] else None,
         statistics if keeps_statistics and settings.centres else None,
         statistics if keeps_statistics else None,
     ]
 
 
-def backward_outlines(total: Any, settings: Settings, types: tuple[object, ...]) -> list[Outline]:
+def backward_outlines(total: Any, settings: Settings, types: tuple[object, ...]) -> list[Outline | None]:
     """`types` has that of each gradient that is wanted, in the order of `Inputs`."""
     shapes = total.shape, total.shape, settings.shape, settings.shape
-    return [None if dtype is None else (shape, as_dtype(dtype)) for shape, dtype in zip(shapes, types, strict=True)]
+    return [
+        None if dtype is None else Outline(shape, as_dtype(dtype)) for shape, dtype in zip(shapes, types, strict=True)
+    ]
 
 
 def _rows(plan: Plan, given: dict[str, Any], settings: Settings, *tensors: View | None) -> list[Any]:

@@ -12,15 +12,14 @@ from tilewright.errors import InvalidTypeError, UnsupportedError
 from tilewright.ops.arguments import as_float, no_second_derivative, outlined
 from tilewright.ops.dropout import new_seed
 from tilewright.ops.norm_plans import (
-    Outline,
     Settings,
     backward_outlines,
     forward_outlines,
     plan_norm,
     plan_norm_gradients,
 )
+from tilewright.ops.outlines import Outline, fakes
 from tilewright.ops.plans import run_planned
-from tilewright.runtime import arrays
 from tilewright.runtime.op import op
 
 
@@ -66,8 +65,8 @@ def _norm(centres: bool, x: Any, shape: Any, weight: Any, bias: Any, eps: Any, r
     return results[0] if residual is None else results[:2]
 
 
-def _fakes(like: Any, outlines: list[Outline]) -> tuple[Any, ...]:
-    return tuple(each and arrays.empty(like, *each) for each in outlines)
+def _fakes(like: Any, outlines: list[Outline | None]) -> tuple[Any, ...]:
+    return tuple(each and fakes(like, [each])[0] for each in outlines)
 
 
 def _fake_forward(settings: Any, keeps_statistics: bool, **given: Any) -> tuple[Any, ...]:
