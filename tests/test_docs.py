@@ -8,6 +8,7 @@ import tilewright as tw
 
 ROOT = Path(__file__).parents[1]
 PAGES = [
+    "docs/rows.md",
     "README.md",
     *(
         f"docs/{name}.md"

@@ -74,11 +74,13 @@ from tilewright.language.functions import (
     trunc,
 )
 from tilewright.language.global_access import prefetch
+from tilewright.language.interleaving import deinterleave, interleave
 from tilewright.language.loops import loop
 from tilewright.language.mapping import map
 from tilewright.language.masks import tril, triu
 from tilewright.language.mma import mma_wait
 from tilewright.language.mma_scaled import as_scales, scaled_mma
+from tilewright.language.peers import cluster_gather, send
 from tilewright.language.printing import print
 from tilewright.language.randomness import random_bits, random_normal, random_uniform
 from tilewright.language.reshaping import reshape
@@ -166,6 +168,7 @@ __all__ = [
     "cdiv",
     "ceil",
     "clamp",
+    "cluster_gather",
     "cluster_rank",
     "cluster_shape",
     "cluster_sync",
@@ -176,6 +179,7 @@ __all__ = [
     "copysign",
     "cos",
     "cumsum",
+    "deinterleave",
     "derivative",
     "dot",
     "erf",
@@ -199,6 +203,7 @@ __all__ = [
     "int16",
     "int32",
     "int64",
+    "interleave",
     "isinf",
     "isnan",
     "kernel",
@@ -227,6 +232,7 @@ __all__ = [
     "role",
     "rsqrt",
     "scaled_mma",
+    "send",
     "shared",
     "shared_scope",
     "shuffle",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,6 +16,7 @@ from tilewright.cli.bench_fft_conv import bench_fft_conv
 from tilewright.cli.bench_fp8 import bench_quantise, bench_scaled_matmul
 from tilewright.cli.bench_linear_attention import bench_linear_attention
 from tilewright.cli.bench_matmul import bench_matmul
+from tilewright.cli.bench_rows import bench_rows
 from tilewright.cli.bench_syrk import bench_syrk
 from tilewright.cli.gpu import torch_with_gpu
 from tilewright.cli.output import check_writable
@@ -31,6 +33,7 @@ OPS: dict[str, Callable[[Any], dict[str, Any] | Skipped]] = {
     "attention": bench_attention,
     "fft_conv": bench_fft_conv,
     "linear_attention": bench_linear_attention,
+    **{op: partial(bench_rows, op=op) for op in ("layer_norm", "rms_norm", "softmax", "rotary")},
 }
 
 

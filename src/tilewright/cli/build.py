@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -26,9 +27,12 @@ from tilewright.ops.convolution import plan_fft_conv
 from tilewright.ops.convolution_configs import configs_for
 from tilewright.ops.linear_op import plan_linear_attention
 from tilewright.ops.matrix_product import plan_matmul
+from tilewright.ops.norm_plans import plan_norm, plan_norm_gradients
 from tilewright.ops.plans import Plan
 from tilewright.ops.quantisation import plan_quantise
+from tilewright.ops.rotary_op import plan_rotary
 from tilewright.ops.scaled_product import plan_scaled_matmul
+from tilewright.ops.softmax_op import plan_softmax, plan_softmax_gradient
 from tilewright.ops.symmetric_product import plan_syrk
 from tilewright.runtime.kernel import Kernel
 from tilewright.runtime.places import simulate
@@ -117,6 +121,23 @@ def _linear_attention(dtype: DType) -> Binary:
     return _compiled(plan_linear_attention, given)
 
 
+def _norm(dtype: DType, centres: bool, is_backward: bool = False) -> Binary:
+    x, settings = _matrix(dtype), (centres, (_SIDE,))
+    bias, column = x[0] if centres else None, _matrix(dtypes.promote(dtype, dtypes.float32), 1)
+    if not is_backward:
+        return _compiled(
+            plan_norm, {"input": x, "weight": x[0], "bias": bias, "residual": None, "seed": None}, settings
+        )
+    given = {"total": x, "weight": x[0], "mean": column if centres else None, "gain": column, "seed": None}
+    types = dtype, None, dtype, dtype if centres else None
+    return _compiled(plan_norm_gradients, given | {"d_out": x, "d_total": None}, settings, types)
+
+
+def _rotary(dtype: DType) -> Binary:
+    table = _matrix(dtypes.float32, 64)
+    return _compiled(plan_rotary, {"x": np.empty((2, 16, _SIDE, 128), dtype.numpy), "cos": table, "sin": table})
+
+
 # What builds each op for large operands, and the type that it has by default.
 _OPS: dict[str, tuple[Callable[[DType], Binary], str]] = {
     "matmul": (_matmul, "bf16"),
@@ -127,6 +148,16 @@ _OPS: dict[str, tuple[Callable[[DType], Binary], str]] = {
     "attention_backward": (lambda dtype: _attention(dtype, is_backward=True), "f16"),
     "fft_conv": (_fft_conv, "bf16"),
     "linear_attention": (_linear_attention, "bf16"),
+    "layer_norm": (partial(_norm, centres=True), "bf16"),
+    "layer_norm_backward": (partial(_norm, centres=True, is_backward=True), "bf16"),
+    "rms_norm": (partial(_norm, centres=False), "bf16"),
+    "rms_norm_backward": (partial(_norm, centres=False, is_backward=True), "bf16"),
+    "softmax": (lambda dtype: _compiled(plan_softmax, {"input": _matrix(dtype)}), "bf16"),
+    "softmax_backward": (
+        lambda dtype: _compiled(plan_softmax_gradient, dict.fromkeys(("out", "d_out"), _matrix(dtype))),
+        "bf16",
+    ),
+    "rotary": (_rotary, "bf16"),
 }
 
 

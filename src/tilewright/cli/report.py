@@ -30,6 +30,7 @@ from tilewright.cli.microscaled_cases import microscaled_cases
 from tilewright.cli.outcomes import Case, Outcome
 from tilewright.cli.output import check_writable, print_table
 from tilewright.cli.product_cases import product_cases
+from tilewright.cli.row_cases import row_cases
 from tilewright.cli.subjects import Subject, import_torch
 from tilewright.cuda import driver, nvrtc
 from tilewright.errors import CudaError, InvalidValueError, PerformanceWarning
@@ -55,6 +56,7 @@ def report(
     cases = [*atom_cases(subject), *product_cases(subject), *microscaled_cases(subject), *attention_cases(subject)]
     cases += convolution_cases(subject)
     cases += linear_attention_cases(subject)
+    cases += row_cases(subject)
     if bench and not simulate:
         cases += [Case(f"bench {op}", op, partial(_benchmark, op), _BENCHMARK_SECONDS, True) for op in OPS]
     if not write_report(out, _setting(subject), _matching(cases, only)):
