@@ -7,14 +7,9 @@ import pytest
 import tilewright as tw
 
 ROOT = Path(__file__).parents[1]
-PAGES = [
-    "docs/rows.md",
-    "README.md",
-    *(
-        f"docs/{name}.md"
-        for name in ("language", "ops", "attention", "fft-conv", "linear-attention", "simulator", "torch", "blackwell")
-    ),
-]
+CHECKED_ELSEWHERE = ("atoms", "layouts", "debugging")  # by what their snippets print
+MANUAL = sorted((ROOT / "docs").glob("*.md"))
+PAGES = ["README.md", *(f"docs/{page.name}" for page in MANUAL if page.stem not in CHECKED_ELSEWHERE)]
 SNIPPETS = [
     pytest.param(code, id=f"{page}-{number}", marks=[pytest.mark.gpu] if '"cuda"' in code else [])
     for page in PAGES
@@ -29,8 +24,20 @@ def test_snippet_runs_and_checks_itself(code, tmp_path):
     runpy.run_path(str(tmp_path / "snippet.py"))
 
 
+def test_the_manual_names_nothing_that_is_not_there():
+    for page in (ROOT / "README.md", *MANUAL):
+        text = page.read_text()
+        assert [name for name in re.findall(r"\btw\.(\w+)", text) if not hasattr(tw, name)] == []
+        for path, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", re.sub(r"(?s)```.*?```", "", text)):
+            linked = page.parent / (path or page.name)
+            assert linked.exists()
+            if anchor:
+                titles = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
+                assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
+
+
 def test_the_manual_names_every_function():
-    manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+    manual = "".join(page.read_text() for page in MANUAL)
     functions = [name for name in tw.__all__ if name.islower() and callable(getattr(tw, name))]
     assert [name for name in functions if not re.search(rf"(tw\.|`){name}\b", manual)] == []
 

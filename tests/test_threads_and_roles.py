@@ -89,6 +89,29 @@ def test_one_buffer_handed_back_and_forth(machine):
     assert (out == np.arange(1000)[:, None]).all()
 
 
+@on("sm_80", "sm_90")
+def test_polling_a_barrier(machine):
+    @tw.kernel(warps=2)
+    def polling(x, out, early):
+        tile, asked, full = tw.shared(96, x.dtype), tw.barrier(), tw.barrier()
+        with tw.role(0):
+            asked.wait(0)
+            tw.copy(tile, x.tile(96, 0))
+            full.arrive()
+        with tw.role(1):
+            early[0], early[1] = full.has_ended(0), full.has_ended(-1)
+            asked.arrive()
+            while not full.has_ended(0):
+                pass
+            tw.copy(out.tile(96, 0), tile)
+
+    x, out, early = random(96), poisoned(96), np.array([True, False])
+    machine(polling, x, out, early)
+    np.testing.assert_array_equal(out, x)
+    assert early.tolist() == [False, True]
+    assert "test_wait" in polling.build(machine.target, x, out, early).source
+
+
 @on("sm_90")
 def test_multicast_and_remote_arrivals_by_hand(machine):
     @tw.kernel(warps=1, cluster=2)

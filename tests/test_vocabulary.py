@@ -154,6 +154,8 @@ def test_broadcasts_transposes_and_changes_of_layout(machine, dtype, scope, shap
     pairs = [
         same(lambda x, row, column: x * row - column),
         same(lambda x, row, column: x.T + 0),
+        (lambda x, row, column: tw.triu(x, 1), lambda x, row, column: np.triu(x, 1)),
+        (lambda x, row, column: tw.cumsum(x, 0), lambda x, row, column: x.cumsum(0)),
         same(lambda x, row, column: x - x.max(1)[:, None] + x.min(0)[None, :]),
         (lambda x, row, column: tw.full(shape, row), lambda x, row, column: np.broadcast_to(row, shape)),
         (lambda x, row, column: tw.full(shape, column), lambda x, row, column: np.broadcast_to(column, shape)),

@@ -40,6 +40,15 @@ _BENCHMARK_SECONDS = 1800
 _MOST_HANGS = 3  # in a group, since each costs minutes
 _SHOWN_FAILURES = 10
 _SIMULATE_HINT = "With no GPU, `tilewright report --simulate sm_90` runs small cases in the simulator."
+_PARTS = (
+    atom_cases,
+    product_cases,
+    microscaled_cases,
+    attention_cases,
+    row_cases,
+    linear_attention_cases,
+    convolution_cases,
+)
 
 
 def report(
@@ -53,10 +62,7 @@ def report(
     """Check the instructions and ops on this GPU, run the benchmark, and write a report to send us."""
     check_writable(out)
     subject = Subject(as_target(simulate).name, True) if simulate else _gpu()
-    cases = [*atom_cases(subject), *product_cases(subject), *microscaled_cases(subject), *attention_cases(subject)]
-    cases += convolution_cases(subject)
-    cases += linear_attention_cases(subject)
-    cases += row_cases(subject)
+    cases = [case for part in _PARTS for case in part(subject)]
     if bench and not simulate:
         cases += [Case(f"bench {op}", op, partial(_benchmark, op), _BENCHMARK_SECONDS, True) for op in OPS]
     if not write_report(out, _setting(subject), _matching(cases, only)):

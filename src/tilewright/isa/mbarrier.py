@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tilewright.isa.base import Asm, Bare, Instruction, Operands, Traits
+from tilewright.isa.base import Asm, Bare, Instruction, Operands, Traits, Varies
 from tilewright.isa.machine import RANK_SHIFT, Array, Machine
 from tilewright.targets import Feature
 
@@ -105,6 +105,28 @@ class WaitPhase(Instruction):
 
     def held(self, machine: Machine, *inputs: Array) -> Array:
         return machine.held_at_mbarrier(inputs[0][:, 0], inputs[1][:, 0])
+
+
+@dataclass(frozen=True)
+class PollPhase(Instruction):
+    """Inputs: address, parity. Gives whether a `WaitPhase` would pass, and if so orders memory as that does."""
+
+    acquires_cluster: bool = False
+
+    traits = Traits(adds=Varies.ALWAYS, needs=Feature.MBARRIER)
+
+    @property
+    def opcode(self) -> str:
+        return WaitPhase(False, self.acquires_cluster).opcode
+
+    def cuda(self, outputs: Operands, inputs: Operands) -> str:
+        asm = Asm()
+        result = asm.write("r", outputs[0])
+        test = f"{self.opcode} p, [{asm.read('r', inputs[0])}], {asm.read('r', inputs[1])};"
+        return asm.statement(f"{{.reg .pred p; {test} selp.b32 {result}, 1, 0, p;}}")
+
+    def execute(self, machine: Machine, *inputs: Array) -> Array:
+        return (~machine.held_at_mbarrier(inputs[0][:, 0], inputs[1][:, 0]))[:, None].astype(np.int32)
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import overload
 
+from tilewright import dtypes
 from tilewright.errors import InvalidValueError
 from tilewright.isa.mbarrier import (
     MBARRIER_BYTES,
@@ -13,6 +14,7 @@ from tilewright.isa.mbarrier import (
     Arrive,
     ArriveExpecting,
     InitBarrier,
+    PollPhase,
     WaitPhase,
 )
 from tilewright.isa.resources import Buffer
@@ -20,6 +22,7 @@ from tilewright.isa.warp import SyncWarp
 from tilewright.language.scopes import elected_lane, fence_visits, one_thread, settle
 from tilewright.language.shared import SharedTile, buffer_address, mapped_to_block, positive_int
 from tilewright.language.tensors import checked_index
+from tilewright.language.threads import any_in_warp
 from tilewright.language.trace import current
 from tilewright.language.values import Index, Value, as_index, constants, int32, repeated
 from tilewright.targets import Feature
@@ -59,6 +62,13 @@ class Barrier:
         """Waits until that phase has ended. Only its parity counts, so phase -1 has ended at the start."""
         self.await_parity(as_index(phase, "A phase") & 1, acquires_cluster=current().program.cluster_size > 1)
         fence_visits()
+
+    def has_ended(self, phase: Index) -> Value:
+        """Whether `wait(phase)` would pass now, the same in all of a warp. If so, that counts as the wait."""
+        trace, parity = current(), int32(as_index(phase, "A phase") & 1)
+        ended = trace.compute(PollPhase(trace.program.cluster_size > 1), dtypes.int32, 1, self.address.operand, parity)
+        fence_visits()
+        return ~any_in_warp(Value(ended) == 0)
 
     def await_parity(self, parity: Index, *, acquires_cluster: bool = False) -> None:
         trace = current()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from tilewright import dtypes
 from tilewright.dtypes import DType
@@ -14,98 +14,12 @@ from tilewright.isa.cache_hints import Eviction
 from tilewright.isa.machine import Space
 from tilewright.isa.memory import Load, Store
 from tilewright.isa.special import CheckIndex, MarkSpare
-from tilewright.language.functions import cdiv, maximum, minimum
+from tilewright.language.functions import cdiv
+from tilewright.language.sources import Source
 from tilewright.language.trace import current
-from tilewright.language.values import Index, Numeric, Value, as_index, as_value, plain, where
+from tilewright.language.values import Index, Numeric, Value, as_index, as_value, plain
 from tilewright.layouts.memory import CHUNK
 from tilewright.targets import Feature
-
-
-@dataclass(frozen=True)
-class TensorType:
-    """What a kernel is specialised on for one tensor."""
-
-    dtype: DType
-    rank: int
-    unit_axis: int | None  # the axis whose stride is 1
-    aligned: bool  # its address and its other strides are multiples of 16 bytes, and none is negative
-    ends_aligned: bool  # and so is the length of its contiguous axis
-
-
-class Lookup(NamedTuple):
-    """An axis whose positions are looked up in a vector of indices."""
-
-    axis: int
-    indices: Tensor
-    limit: Value  # the size that the axis had
-
-
-@dataclass(frozen=True, eq=False)
-class Source:
-    """A tensor argument, a slice of one, or rows gathered from one."""
-
-    argument: int
-    name: str
-    c_name: str
-    type: TensorType
-    address: Value
-    sizes: tuple[Value, ...]
-    strides: tuple[Index, ...]
-    starts: tuple[tuple[int, Value], ...] = ()  # of a slice: each axis that is cut, and where in the argument
-    whole: Source | None = None  # and the argument itself
-    lookup: Lookup | None = None
-
-    def _resized(self, axis: int, size: Value) -> tuple[Value, ...]:
-        return (*self.sizes[:axis], size, *self.sizes[axis + 1 :])
-
-    def gathered(self, axis: int, indices: Tensor) -> Source:
-        if indices.ndim != 1 or indices.dtype not in (dtypes.int32, dtypes.int64):
-            raise InvalidTypeError(f"Indices are a vector of int32 or int64, and {indices.source} is not.")
-        if self.lookup or indices.source.lookup:
-            raise InvalidValueError(f"Only one axis of {self} can be gathered, once, and by plain indices.")
-        kind = self.type
-        if axis == kind.unit_axis:
-            kind = replace(kind, unit_axis=None, aligned=False, ends_aligned=False)
-        lookup = Lookup(axis, indices, self.sizes[axis])
-        return replace(self, type=kind, sizes=self._resized(axis, indices.shape[0]), lookup=lookup)
-
-    def ungathered(self) -> Source:
-        assert self.lookup
-        return replace(self, sizes=self._resized(self.lookup.axis, self.lookup.limit), lookup=None)
-
-    def sliced(self, axis: int, bounds: slice) -> Source:
-        if self.lookup and self.lookup.axis == axis:
-            return self.ungathered().gathered(axis, self.lookup.indices[bounds])
-        if bounds.step is not None:
-            raise InvalidValueError(f"A slice of {self} cannot have a step.")
-        size = self.sizes[axis]
-
-        def clamped(bound: object) -> Value:
-            index = as_value(as_index(bound, "A slice's bound"))
-            return minimum(where(index < 0, maximum(index + size, 0), index), size).astype(dtypes.int32)
-
-        start = as_value(0) if bounds.start is None else clamped(bounds.start)
-        length = maximum((size if bounds.stop is None else clamped(bounds.stop)) - start, 0)
-        earlier = dict(self.starts)
-        return replace(
-            self,
-            type=replace(self.type, aligned=False, ends_aligned=False) if axis == self.type.unit_axis else self.type,
-            address=self.address + start.astype(dtypes.int64) * self.strides[axis] * self.type.dtype.size,
-            sizes=self._resized(axis, length),
-            starts=tuple((earlier | {axis: start + earlier.get(axis, 0)}).items()),
-            whole=self.whole or (self.ungathered() if self.lookup else self),
-        )
-
-    def offset(self, position: Sequence[Index]) -> Index:
-        """In bytes, worked out in 64 bits."""
-        total: Index = 0
-        for index, stride in zip(position, self.strides, strict=True):
-            if isinstance(index, Value) or index:
-                total = total + as_value(index, dtypes.int64) * stride
-        return total * self.type.dtype.size
-
-    def __repr__(self) -> str:
-        return f"`{self.name}`"
 
 
 def tile_shape(shape: object) -> tuple[int, ...]:

@@ -28,8 +28,9 @@ from tilewright.language.joins import Unreachable, flow
 from tilewright.language.loops import Retrace, when
 from tilewright.language.residence import move_to_tensor_memory
 from tilewright.language.scopes import special, staged_stores, visited_buffers
+from tilewright.language.sources import Source, TensorType
 from tilewright.language.tensor_memory import allocation
-from tilewright.language.tensors import Source, Tensor, TensorType
+from tilewright.language.tensors import Tensor
 from tilewright.language.tma import tensor_maps
 from tilewright.language.trace import GENERATED_PREFIX, Trace, active, current, is_ours
 from tilewright.language.values import Value, int32

@@ -10,7 +10,7 @@ import numpy as np
 from tilewright.dtypes import DType, as_dtype
 from tilewright.errors import InvalidTypeError, InvalidValueError
 from tilewright.isa.resources import TensorArgument
-from tilewright.language.tensors import TensorType
+from tilewright.language.sources import TensorType
 from tilewright.layouts.memory import CHUNK
 
 LONGEST_AXIS = 2**31 - 2**16  # positions are 32-bit, and a tile may stick out past the end
