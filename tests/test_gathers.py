@@ -109,6 +109,21 @@ def test_slices_elements_and_leading_axes(machine):
     assert (out[3] == x[3, 2, 3]).all()
 
 
+@on("sm_70", "sm_80", "sm_90")
+def test_pages_that_are_missing_stream_as_zeros_and_are_not_stored(machine):
+    @tw.kernel
+    def paged(x, table, out, doubled):
+        for page, tile in enumerate(tw.stream(lambda page: x[table].tile((16, 32), (page, 1, 0, 0)), table.shape[0])):
+            tw.copy(out.tile(tile.shape, (page, 0, 0)), tile)
+            tw.store(doubled[table][page].tile(tile.shape, (0, 0)), tile * 2)
+
+    x, table = random((4, 2, 16, 32), np.float16), np.array([2, -1, 4, 1])
+    out, doubled = poisoned((4, 16, 32), np.float16), np.zeros((4, 16, 32), np.float16)
+    machine(paged, x, table, out, doubled)
+    np.testing.assert_array_equal(out, taken(x[:, 1], table))
+    np.testing.assert_array_equal(doubled, x[:, 1] * np.float16([0, 2, 2, 0])[:, None, None])
+
+
 @pytest.mark.parametrize(
     ("body", "message"),
     [

@@ -35,6 +35,8 @@ def test_a_tma_prefetch_is_one_instruction_for_each_box():
 @tw.kernel
 def scale(x, weight, out):
     early = tw.load(weight.tile(512, 0))
+    if weight.shape[0] > 512:
+        early *= 0
     tw.wait_for_previous_kernel()
     tw.store(out.tile(512, 0), tw.load(x.tile(512, 0)) * early)
 
@@ -104,14 +106,14 @@ def test_cache_hints_change_no_result(machine, columns):
     np.testing.assert_array_equal(out, x + np.tile(x[:64], (2, 1)))
 
 
-@pytest.mark.parametrize(("target", "kinds"), [("sm_75", 0), ("sm_80", 3), ("sm_90", 3)])
-def test_every_access_to_a_hinted_tile_has_the_hint(target, kinds):
+@pytest.mark.parametrize(("target", "kinds"), [("sm_75", 0), ("sm_80", 2), ("sm_90", 3)])
+def test_hints_reach_every_access_but_cp_async(target, kinds):
     x = random((128, 64), np.float16)
     with tw.simulate(target) as run:
         hinted(x, x.copy())
-    accesses = [opcode for opcode in run.instructions if ".global" in opcode and "fence" not in opcode]
-    assert len(accesses) >= 2
-    assert ["L2::cache_hint" in opcode for opcode in accesses] == ([True] * kinds or [False] * len(accesses))
+    with_hint = [opcode for opcode in run.instructions if "L2::cache_hint" in opcode]
+    assert len(with_hint) == kinds
+    assert not any(opcode.startswith("cp.async.cg") for opcode in with_hint)
     assert ("evict_last" in hinted.build(target, x, x).source) == bool(kinds)
 
 

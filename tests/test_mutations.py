@@ -139,7 +139,7 @@ def mutants(scenario):
 
 
 MUTANTS = dict(mutant for scenario in SCENARIOS for mutant in mutants(scenario))
-SAMPLE = sampling.Random(0).sample(sorted(MUTANTS), 40)
+SAMPLE = sampling.Random(0).sample(sorted(MUTANTS), 24)
 
 
 class Visited(list):

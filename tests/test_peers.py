@@ -336,3 +336,19 @@ def test_asynchronous_loads_refuse_a_peers_tile(fill):
     refused = tw.kernel(lambda x: fill(tw.shared((8, 32), x.dtype).in_block(1), x.tile((8, 32), (0, 0))))
     with pytest.raises(tw.Error, match="block's own shared memory"), tw.simulate("sm_90"):
         refused(random((8, 32)), cluster=2)
+
+
+@on("sm_100")
+def test_a_peers_tile_beside_tensor_memory(machine):
+    @tw.kernel(cluster=2)
+    def both(x, out):
+        rank, arrived = tw.cluster_rank(), tw.barrier(4)
+        for tile in tw.stream(lambda _: x.tile((64, 64), (rank, 0, 0)), 1):
+            total = tw.dot(tile, tile.T)
+            arrived.arrive(block=1 - rank)
+            arrived.wait(0)
+            tw.store(out.tile((64, 64), (rank, 0, 0)), total + tile.in_block(1 - rank))
+
+    x, out = random((2, 64, 64)).round(), poisoned((2, 64, 64))
+    machine(both, x.astype(np.float16), out)
+    np.testing.assert_array_equal(out, x @ x.swapaxes(1, 2) + x[::-1])

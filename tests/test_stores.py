@@ -87,13 +87,11 @@ def test_a_masked_load_reads_nothing_else(machine):
 @pytest.mark.parametrize(
     ("body", "message"),
     [
-        (lambda x: tw.store(x.tile(8, 0), 1, reduce="max"), 'reduce= takes "add"'),
-        (lambda x: tw.store(tw.shared(8, tw.float32), 1, reduce="add"), "into a tensor"),
         (lambda x: tw.prefetch(x), "tile of a tensor"),
         (lambda x: tw.prefetch(x.tile(8, 0), into="L3"), '"L1" or "L2"'),
     ],
 )
-def test_bad_stores(body, message):
+def test_bad_prefetches(body, message):
     @tw.kernel
     def kernel(x):
         body(x)

@@ -139,7 +139,7 @@ def test_cut_along_the_depth(machine, monkeypatch, uplo, beta, config):
 
 
 @sampled(["sm_90"], LOWERINGS)
-@pytest.mark.parametrize(("uplo", "beta", "pieces"), [("full", 0.0, 2), pytest.param("lower", 2.0, 1, marks=slow)])
+@pytest.mark.parametrize(("uplo", "beta", "pieces"), [pytest.param("full", 0.0, 2, marks=slow), ("lower", 2.0, 1)])
 def test_a_last_wave_in_smaller_tiles(machine, monkeypatch, uplo, beta, pieces):
     def pick(problem, configs, sms, tails):
         finer = math.prod(configs[0].group) // math.prod(tails[-1].group)

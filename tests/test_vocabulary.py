@@ -37,6 +37,7 @@ ON_ANY_NUMBERS = [
     same(lambda a, b: -a),
     same(lambda a, b: abs(a)),
     same(lambda a, b: 3 - a),
+    same(lambda a, b: divmod(+a, b)[1]),
     same(lambda a, b: a**2),
     (tw.minimum, np.minimum),
     (tw.maximum, np.maximum),
@@ -205,6 +206,9 @@ def test_shared_tiles_take_the_layout_of_an_accumulator_and_are_updated_in_place
         tw.sync()
         total = tw.dot(x, x.T)
         total += row
+        again = tw.accumulator((64, 64))
+        again.set(row)
+        total += tw.tril(again, fill=row) - row
         tw.store(out.tile(total.shape, (0, 0)), total * row)
 
     a, bias, out = random((64, 48)).round().astype(np.float16), random(64).round(), poisoned((64, 64))
@@ -241,6 +245,7 @@ def in_place(x):
         (lambda x: tw.shared((8, 1), tw.float32) + tw.shared(4, tw.float32), "none of them has that shape"),
         (lambda x: x.sum(1, initial=tw.zeros(5)), "do not broadcast"),
         (lambda x: tw.map(x, abs), "takes a function first"),
+        (lambda x: tw.map(lambda v: tw.atomic_add(x, (0, 0), v), x), "cannot write to memory"),
         (lambda x: tw.map(abs, 1.0), "at least one tile"),
         (lambda x: tw.map(lambda _: tw.zeros(4), x), "must give a scalar"),
         (lambda x: tw.map(lambda _: None, x), "not NoneType"),

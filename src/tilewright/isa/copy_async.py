@@ -6,36 +6,32 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tilewright.isa.base import Asm, Operands, Traits
-from tilewright.isa.cache_hints import Hinted
+from tilewright.isa.base import Asm, Instruction, Operands, Traits
 from tilewright.isa.machine import Array, Machine, Space, Unit
 from tilewright.layouts.memory import CHUNK
 from tilewright.targets import Feature
 
 
 @dataclass(frozen=True)
-class CopyAsync(Hinted):
+class CopyAsync(Instruction):
     """Inputs: shared address, global address, and how many bytes to read. The rest are written as zeros.
 
     With `all_or_nothing`, the last input is a boolean, which takes the GPU fewer instructions.
+    It takes no cache hint: ptxas 13.0 compiles that form to read registers that nothing has set.
     """
 
     all_or_nothing: bool
 
     traits = Traits(reads=Space.GLOBAL, writes=Space.SHARED, unit=Unit.CP_ASYNC, needs=Feature.CP_ASYNC)
-
-    @property
-    def opcode(self) -> str:
-        return f"cp.async.cg.shared.global{self._hint}"
+    opcode = "cp.async.cg.shared.global"
 
     def cuda(self, outputs: Operands, inputs: Operands) -> str:
         asm = Asm()
         operands = f"[{asm.read('r', inputs[0])}], [{asm.read('l', inputs[1])}], {CHUNK}"
         if not self.all_or_nothing:
-            return asm.statement(f"{self.opcode} {operands}, {asm.read('r', inputs[2])}{self._policy(asm)};")
+            return asm.statement(f"{self.opcode} {operands}, {asm.read('r', inputs[2])};")
         reads = asm.read("r", [f"(int){inputs[2][0]}"])
-        copy = f"{self.opcode} {operands}, p{self._policy(asm)};"
-        return asm.statement(f"{{.reg .pred p; setp.eq.b32 p, {reads}, 0; {copy}}}")
+        return asm.statement(f"{{.reg .pred p; setp.eq.b32 p, {reads}, 0; {self.opcode} {operands}, p;}}")
 
     def execute(self, machine: Machine, *inputs: Array) -> None:
         destinations, sources, sizes = inputs

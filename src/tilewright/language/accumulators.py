@@ -20,6 +20,7 @@ from tilewright.language.values import (
     apply,
     as_value,
     assign,
+    in_registers,
     pin,
     registers_of_part,
     snapshot,
@@ -75,7 +76,7 @@ class Accumulator(Value):
 
     def set(self, value: Numeric) -> None:
         self.check_may_change()
-        assign(self.registers, spread_over(as_value(value, self.dtype), self.layout))
+        assign(self.registers, spread_over(as_value(in_registers([self, value])[1], self.dtype), self.layout))
         if current().target.has(Feature.WGMMA):
             # Or NVRTC zeroes it twice, for a loop and in case that does not run, and puts updates off past later MMAs.
             pin(self.registers)

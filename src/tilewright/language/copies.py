@@ -123,7 +123,7 @@ def start_copy(destination: SharedTile, source: GlobalTile, wanted: Value | bool
     inputs = targets.operand, addresses.operand, sizes.operand
     with when(is_first_copy(vectors.layout.threads)):
         current().run(
-            CopyAsync(whole_chunks, evict=source.evict),
+            CopyAsync(whole_chunks),
             *inputs,
             repeat=inputs[0].count,
             buffers=(destination.buffer,),

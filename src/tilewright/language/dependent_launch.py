@@ -6,6 +6,7 @@ from tilewright.errors import UnsupportedError
 from tilewright.ir.nodes import ops
 from tilewright.isa.barriers import AllowNextGrid, AwaitEarlierGrids
 from tilewright.isa.machine import Space
+from tilewright.language.joins import flow
 from tilewright.language.trace import current
 from tilewright.targets import Feature
 
@@ -24,8 +25,8 @@ def _wait() -> None:
 def wait_for_previous_kernel() -> None:
     """Moves that wait from the kernel's start to here. Before it, read only what the previous kernel does not write."""
     trace = current()
-    if trace.at.region or _waits_by_hand():
-        raise UnsupportedError("wait_for_previous_kernel must stand once, outside any run-time branch, loop or role.")
+    if flow().watches or any(join.jumps for join in flow().joins) or _waits_by_hand():
+        raise UnsupportedError("wait_for_previous_kernel must stand once, where every thread is sure to reach it.")
     if trace.late_stores or any(op.instruction.traits.writes is Space.GLOBAL for op in ops(trace.program.body)):
         raise UnsupportedError(
             "This kernel writes a tensor before wait_for_previous_kernel.",

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from tilewright.errors import InvalidTypeError
+from tilewright.errors import InvalidTypeError, UnsupportedError
+from tilewright.ir.nodes import ops
 from tilewright.language.control import callee
 from tilewright.language.tiles import indices
 from tilewright.language.trace import current
@@ -18,6 +19,11 @@ from tilewright.language.values import (
     in_registers,
     plain,
 )
+
+
+def _writes_so_far() -> int:
+    trace = current()
+    return trace.late_stores.total() + sum(bool(op.instruction.traits.writes) for op in ops(trace.program.body))
 
 
 def map(function: Callable[..., Numeric], *tiles: Numeric, with_indices: bool = False) -> Value:
@@ -34,8 +40,13 @@ def map(function: Callable[..., Numeric], *tiles: Numeric, with_indices: bool = 
     if with_indices:
         model = Value(operands[0], layout)
         operands += aligned([model, *indices(model)])[0][1:]
-    traced, count = callee(function), layout.register_count
+    traced, count, writes = callee(function), layout.register_count, _writes_so_far()
     results = [plain(traced(*(Value(operand.pick([register])) for operand in operands))) for register in range(count)]
+    if _writes_so_far() != writes:
+        raise UnsupportedError(
+            "A mapped function cannot write to memory, since several threads may hold one element.",
+            "tw.store writes a tile; with reduce= and gathered rows, it scatters and counts.",
+        )
     if tile := next((result.shape for result in results if isinstance(result, Value)), ()):
         raise InvalidTypeError(f"A mapped function must give a scalar, and this gives a tile of shape {tile}.")
     dtype = common_dtype(results)

@@ -6,19 +6,19 @@ from tilewright import dtypes
 from tilewright.errors import InvalidValueError
 from tilewright.language.functions import maximum, minimum
 from tilewright.language.scopes import position_of, thread_index
-from tilewright.language.values import Index, Numeric, Value, as_index, as_value, constants, where
+from tilewright.language.values import Index, Numeric, Value, as_index, as_value, constants, in_registers, where
 
 
-def tril(x: Value, diagonal: Index = 0, *, fill: Numeric = 0) -> Value:
+def tril(x: Numeric, diagonal: Index = 0, *, fill: Numeric = 0) -> Value:
     """Keeps the elements with `column - row <= diagonal`, and has `fill` for the others."""
-    tile = as_value(x)
+    tile, fill = in_registers([as_value(x), fill])
     own, limit = _diagonals(tile, diagonal, "tril")
     return where(own <= limit, tile, as_value(fill, tile.dtype))
 
 
-def triu(x: Value, diagonal: Index = 0, *, fill: Numeric = 0) -> Value:
+def triu(x: Numeric, diagonal: Index = 0, *, fill: Numeric = 0) -> Value:
     """Keeps the elements with `column - row >= diagonal`, and has `fill` for the others."""
-    tile = as_value(x)
+    tile, fill = in_registers([as_value(x), fill])
     own, limit = _diagonals(tile, diagonal, "triu")
     return where(own >= limit, tile, as_value(fill, tile.dtype))
 

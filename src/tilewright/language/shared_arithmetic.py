@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, NoReturn
 
 from tilewright.errors import UnsupportedError
-from tilewright.language.values import Elements, Numeric, Value
+from tilewright.language.values import Elements, Numeric, Value, as_value, in_registers
 from tilewright.layouts.thread import ThreadLayout
 
 
@@ -21,7 +21,17 @@ class SharedArithmetic(Elements):
         return self.loaded().astype(dtype)
 
     def __pow__(self, exponent: Numeric) -> Value:
-        return self.loaded() ** exponent
+        base, exponent = in_registers([self, exponent])
+        return as_value(base).__pow__(exponent)
+
+    def view(self, dtype: object) -> Value:
+        return self.loaded().view(dtype)
+
+    def __pos__(self) -> Value:
+        return self.loaded()
+
+    def __round__(self) -> Value:
+        return round(self.loaded())
 
     def _refuse_in_place(self, other: object) -> NoReturn:
         raise UnsupportedError(

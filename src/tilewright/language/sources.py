@@ -68,6 +68,12 @@ class Source:
         assert self.lookup
         return replace(self, sizes=self._resized(self.lookup.axis, self.lookup.limit), lookup=None)
 
+    def emptied(self, axis: int, unless: Value) -> Source:
+        """As a slice of all or nothing, which keeps its alignment."""
+        starts = {axis: as_value(0)} | dict(self.starts)
+        sizes = self._resized(axis, where(unless, self.sizes[axis], 0))
+        return replace(self, sizes=sizes, starts=tuple(starts.items()), whole=self.whole or self)
+
     def sliced(self, axis: int, bounds: slice) -> Source:
         if self.lookup and self.lookup.axis == axis:
             return self.ungathered().gathered(axis, self.lookup.indices[bounds])

@@ -17,7 +17,7 @@ from tilewright.isa.special import CheckIndex, MarkSpare
 from tilewright.language.functions import cdiv
 from tilewright.language.sources import Source
 from tilewright.language.trace import current
-from tilewright.language.values import Index, Numeric, Value, as_index, as_value, plain
+from tilewright.language.values import Index, Numeric, Value, as_index, as_value, plain, where
 from tilewright.layouts.memory import CHUNK
 from tilewright.targets import Feature
 
@@ -143,6 +143,12 @@ class Tensor:
         for axis, index in zip(self.axes, indices, strict=False):
             if source.lookup and source.lookup.axis == axis:
                 index, source = source.lookup.indices[index], source.ungathered()
+                if left := self.axes[len(indices) :]:
+                    exists = (index >= 0) & (index < source.sizes[axis])
+                    for each in left:
+                        source = source.emptied(each, unless=exists)
+                    origin[axis] = where(exists, index, 0).astype(dtypes.int32)
+                    continue
             origin[axis] = checked_index(index, source.sizes[axis], f"axis {axis} of {source}")
         return Tensor(source, self.axes[len(indices) :], tuple(origin))
 

@@ -19,7 +19,7 @@ from tilewright.language.shared_access import read_shared, write_shared
 from tilewright.language.staging import Manner, is_scattered, try_staged_store
 from tilewright.language.tensors import tile_shape
 from tilewright.language.trace import current
-from tilewright.language.values import Numeric, Value, as_value, constants, in_registers, plain, spread_over
+from tilewright.language.values import Elements, Numeric, Value, as_value, constants, in_registers, plain, spread_over
 from tilewright.layouts.kinds import DIFFERENCE
 from tilewright.layouts.memory import MemoryLayout
 from tilewright.layouts.thread import ThreadLayout
@@ -67,7 +67,8 @@ def _layout_to_go_with(mask: Value | None, tile: MemoryTile, like: Like | None, 
 
 
 def _guard(mask: Value | None, layout: ThreadLayout) -> Operand | None:
-    return None if mask is None else spread_over(as_value(mask, dtypes.bool_), layout)
+    given: Numeric | None = mask.loaded(layout) if isinstance(mask, Elements) else mask
+    return None if given is None else spread_over(as_value(given, dtypes.bool_), layout)
 
 
 def load(tile: MemoryTile, *, like: Like | None = None, mask: Value | None = None) -> Value:
@@ -97,7 +98,7 @@ def store(
     """
     if not isinstance(tile, MemoryTile):
         raise InvalidTypeError(f"store writes to a tile in memory, not {tile!r}.", "The destination comes first.")
-    value = plain(in_registers([value, mask])[0])
+    value = plain(in_registers([value, mask])[0] if isinstance(value, SharedTile) else value)
     if not isinstance(value, Value) or not value.layout:
         value = full(tile.shape, value, tile.dtype, like=_layout_to_go_with(mask, tile, None, "store"))
     layout = value.tile_layout("store")

@@ -92,6 +92,12 @@ class Elements:
     def __invert__(self) -> Value:
         return apply("not", self)
 
+    def __divmod__(self, other: Numeric) -> tuple[Value, Value]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Numeric) -> tuple[Value, Value]:
+        return other // self, other % self
+
 
 class Value(Elements):
     """A scalar that each thread has its own of, or a register tile. Arithmetic gives new values.
@@ -180,12 +186,6 @@ class Value(Elements):
 
     def __pos__(self) -> Value:
         return self.frozen()
-
-    def __divmod__(self, other: Numeric) -> tuple[Value, Value]:
-        return self // other, self % other
-
-    def __rdivmod__(self, other: Numeric) -> tuple[Value, Value]:
-        return other // self, other % self
 
     def __pow__(self, exponent: Numeric) -> Value:
         if not isinstance(exponent, int):

@@ -98,7 +98,7 @@ class Block:
         self.at_cluster_barrier = np.zeros(program.threads, bool)
         self.is_spare = np.zeros(program.threads, bool)
         self.units = {unit: Queue(program.threads) for unit in QUEUED_UNITS}
-        self.tensor_memory = TensorMemory(rank, self.device.run.check * program.threads // WARP * TENSOR_READER_SLOTS)
+        self.tensor_memory = TensorMemory(rank, self.device.run.check * self.device.reading_warps * TENSOR_READER_SLOTS)
         self.hazards = MmaHazards(self.device.checked_registers, self.units[Unit.WGMMA], program.threads)
         self.first_warp = rank * program.threads // WARP  # as the cluster numbers them
         self.specials = {"cluster_ctarank": rank}
