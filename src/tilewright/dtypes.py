@@ -95,6 +95,11 @@ def as_dtype(dtype: object) -> DType:
     return _BY_NAME[name]
 
 
+def widened(dtype: DType) -> DType:
+    """With at least 32 bits, as values are summed and passed between threads."""
+    return dtype if dtype.size >= 4 else float32 if dtype.is_float else int32
+
+
 def refuse_packed(*types: DType) -> None:
     if float4_e2m1fn_x2 in types:
         raise InvalidTypeError(

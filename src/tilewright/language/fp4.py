@@ -8,10 +8,10 @@ from tilewright import dtypes
 from tilewright.errors import InvalidTypeError, InvalidValueError
 from tilewright.ir.values import Operand
 from tilewright.isa.fp4 import PackFp4, UnpackFp4
-from tilewright.language.interleaving import halved_layout, with_pairs
+from tilewright.language.interleaving import halved_layout, in_turn, with_pairs
 from tilewright.language.tiles import relaid
 from tilewright.language.trace import current
-from tilewright.language.values import Numeric, Value, aligned, as_value, assign
+from tilewright.language.values import Numeric, Value, aligned, as_value
 from tilewright.layouts.arguments import axis_number
 from tilewright.layouts.thread import ThreadLayout
 from tilewright.targets import Feature
@@ -47,10 +47,7 @@ def pack_fp4(numbers: Value | tuple[Numeric, Numeric], axis: int | None = None) 
         if not isinstance(numbers, tuple) or len(numbers) != 2:
             raise InvalidTypeError(f"pack_fp4 takes a tile and an axis, or a pair of values; got {numbers!r}.")
         halves, layout = aligned([as_value(half, dtypes.float32) for half in numbers])
-        both = current().variable(dtypes.float32, 2 * halves[0].count).whole
-        for start, half in enumerate(halves):
-            assign(both.pick(range(start, both.count, 2)), half)
-        return _packed(both, layout)
+        return _packed(in_turn(*halves), layout)
     tile = as_value(numbers, dtypes.float32)
     axis = axis_number(axis, tile.tile_layout("pack_fp4 with an axis").rank)
     if tile.shape[axis] % 2:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from tilewright.errors import InvalidValueError
+from tilewright.ir.values import Operand
 from tilewright.language.tiles import relaid
 from tilewright.language.trace import current
 from tilewright.language.values import Value, aligned, as_value, assign
@@ -30,6 +31,14 @@ def halved_layout(layout: ThreadLayout, axis: int) -> ThreadLayout:
     )
 
 
+def in_turn(even: Operand, odd: Operand) -> Operand:
+    """The first register of each, the second of each, and so on."""
+    both = current().variable(even.dtype, 2 * even.count).whole
+    for start, half in enumerate((even, odd)):
+        assign(both.pick(range(start, both.count, 2)), half)
+    return both
+
+
 def deinterleave(tile: Value, axis: int = -1) -> tuple[Value, Value]:
     """The elements at even and at odd indices along `axis`. No data moves if each thread holds whole pairs."""
     tile = as_value(tile)
@@ -49,7 +58,4 @@ def interleave(even: Value, odd: Value, axis: int = -1) -> Value:
     if (even.shape, even.dtype) != (odd.shape, odd.dtype):
         raise InvalidValueError(f"interleave takes tiles of one shape and type, not {even!r} and {odd!r}.")
     layout = even.tile_layout("interleave")
-    both = current().variable(even.dtype, 2 * layout.register_count).whole
-    for start, half in enumerate(aligned([even, odd])[0]):
-        assign(both.pick(range(start, both.count, 2)), half)
-    return Value(both, with_pairs(layout, axis_number(axis, layout.rank)))
+    return Value(in_turn(*aligned([even, odd])[0]), with_pairs(layout, axis_number(axis, layout.rank)))

@@ -64,12 +64,11 @@ def scaled_mma(total: Accumulator, a: SharedTile, b: SharedTile, scale_a: Shared
     """
     _check(total, a, b, scale_a, scale_b)
     total.check_may_change()
-    if current().target.has(Feature.TCGEN05):
-        return multiply_scaled_in_tensor_memory(total, a, b, scale_a, scale_b)
     if total.transposed:
-        flipped = Accumulator(total.registers, total.layout.T, False)
-        return _multiply_by_warps(flipped, b.T, a.T, scale_b.T, scale_a.T)
-    return _multiply_by_warps(total, a, b, scale_a, scale_b)
+        total = Accumulator(total.registers, total.layout.T, False)
+        a, b, scale_a, scale_b = b.T, a.T, scale_b.T, scale_a.T
+    multiply = multiply_scaled_in_tensor_memory if current().target.has(Feature.TCGEN05) else _multiply_by_warps
+    multiply(total, a, b, scale_a, scale_b)
 
 
 def _check(total: Accumulator, a: SharedTile, b: SharedTile, scale_a: SharedTile, scale_b: SharedTile) -> None:

@@ -98,9 +98,6 @@ def multiply_in_tensor_memory(
 def multiply_scaled_in_tensor_memory(
     total: Accumulator, a: SharedTile, b: SharedTile, scale_a: SharedTile, scale_b: SharedTile
 ) -> None:
-    if total.transposed:
-        total = Accumulator(total.registers, total.layout.T, False)
-        a, b, scale_a, scale_b = b.T, a.T, scale_b.T, scale_a.T
     fits = suits_tcgen05(total, a, b, scale_a) and _stays_shared(a, band_of(total.layout))
     if not (fits and has_interleaved_scales(scale_a) and has_interleaved_scales(scale_b.T)):
         raise UnsupportedError(

@@ -9,7 +9,6 @@ from typing import Any, overload
 import numpy as np
 
 from tilewright import dtypes
-from tilewright.dtypes import DType
 from tilewright.errors import InvalidTypeError, InvalidValueError, UnsupportedError
 from tilewright.ir.values import Operand
 from tilewright.isa.machine import Space
@@ -109,19 +108,15 @@ def cluster_gather(values: Numeric | tuple[Numeric, ...]) -> list[Any]:
     gathered = [tuple(Value(operand, layout) for operand in operands)]
     if trace.program.cluster_size > 1:
         threads = gathered[0][0].tile_layout("cluster_gather").threads if layout else (Factor(warp_count() * WARP),)
-        words = [bitcast(value.astype(_carrier(value.dtype)).operand, dtypes.uint32) for value in gathered[0]]
+        words = [bitcast(value.astype(dtypes.widened(value.dtype)).operand, dtypes.uint32) for value in gathered[0]]
         gathered = [
             tuple(
-                Value(bitcast(part, _carrier(value.dtype)), layout).astype(value.dtype)
+                Value(bitcast(part, dtypes.widened(value.dtype)), layout).astype(value.dtype)
                 for part, value in zip(parts, given, strict=True)
             )
             for parts in _exchanged(words, threads)
         ]
     return gathered if isinstance(values, tuple) else [each[0] for each in gathered]
-
-
-def _carrier(dtype: DType) -> DType:
-    return dtype if dtype.size >= _WORD else dtypes.float32 if dtype.is_float else dtypes.int32
 
 
 def _exchanged(parts: list[Operand], threads: tuple[Factor, ...]) -> list[list[Operand]]:

@@ -20,7 +20,7 @@ def reduce_tile(name: str, tile: Value, axis: int | None, keepdims: bool, initia
     if axis is not None and axis not in range(-layout.rank, layout.rank):
         raise InvalidValueError(f"A tile of shape {tile.shape} has no axis {axis}.")
     axes = range(layout.rank) if axis is None else [axis % layout.rank]
-    working = dtype if dtype.size >= 4 else dtypes.float32 if dtype.is_float else dtypes.int32
+    working = dtypes.widened(dtype)
     kept = layout.with_axes([None if a in axes else a for a in range(layout.rank)])
     partial = _within_threads(name, tile.astype(working), kept, tuple(f for f in layout.registers if f.axis in axes))
     for bit, factor in enumerate(layout.lanes):

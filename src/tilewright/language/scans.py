@@ -33,7 +33,7 @@ def cumsum(x: Value, axis: int, *, reverse: bool = False) -> Value:
         raise InvalidValueError(f"A tile of shape {tile.shape} has no axis {axis}.")
     if not isinstance(reverse, bool):
         raise InvalidValueError(f"reverse is Python's True or False, not {reverse!r}.")
-    terms = tile.astype(dtype if dtype.size >= 4 else dtypes.float32 if dtype.is_float else dtypes.int32)
+    terms = tile.astype(dtypes.widened(dtype))
     sums = _plus(_sums_before(terms, axis % rank, reverse), terms)
     return sums.astype(dtype) if dtype.is_float else sums
 

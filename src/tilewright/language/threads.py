@@ -26,7 +26,7 @@ from tilewright.language.values import Index, Numeric, Value, aligned, as_index,
 def shuffled(value: Value, mode: Literal["idx", "bfly"], lane: Index) -> Value:
     dtype = value.dtype
     if dtype.size < 4:
-        return shuffled(value.astype(dtypes.float32 if dtype.is_float else dtypes.int32), mode, lane).astype(dtype)
+        return shuffled(value.astype(dtypes.widened(dtype)), mode, lane).astype(dtype)
     words = value.operand if dtype.size == 4 else bitcast(value.operand, dtypes.uint32)
     shuffle = Shuffle(mode, words.dtype, same_lane_for_all=mode == "idx" and isinstance(lane, int))
     lanes = repeated(lane, words.count, dtypes.int32)

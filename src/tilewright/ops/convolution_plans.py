@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any
 
 from tilewright import dtypes
@@ -22,7 +21,7 @@ def plan_convolution(plan: Plan, given: dict[str, Any], causal: bool, is_adjoint
     out, length = plan.result(x.shape, x.dtype), x.shape[2]
     if 0 in x.shape:
         return None
-    h = views.with_axis(_part(kernel, 0, length) if causal else kernel, 0)
+    h = views.with_axis(views.columns(kernel, 0, length) if causal else kernel, 0)
     if not h.shape[2]:
         return _clear(plan, out)
     config = _config(plan, x.dtype, length, keeps_filter=True)
@@ -45,9 +44,9 @@ def plan_kernel_gradient(plan: Plan, given: dict[str, Any], taps: int, causal: b
     gradient, u = given.values()
     out = views.with_axis(plan.result((u.shape[1], taps), u.dtype), 0)
     used = 0 if 0 in u.shape else min(taps, u.shape[2]) if causal else taps
-    _clear(plan, _part(out, used, taps))
+    _clear(plan, views.columns(out, used, taps))
     if used:
-        _plan_blocks(plan, gradient, u, _part(out, 0, used), causal, is_adjoint=True)
+        _plan_blocks(plan, gradient, u, views.columns(out, 0, used), causal, is_adjoint=True)
 
 
 def _plan_blocks(plan: Plan, x: View, h: View, out: View, causal: bool, is_adjoint: bool) -> None:
@@ -94,12 +93,6 @@ def _rows_per_task(batch: int, channels: int, at_once: int) -> int:
     return min(candidates, key=lambda rows: (cdiv(channels * cdiv(batch, rows), at_once) * (rows + 1), rows))
 
 
-def _part(tensor: View, start: int, stop: int) -> View:
-    """A slice of the last axis."""
-    address = tensor.address + start * tensor.strides[-1] * tensor.dtype.size
-    return replace(tensor, address=address, shape=(*tensor.shape[:-1], min(stop, tensor.shape[-1]) - start))
-
-
 def _clear(plan: Plan, out: View) -> None:
     if 0 not in out.shape:
-        plan.launch(wrap_around, _part(out, 0, 0), out, 1, 0, 0)
+        plan.launch(wrap_around, views.columns(out, 0, 0), out, 1, 0, 0)

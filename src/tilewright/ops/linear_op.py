@@ -7,7 +7,7 @@ from typing import Any
 
 from tilewright import dtypes
 from tilewright.errors import InvalidTypeError, InvalidValueError, UnsupportedError
-from tilewright.ops.arguments import NARROW_RESULTS, check_choice, check_tensors, listed, outlined
+from tilewright.ops.arguments import NARROW_RESULTS, check_choice, check_tensors, listed, no_second_derivative, outlined
 from tilewright.ops.linear_configs import LARGEST_HEAD
 from tilewright.ops.linear_plans import Scan, plan_backward, plan_forward
 from tilewright.ops.outlines import Outline, fakes
@@ -121,11 +121,7 @@ def linear_attention_forward(
     return tuple(run_planned("linear_attention", plan_linear_attention, given, return_state))
 
 
-def _no_second_derivative(saved: Any, wanted: Any, gradient: Any) -> dict[str, Any]:
-    raise UnsupportedError("linear_attention has no second derivative.")
-
-
-@op(backward=_no_second_derivative, save=lambda result, **_: None, fake=_fake_backward)
+@op(backward=no_second_derivative("linear_attention"), save=lambda result, **_: None, fake=_fake_backward)
 def linear_attention_backward(
     inputs: tuple[Any, ...], d_out: Any, d_state: Any, wanted: tuple[str, ...]
 ) -> tuple[Any, ...]:

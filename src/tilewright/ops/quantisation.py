@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from tilewright import dtypes
 from tilewright.dtypes import DType, as_dtype
@@ -15,6 +15,7 @@ from tilewright.kernels.quantise_microscaled import quantise_microscaled
 from tilewright.language.functions import cdiv
 from tilewright.ops import arguments, views
 from tilewright.ops.arguments import NARROW_RESULTS, QUANTISED, check_choice, check_tensors, listed
+from tilewright.ops.outlines import Outline, fakes
 from tilewright.ops.plans import Plan, View, run_planned
 from tilewright.runtime import arrays
 from tilewright.runtime.op import op
@@ -36,18 +37,8 @@ _GROUPS: dict[object, tuple[int | None, int | None]] = {
 _TILE_ELEMENTS = 8192
 
 
-class _Result(NamedTuple):
-    shape: tuple[int, ...]
-    dtype: DType
-    order: Shape  # the axes in memory, the contiguous one last
-
-
 def _fake(x: Any, dtype: object, per: object, column_major: object) -> Any:
-    results = _checked_results(arguments.outlined({"x": x})["x"], dtype, per, column_major)
-    return tuple(
-        arrays.empty(x, tuple(shape[axis] for axis in order), element).permute(order)
-        for shape, element, order in results
-    )
+    return fakes(x, _checked_results(arguments.outlined({"x": x})["x"], dtype, per, column_major))
 
 
 @op(decompose=lambda **given: arguments.refuse_gradients("quantise", given), fake=_fake)
@@ -126,7 +117,7 @@ def _tile_for(x: View, out: View) -> Shape:
     return _TILE_ELEMENTS // width, width
 
 
-def _checked_results(x: Any, dtype: object, per: object, column_major: object) -> list[_Result]:
+def _checked_results(x: Any, dtype: object, per: object, column_major: object) -> list[Outline]:
     check_tensors(x=x)
     if x.dtype not in NARROW_RESULTS:
         raise InvalidTypeError(f"quantise takes {listed(NARROW_RESULTS)}, not {x.dtype}.")
@@ -148,9 +139,9 @@ def _checked_results(x: Any, dtype: object, per: object, column_major: object) -
     shape = tuple(
         (size + 1) // 2 if element.is_packed and side != 1 else size for size, side in zip(x.shape, group, strict=True)
     )
-    values = _Result(shape, element, (1, 0) if column_major else (0, 1))
+    values = Outline(shape, element, (1, 0) if column_major else (0, 1))
     if scale is dtypes.float32:
         # A step of the product reads the scales of one block along the depth, so those lie together.
-        return [values, _Result(counts, scale, (1, 0) if rows == 1 else (0, 1))]
-    of_tensor = [_Result((1, 1), dtypes.float32, (0, 1))] if scale is dtypes.float8_e4m3fn else []
-    return [values, _Result(counts, scale, (0, 1) if rows == 1 else (1, 0)), *of_tensor]
+        return [values, Outline(counts, scale, (1, 0) if rows == 1 else (0, 1))]
+    of_tensor = [Outline((1, 1), dtypes.float32, (0, 1))] if scale is dtypes.float8_e4m3fn else []
+    return [values, Outline(counts, scale, (0, 1) if rows == 1 else (1, 0)), *of_tensor]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 from math import prod
 from types import SimpleNamespace
 from typing import Any
@@ -81,10 +82,7 @@ def rotary_backward(x: Any, d_out: Any, cos: Any, sin: Any, interleaved: bool, b
 
 
 def _parts(x: View, pairs: int, interleaved: bool) -> list[Any]:
-    def between(start: int, stop: int) -> View:
-        address = x.address + start * x.strides[3] * x.dtype.size
-        return replace(x, address=address, shape=(*x.shape[:3], stop - start))
-
+    between = partial(views.columns, x)
     halves = [between(0, 2 * pairs), None] if interleaved else [between(0, pairs), between(pairs, 2 * pairs)]
     return [*halves, between(2 * pairs, x.shape[3]) if 2 * pairs < x.shape[3] else None]
 

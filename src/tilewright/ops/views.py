@@ -61,3 +61,9 @@ def may_overlap(a: TensorArgument, b: TensorArgument) -> bool:
 
 def repeats_elements(tensor: TensorArgument) -> bool:
     return any(size > 1 and stride == 0 for size, stride in zip(tensor.shape, tensor.strides, strict=True))
+
+
+def columns(tensor: T, start: int, stop: int) -> T:
+    """A slice of the last axis."""
+    address = tensor.address + start * tensor.strides[-1] * tensor.dtype.size
+    return replace(tensor, address=address, shape=(*tensor.shape[:-1], min(stop, tensor.shape[-1]) - start))
