@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 from machines import on, poisoned, random, relative_error
@@ -213,6 +215,26 @@ def test_chained_products_stay_asynchronous():
     binary = attention.build("sm_90", q, q, q, q.astype(np.float32))
     assert not binary.notes
     assert "wgmma.wait_group.sync.aligned 1" in binary.source
+
+
+@tw.kernel
+def doubled_products(a, b, out):
+    total = tw.accumulator((64, 256))
+    for x, y in tw.stream(lambda step: (a.tile((64, 64), (0, step)), b.tile((64, 256), (step, 0))), a.shape[1] // 64):
+        doubled = tw.load(x, like=tw.accumulator(x.shape)) * 2
+        tw.mma(total, doubled, y)
+    tw.store(out.tile(total.shape, (0, 0)), total)
+
+
+@on("sm_90")
+def test_a_register_operand_is_not_remade_while_an_mma_reads_it(machine):
+    a, b, out = integers(64, 1024, dtype=np.float16), integers(1024, 256, dtype=np.float16), poisoned((64, 256))
+    machine(doubled_products, a, b, out)
+    np.testing.assert_array_equal(out, 2 * a.astype(np.float32) @ b.astype(np.float32))
+    steps = re.findall(
+        r"wgmma\.(?:wait_group|commit_group)|ldmatrix", doubled_products.build("sm_90", a, b, out).source
+    )
+    assert steps == ["ldmatrix", "wgmma.commit_group", "wgmma.wait_group"]
 
 
 @on("sm_90")

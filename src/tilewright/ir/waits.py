@@ -42,6 +42,14 @@ class _LaggingStage:
     buffer: Buffer
 
 
+@dataclass(eq=False)
+class _AwaitOperands(Node):
+    operands: list[Variable]
+
+    def variables(self) -> list[Variable]:
+        return self.operands
+
+
 class _Age(NamedTuple):
     groups: int  # committed since, at the least: a wait may leave that many running
     counting: bool = True
@@ -145,8 +153,26 @@ def _put_off_last_releases(program: Program) -> None:
             body[start : start + 1 + len(passed)] = passed + release.body
 
 
+def _retire_operands(loop: Loop) -> None:
+    """ptxas gives every iteration's register operand the same registers, and does not keep the next from being made
+    there while an MMA still reads the last. So that MMA must end first, unless a later one's result makes the operand.
+    """
+    from_results: set[Variable | None] = set()
+    exposed: list[Variable] = []
+    for node in walk(loop.body):
+        if isinstance(node, MmaGroup):
+            exposed += [operand for operand in node.operands if operand not in from_results]
+            from_results.add(node.accumulator)
+        elif not from_results.isdisjoint(node.variables()):
+            from_results.update(output.variable for output in node.writes)
+    if exposed:
+        loop.body.append(_AwaitOperands(exposed, line=loop.line))
+
+
 def place_waits(program: Program) -> None:
     _put_off_last_releases(program)
+    for loop in [node for node in walk(program.body) if isinstance(node, Loop)]:
+        _retire_operands(loop)
     analysis = _Analysis()
     if any(isinstance(node, MmaGroup) for node in walk(program.body)):
         analysis.visit(program.body, {})
@@ -160,7 +186,7 @@ def place_waits(program: Program) -> None:
             return placed + node.body
         if isinstance(node, Release):
             return placed + (node.lagging if node in analysis.lagging else node.prompt)
-        return placed if isinstance(node, AwaitReads) else [*placed, node]
+        return placed if isinstance(node, AwaitReads | _AwaitOperands) else [*placed, node]
 
     rewrite(program.body, place)
 
