@@ -67,13 +67,12 @@ def check_op(machine, name, x, shape=None, **options):
 
 
 @contextmanager
-def small_tiles(**changes):
+def small_tiles(*, parks=False):
     """Rows of a few thousand elements then need clusters and loops, as far wider ones do."""
-    small = {name: row_configs.RowConfig(8, 1024, 1, 1, **changes) for name in row_configs.CONFIGS}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(tw.ops.plans, "_plans", {})
-        for name, config in small.items():
-            patch.setitem(
-                row_configs.CONFIGS, name, config._replace(stays=config.stays or row_configs.CONFIGS[name].stays)
-            )
+        for name, config in row_configs.CONFIGS.items():
+            parked_bytes = 1024 if parks and config.parked_bytes else 0
+            small = config._replace(elements=8, registers=1024, warps=1, most_warps=1, parked_bytes=parked_bytes)
+            patch.setitem(row_configs.CONFIGS, name, small)
         yield

@@ -496,6 +496,7 @@ def test_waiting_for_a_block_that_cannot_start():
         ({"cluster": 16}, "1 to 8 blocks"),
         ({"cluster": 2, "grid": 3}, "does not divide into clusters"),
         ({"grid": (1, 65536)}, "grid's sides"),
+        ({"starts_early": 0}, "starts_early is True or False"),
         ({"colour": 1}, "unexpected keyword argument 'colour'"),
         ({"size": {1: 2}}, "must be hashable"),
     ],

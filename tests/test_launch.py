@@ -166,7 +166,7 @@ class TwoGpus:
             return (bindings.CUresult.CUDA_ERROR_INVALID_VALUE,)
         first = ctypes.c_uint64.from_address(ctypes.c_void_p.from_address(parameters).value).value
         self.launches.append((function, stream, first))
-        self.parameters = parameters
+        self.parameters, self.launch_attributes = parameters, config.numAttrs
         return (0,)
 
     def cuTensorMapEncodeTiled(self, *arguments):
@@ -251,6 +251,13 @@ def test_bit_85_of_a_small_tensors_map_is_cleared_on_blackwell(install, capabili
     for address in (4096, 2**40, 4096):
         launch((address, 8192), 0)
         assert gpus.bits_of_parameter(index) == 2**1024 - 2**64 - is_cleared * 2**85 + address
+
+
+@pytest.mark.parametrize(("capability", "wanted", "count"), [((9, 0), True, 1), ((9, 0), False, 0), ((8, 6), True, 0)])
+def test_a_launch_starts_early_if_it_may_and_can(install, capability, wanted, count):
+    gpus, tensor = install(capability=capability), TensorArgument(4096, (16, 64), (64, 1), float32)
+    through_shared.prepare([tensor] * 2, place_for({"x": 0}), rows=16, starts_early=wanted).launch((4096, 4096), 0)
+    assert gpus.launch_attributes == count
 
 
 def test_a_compiler_newer_than_the_driver_names_both(install):

@@ -96,6 +96,29 @@ def test_rows_spread_over_a_cluster_or_are_read_twice(machine, name, width):
         check_op(machine, name, randn(3, width, dtype=F16) + 3)
 
 
+@pytest.mark.parametrize(
+    ("name", "width"),
+    [
+        pytest.param(name, width, marks=[] if (name, width) == ("layer_norm", 1104) else SLOW)
+        for name in NAMES
+        for width in (520, 1104, 2048, 4096, 5000)
+    ],
+)
+@on("sm_90")
+def test_wide_rows_wait_in_shared_memory(machine, monkeypatch, name, width):
+    monkeypatch.setattr(ops.row_plans, "_MOST_BLOCKS_DOWN", 1 if width == 2048 else 65535)
+    with small_tiles(parks=True):
+        check_op(machine, name, randn(3, width, dtype=F16) + 3)
+
+
+def test_a_row_in_shared_memory_is_read_once():
+    x = random((1, 8000), np.float16)
+    with small_tiles(parks=True), tw.simulate("sm_90") as run:
+        ops.softmax(x)
+    assert sum(line.global_bytes for line in run.profile.values()) == 2 * x.nbytes
+    assert not any(opcode.startswith("ld.global") for opcode in run.instructions)
+
+
 @SLOW
 @on("sm_80")
 @every_op
@@ -336,7 +359,7 @@ def test_any_shape_gets_a_tile_that_covers_it_and_a_block_that_fits(name, target
     plan = SimpleNamespace(place=SimpleNamespace(target=as_target(target)))
     x = View(0, tuple(shape), (shape[1] * shape[2], shape[2], 1), dtype, 0)
     (rows,) = as_rows(plan, [x], range(dim, dim + 1))
-    launch = row_launch(plan, row_configs.CONFIGS[name], [rows])
+    launch = row_launch(plan, row_configs.CONFIGS[name], [rows, rows])
     layout = launch.tiling.layout
     assert (rows.shape[-1], prod(rows.shape)) == (shape[dim], prod(shape))
     assert launch.tiling.loops or launch.blocks * layout.shape[1] >= shape[dim]

@@ -14,6 +14,9 @@ from tilewright.targets import TARGETS
 BUILDABLE = [target.name for target in TARGETS.values() if target.capability in nvrtc.supported_capabilities()]
 
 
+WIDTHS = 128, 1024, 4096, 5120, 16384, 32000, 50257, 65536, 131072, 151936
+
+
 def both_passes(op, x):
     weight = x[0] if x.ndim == 2 else None
     if op == "rotary":
@@ -32,7 +35,7 @@ def both_passes(op, x):
 
 def cases():
     for op in ("layer_norm", "rms_norm", "softmax", "fused"):
-        yield from (("sm_90", op, (64, width), tw.bfloat16) for width in (128, 1024, 4096, 5120, 16384, 50257, 131072))
+        yield from (("sm_90", op, (64, width), tw.bfloat16) for width in WIDTHS)
         yield from (("sm_90", op, (64, 3000), dtype) for dtype in (tw.float32, tw.float64))
         yield from ((target, op, (64, 40000), tw.float16) for target in BUILDABLE)
     yield from ((target, "rotary", (2, 8, 64, size), tw.bfloat16) for target in BUILDABLE for size in (128, 192))

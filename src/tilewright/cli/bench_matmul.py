@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import random
 import subprocess
 import sys
 import tempfile
@@ -34,16 +35,7 @@ OTHER_SHAPES = [
     (512, 512, 65536),
     ODD_N,
 ]
-FURTHER_SHAPES = [
-    (1, 4096, 14336),
-    (64, 14336, 4096),
-    (512, 4096, 4096),
-    (1536, 1536, 1536),
-    (3072, 3072, 3072),
-    (768, 3072, 16384),
-    (16384, 2304, 768),
-    (5120, 13824, 5120),
-]
+_RANDOM_SHAPES = 40
 _OLDER_PROGRAMS = (("sm_80", "bfloat16"), ("sm_75", "float16"))
 
 
@@ -52,8 +44,8 @@ def bench_matmul(torch: Any) -> dict[str, Any]:
     usual = [measure_matmul(torch, shape, dtype) for shape in LARGE_SHAPES + OTHER_SHAPES if shape != ODD_N]
     odd = [measure_matmul(torch, ODD_N, dtype), measure_matmul(torch, ODD_K, dtype, transposed=False)]
     figures = {"shapes": report("x @ w.T, as m x n x k; the last is x @ w", "cuBLAS", usual + odd, mean_of=len(usual))}
-    further = [measure_matmul(torch, shape, dtype) for shape in FURTHER_SHAPES]
-    figures["further_shapes"] = report("Further shapes", "cuBLAS", further, mean_of=len(further))
+    drawn = [measure_matmul(torch, shape, dtype) for shape in random_shapes()]
+    figures["random_shapes"] = report("Shapes drawn at random", "cuBLAS", drawn, mean_of=len(drawn))
     cube = LARGE_SHAPES[0]
     types = [measure_matmul(torch, cube, name) for name in ("float32", "float64")]
     if native.has(Feature.MMA_AMPERE):
@@ -75,6 +67,17 @@ def bench_matmul(torch: Any) -> dict[str, Any]:
     times = [(name, f"{s:.2f} s" if s > 1e-3 else f"{s * 1e6:.1f} us") for name, s in host.items()]
     print_table(["on the host", "time"], times)
     return figures | {"host_seconds": host}
+
+
+def random_shapes() -> list[Shape]:
+    """Always the same ones, and none that the cost model was fitted to. Each side is even on a logarithmic scale."""
+    draw, shapes = random.Random(2026), list[Shape]()
+    while len(shapes) < _RANDOM_SHAPES:
+        unit = draw.choice((8, 64, 128, 256))
+        m, n, k = (tw.cdiv(int(2 ** draw.uniform(least, 14)), unit) * unit for least in (4, 9, 9))
+        if 1e9 < _flops((m, n, k)) < 1e12:
+            shapes.append((m, n, k))
+    return sorted(shapes)
 
 
 def _normal(torch: Any, dtype: str, *shape: int) -> Any:

@@ -52,7 +52,7 @@ class _Compilation(Plan):
     binary: Binary | None = None
     wanted: Kernel | None = None
 
-    def launch(self, kernel: Kernel, /, *arguments: Any, grid: object = None, **keywords: Any) -> None:
+    def launch(self, kernel: Kernel, /, *arguments: Any, **keywords: Any) -> None:
         target = self.place.target
         if not self.binary and self.wanted in (None, kernel):
             self.binary = compile_program(kernel.program(arguments, target, **keywords), target.capability)

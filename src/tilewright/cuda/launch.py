@@ -88,8 +88,9 @@ def _slot(parameter: Parameter, arguments: list[Argument]) -> _Slot:
 class Launch:
     """A call with everything fixed but the stream and the tensors' addresses, which must stay as aligned."""
 
-    def __init__(self, kernel: LoadedKernel, arguments: list[Argument], grid: Grid) -> None:
+    def __init__(self, kernel: LoadedKernel, arguments: list[Argument], grid: Grid, starts_early: bool = True) -> None:
         self._kernel, self._grid = kernel, grid
+        self._starts_early = starts_early and kernel.program.target.has(Feature.DEPENDENT_LAUNCH)
         tensors = [i for i, argument in enumerate(arguments) if isinstance(argument, TensorArgument)]
         self._configs: dict[int, Any] = {}  # by stream
         self._is_empty = 0 in grid
@@ -130,7 +131,7 @@ class Launch:
         cu, program = driver.library(), self._kernel.program
         config = _launch_config(program, self._grid)
         config.hStream = stream
-        if program.target.has(Feature.DEPENDENT_LAUNCH):
+        if self._starts_early:
             early = cu.CUlaunchAttribute()
             early.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             early.value.programmaticStreamSerializationAllowed = 1

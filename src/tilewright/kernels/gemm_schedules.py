@@ -20,9 +20,14 @@ BAND = 8
 
 
 def in_bands(number: tw.Value, rows: tw.Value, columns: tw.Value) -> tuple[tw.Value, tw.Value]:
-    """Column by column within a band of rows, so that one wave shares its operands in L2."""
-    band, within = divmod(number, tw.minimum(rows, BAND) * columns)
-    column, row = divmod(within, tw.maximum(tw.minimum(rows - band * BAND, BAND), 0))
+    """Column by column within a band of rows, so that one wave shares its operands in L2.
+
+    A few rows that are left over join the last band: on their own, neighbouring tiles would share little.
+    """
+    last = tw.maximum((rows + BAND // 2) // BAND - 1, 0)
+    band = tw.minimum(number // (tw.minimum(rows, BAND) * columns), last)
+    within, height = number - band * BAND * columns, tw.where(band < last, BAND, rows - last * BAND)
+    column, row = divmod(tw.maximum(within, 0), tw.maximum(height, 0))
     return band * BAND + row, column
 
 

@@ -58,7 +58,7 @@ def norm_forward(
     (x, residual, weight, bias), (rows, columns) = inputs, tiling.layout.shape
     assert x
     for number in band_numbers(x, tiling):
-        band = Band(x, tiling, number)
+        band = Band(x, tiling, number).parking(x)
 
         def summed(part: Index) -> tw.Value:
             values, *others = [band.load(each, part).astype(tiling.working) for each in (x, residual) if each]

@@ -4,7 +4,7 @@ The grid's first axis runs across the parts, and is a cluster if a row has to be
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from typing import Any, NamedTuple, TypeVar
 
@@ -21,6 +21,7 @@ class Tiling(NamedTuple):
     working: tw.DType
     is_ragged: bool = True  # whether parts may stick out past the end of a row
     loops: bool = False  # whether a block has several parts, and so reads them twice
+    parked: int = 0  # how many, if they wait in shared memory meanwhile
     repeats: bool = True  # whether a block has several bands
     prefetches: bool = False
 
@@ -43,6 +44,24 @@ class Band:
     x: tw.Tensor  # gives the shape
     tiling: Tiling
     number: tw.Value
+    rooms: tuple[tuple[tw.Tensor, tw.SharedTiles], ...] = ()
+
+    def parking(self, *tensors: tw.Tensor) -> "Band":
+        """The band, after it has copied this block's parts of the tensors to shared memory, if the tiling says so.
+
+        They take half the room there that they would as float32 in registers, so more loads are in flight on an SM.
+        """
+        shape, count = self.tiling.layout.shape, self.tiling.parked
+        if not count:
+            return self
+        rooms = tuple((each, tw.shared(shape, each.dtype, count=count, swizzle=0)) for each in tensors)
+        if self.tiling.repeats:
+            tw.sync()
+        for tensor, room in rooms:
+            for i in range(count):
+                tw.copy_async(room[i], self.tile(tensor, shape[1], tw.block_index(0) + i * tw.cluster_shape()[0]))
+        tw.copy_wait()
+        return replace(self, rooms=rooms)
 
     def tile(self, tensor: tw.Tensor, columns: int, index: Index) -> tw.GlobalTile:
         shape = self.tiling.layout.shape[0], columns
@@ -50,6 +69,9 @@ class Band:
 
     def load(self, tensor: tw.Tensor, part: Index) -> tw.Value:
         layout = self.tiling.layout
+        for parked, room in self.rooms:
+            if parked is tensor:
+                return tw.load(room[part // tw.cluster_shape()[0]], like=layout)
         values = tw.load(self.tile(tensor, layout.shape[1], part), like=layout)
         if self.tiling.prefetches:
             later, count = self.number + tw.block_count(1), prod(self.x.grid(*values.shape)[:-1])

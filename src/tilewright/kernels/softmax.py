@@ -21,7 +21,7 @@ def softmax_forward(x: tw.Tensor, out: tw.Tensor, *, tiling: Tiling) -> None:
         return top, sum(total * exp(own - top) for own, total in found)
 
     for number in band_numbers(x, tiling):
-        band = Band(x, tiling, number)
+        band = Band(x, tiling, number).parking(x)
         read = band.kept(lambda j: band.masked(band.load(x, j).astype(out.dtype).astype(tiling.working), j, -inf))
 
         def measure(part: Index) -> Figures:
@@ -39,7 +39,7 @@ def softmax_forward(x: tw.Tensor, out: tw.Tensor, *, tiling: Tiling) -> None:
 @tw.kernel
 def softmax_backward(out: tw.Tensor, d_out: tw.Tensor, d_x: tw.Tensor, *, tiling: Tiling) -> None:
     for number in band_numbers(out, tiling):
-        band = Band(out, tiling, number)
+        band = Band(out, tiling, number).parking(out, d_out)
         read = band.kept(lambda part: [band.load(each, part).astype(tiling.working) for each in (out, d_out)])
         (average,) = band.row_sums(lambda part: [reduce(tw.Value.__mul__, read(part))])
         for part in band.parts():

@@ -22,7 +22,7 @@ class Config(NamedTuple):
     k: int
     split: tuple[int, int]  # how the warps divide the tile
     stages: int | None  # None for as many as fit
-    speed: float  # of an SM that is kept busy with these tiles, next to the first of its list
+    speed: float  # of an SM that is kept busy with these tiles, as a share of `peak_rate`
     cluster: tuple[int, int] = (1, 1)
     blocks_per_sm: int = 1
     transposed: bool = False
@@ -37,7 +37,7 @@ class Config(NamedTuple):
         """A part of the tile that is small in every thread's registers."""
         down, across = self.split
         if self.transposed:
-            return self.m, self.n
+            return (self.m, self.n) if self.m <= 32 else (gcd(self.m, 64), 16 * across)
         return 16 * down, gcd(self.n, 64) if across == 1 else self.n
 
     def keywords(self) -> dict[str, Any]:
@@ -83,21 +83,36 @@ class Arithmetic(Enum):
 
 _DOWN, _ACROSS = (2, 1), (1, 2)
 _NARROW = (  # these are bound by reading the other operand, so they take long steps
-    _Tile(64, 128, 256, (4, 1), 0.82),
-    _Tile(64, 32, 256, (4, 1), 0.6),
-    _Tile(32, 64, 512, (1, 4), 0.5, transposed=True),
+    _Tile(64, 128, 256, (4, 1), 0.98),
+    _Tile(64, 32, 256, (4, 1), 0.7),
+    _Tile(32, 64, 512, (1, 4), 0.6, transposed=True),
     _Tile(16, 64, 512, (1, 4), 0.4, transposed=True),
-    _Tile(64, 64, 256, (4, 1), 0.8),
+    _Tile(64, 64, 256, (4, 1), 0.96),
 )
+
+
+def _plain(m: int, n: int, warps: int, cluster: tuple[int, int] = (1, 1)) -> _Tile:
+    """Each warpgroup has all of one side, which may be any multiple of 16. The longer that is, the less A is read."""
+    transposed = bool(m % 64)
+    speed = (0.982 if cluster == (1, 1) else 1) / (1 + 1.8 / (m if transposed else n))
+    return _Tile(m, n, 128, (1, warps) if transposed else (warps, 1), speed, cluster, transposed=transposed)
+
+
 _WGMMA = {
+    # So many, because a product of a wave or two is fast only if its tiles fill the SMs and end near its edges.
     Arithmetic.PLAIN: (
-        _Tile(128, 256, 128, (8, 1), 1.0, _DOWN),
-        _Tile(128, 256, 128, (8, 1), 0.93),
-        _Tile(128, 224, 128, (8, 1), 0.96, _DOWN),
-        _Tile(192, 192, 128, (12, 1), 0.93),
-        _Tile(192, 128, 128, (12, 1), 0.97, _ACROSS),
+        *(_plain(128, n, 8, cluster) for n in (256, 224) for cluster in (_DOWN, (1, 1))),
+        *(_plain(m, n, 8) for m, n in ((128, 240), (240, 128), (224, 128), (256, 208), (256, 160))),
+        *(_plain(m, 256, 8) for m in (176, 160)),
+        _plain(256, 192, 8, _ACROSS),
+        _plain(192, 192, 12),
+        *(_plain(192, n, 12, _ACROSS) for n in (160, 128)),
         # Up to these sizes, one warpgroup with all the rows beats two with half each.
-        *(_Tile(128, n, 128, (4, 1), speed) for n, speed in ((192, 1.0), (160, 1.0), (128, 1.0), (96, 0.95))),
+        _plain(128, 192, 4, _DOWN),
+        *(_plain(128, n, 4) for n in (192, 160, 144, 128, 112, 96, 80, 64)),
+        *(_plain(m, 128, 4) for m in (208, 192, 176, 160, 144, 112, 96, 80)),
+        *(_plain(m, n, 4) for m, n in ((192, 96), (192, 64), (112, 192), (96, 192), (80, 192))),
+        *(_plain(64, n, 4) for n in (256, 192, 160, 128, 96)),
         *_NARROW,
     ),
     Arithmetic.PROMOTED: (
@@ -105,7 +120,7 @@ _WGMMA = {
         _Tile(256, 128, 128, (8, 1), 0.99, _ACROSS),
         _Tile(128, 192, 128, (8, 1), 1.0, _DOWN),
         _Tile(128, 128, 128, (8, 1), 0.9),
-        *(tile._replace(depth_bytes=128, speed=0.6 * tile.speed) for tile in _NARROW),
+        *(tile._replace(depth_bytes=128, speed=0.5 * tile.speed) for tile in _NARROW),
     ),
 }
 _WGMMA[Arithmetic.TF32] = _WGMMA[Arithmetic.PLAIN]
@@ -165,4 +180,9 @@ def peak_rate(target: Target, dtype: DType, arithmetic: Arithmetic) -> float:
         return 2.5e5
     if target.has(Feature.TCGEN05_INT8 if dtype.is_integer else Feature.TCGEN05):
         return 1.7e7 / dtype.size
-    return (8.72e6 if target.has(Feature.WGMMA) else 3e6) / dtype.size
+    return (8.68e6 if target.has(Feature.WGMMA) else 3e6) / dtype.size
+
+
+def l2_rate(target: Target) -> float:
+    """The bytes that the L2 gives each SM in a microsecond. It is taken to keep up with tcgen05 as with wgmma."""
+    return 110_000 if target.has(Feature.TCGEN05) else 54_200

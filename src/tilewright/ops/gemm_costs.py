@@ -1,27 +1,39 @@
 """Picks a configuration, and what to do with a last wave that is mostly empty, from a model of their times.
 
-Times are in microseconds. The constants were fitted to some 600 timings of 55 shapes on an H100, where the
-model's choice was on average within 2% of the best. Other GPUs are taken to have the same proportions.
+Times are in microseconds. The constants were fitted to 4,500 timings of 180 shapes on an H100. Other GPUs are taken to
+have the same proportions.
+
+Middling tiles are bound by the L2, which answers neighbouring SMs together when they ask for the same line. Blocks that
+start together are dealt to neighbours in runs. Those that start early take SMs as the kernel before frees them, and so
+lie scattered. Clusters are dealt out in turn, but share their own loads.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from math import prod
+from functools import lru_cache
+from math import ceil, inf, prod
+from operator import itemgetter, mod, mul
 from typing import NamedTuple
 
+from tilewright.kernels.gemm_pieces import PIECES_PART
+from tilewright.kernels.gemm_schedules import BAND, triangle_count
 from tilewright.language.functions import cdiv
 from tilewright.ops.gemm_configs import Config
 
 SCRATCH_BYTES = 64_000_000
+_TILE_UNIT = 16  # divides every side of a tile
 
-_THROTTLING = 0.3  # how much longer a step takes when every SM is busy, and the clock drops
-_STEP, _TILE, _CLUSTERS, _LAUNCH = 0.056, 0.2, 0.4, 1.1
-_TAIL_FILLED = 1.03  # a last wave that is left half empty gives some of its time back, as a higher clock
-_SPLIT_LINES = 2.2  # how much longer loads take if rows do not start on a cache line
+_THROTTLING = 0.29  # how much longer a step takes when every SM is busy, and the clock drops
+_TILE, _LATENCY, _CLUSTERS, _LATE_START, _TAIL, _ADDING = 0.05, 1.05, 0.42, 0.65, 2.8, 0.63
 # Bytes in a microsecond, for each SM.
-_FROM_L2, _FROM_BUSY_L2, _INTO_SM = 385_000, 200_000, 110_000
-_FROM_MEMORY, _STORED, _ADDED_UP = 19_500, 73_000, 15_400
+_FROM_MEMORY, _STORED, _ADDED_UP = 23_900, 43_000, 17_700
+_NEIGHBOURS, _USUAL_STAGES = 16, 6
+# The share of the loads that neighbours have in common which the L2 does answer together.
+_MERGED_IN_ORDER, _MERGED_WHEN_EARLY, _MERGED_IN_CLUSTERS = 0.84, 0.67, 0.42
+_DRIFT = 0.1  # with each wave, blocks that load alone fall further out of step
+_PAST_THE_EDGE = 0.4  # what a row of TMA's zeros costs, on top of a row's load
+_SHORT_RUNS = 1.7  # how much longer a store takes if a tile is transposed, or goes out in parts of 16 columns
 
 
 class Problem(NamedTuple):
@@ -33,8 +45,10 @@ class Problem(NamedTuple):
     sum_size: int
     result_size: int
     rate: float  # multiply-adds of one SM in a microsecond, at best
+    l2_rate: float  # bytes for one SM in a microsecond, when all are asking
     rows_start_lines: bool
     groups: Callable[[int, int], int]  # of tiles in one matrix, from their rows and columns
+    can_start_early: bool
 
 
 class Choice(NamedTuple):
@@ -43,6 +57,7 @@ class Choice(NamedTuple):
     tail: Config | None = None  # for the rest, in a launch of their own:
     cut: int = 0  # this many of its groups,
     pieces: int = 1  # each in this many pieces along the depth
+    starts_early: bool = True  # for the first launch
 
 
 def _at_once(config: Config, sms: int) -> int:
@@ -61,45 +76,100 @@ def choices(problem: Problem, config: Config, sms: int, tails: Sequence[Config] 
         for wanted in sorted({max(waves * _at_once(tail, sms) // cut, 1) for waves in (1, 2)}):
             pieces = cdiv(steps, cdiv(steps, wanted))
             scratch = left * prod(config.group) * pieces * problem.sum_size
-            if scratch <= SCRATCH_BYTES if pieces > 1 else tail is not config:
+            can_add = scratch <= SCRATCH_BYTES and not any(map(mod, tail.group, PIECES_PART))
+            if can_add if pieces > 1 else tail is not config:
                 yield Choice(config, groups - left, tail, cut, pieces)
 
 
-def _overlapped(a: float, b: float) -> float:
-    """The time of two things done at once: the longer, and a little more where they are close."""
-    return float((a**4 + b**4) ** 0.25)
+def _overlapped(*times: float, sharpness: int) -> float:
+    """The time of things done at once: the longest, and a little more where they are close."""
+    return float(sum(time**sharpness for time in times) ** (1 / sharpness))
 
 
-def _waves(problem: Problem, config: Config, sms: int, tasks: int, steps: int, stored_size: int) -> float:
-    waves = cdiv(tasks, _at_once(config, sms))
-    busy = tasks / max(waves, 1) / _at_once(config, sms)
-    rows, columns, depth = min(config.m, problem.m), min(config.n, problem.n), config.k * problem.element_size
+def _rows_fetched(problem: Problem, config: Config, waves: int, starts_early: bool) -> float:
+    """From the L2, of both operands together, for one block's step."""
+    (down, across), blocks = config.cluster, prod(config.cluster)
+    rows, columns = cdiv(problem.m, config.group[0]), cdiv(problem.n, config.group[1])
+    of_a, of_b = min(config.m, problem.m) / across, min(config.n, problem.n) / down
+    height = min(rows, BAND)
+    distinct = of_a / max(min(_NEIGHBOURS / blocks / height, columns), 1) + of_b / height
+    alone = (_MERGED_WHEN_EARLY if starts_early else _MERGED_IN_ORDER) / waves**_DRIFT
+    merged: float = (_MERGED_IN_CLUSTERS if blocks > 1 else alone) * problem.rows_start_lines
+    zeros = min(-problem.m % config.group[0], config.m) / across + min(-problem.n % config.group[1], config.n) / down
+    return (1 - merged) * (of_a + of_b) + merged * distinct + _PAST_THE_EDGE * zeros / waves
+
+
+def _waves(
+    problem: Problem, config: Config, sms: int, tasks: int, steps: int, stored_size: int, starts_early: bool
+) -> float:
+    if not (waves := cdiv(tasks, _at_once(config, sms))):
+        return 0
+    busy, sharing = tasks / waves / _at_once(config, sms), min(config.blocks_per_sm, cdiv(tasks, sms))
     multiplying = config.m * config.n * config.k / (problem.rate * config.speed) * (1 + _THROTTLING * busy)
-    fetched = (rows / config.cluster[1] + columns / config.cluster[0]) * depth
-    loading = fetched * (1 / _FROM_L2 + busy / _FROM_BUSY_L2) * (1 if problem.rows_start_lines else _SPLIT_LINES)
-    step = max(_overlapped(multiplying, loading) + _STEP, (rows + columns) * depth / _INTO_SM)
-    sharing = min(config.blocks_per_sm, cdiv(tasks, sms))
-    return waves * sharing * (steps * step + _TILE + rows * columns * stored_size / _STORED)
+    fetched = _rows_fetched(problem, config, waves, starts_early) * config.k * problem.element_size
+    loading = fetched * busy / problem.l2_rate
+    waiting = _LATENCY / sharing / max((config.stages or _USUAL_STAGES) - 1, 1)
+    storing = min(config.m, problem.m) * min(config.n, problem.n) * stored_size / _STORED
+    storing *= _SHORT_RUNS if config.transposed or config.n % 32 else 1
+    return waves * sharing * (steps * _overlapped(multiplying, loading, waiting, sharpness=6) + _TILE + storing)
+
+
+def _besides(problem: Problem, choice: Choice, sms: int) -> float:
+    """Launching, and adding up the pieces."""
+    config, whole, tail, cut, pieces, starts_early = choice
+    time = _CLUSTERS * (config.cluster != (1, 1)) + _LATE_START * (not starts_early) + _TAIL * bool(tail and whole)
+    if tail and pieces > 1:
+        time += _ADDING + cut * pieces * prod(tail.group) * problem.sum_size / (_ADDED_UP * sms)
+    return time
 
 
 def microseconds(problem: Problem, choice: Choice, sms: int) -> float:
-    (config, whole, tail, cut, pieces), (batch, m, n, k) = choice, problem[:4]
-    on_chip, adding = _waves(problem, config, sms, whole, cdiv(k, config.k), problem.result_size), 0.0
+    (config, whole, tail, cut, pieces, starts_early), (batch, m, n, k) = choice, problem[:4]
+    on_chip = _waves(problem, config, sms, whole, cdiv(k, config.k), problem.result_size, starts_early)
     if tail:
-        stored_size = problem.sum_size if pieces > 1 else problem.result_size
-        last = _waves(problem, tail, sms, cut * pieces, cdiv(cdiv(k, tail.k), pieces), stored_size)
-        on_chip = (on_chip + last) * _TAIL_FILLED + 2 * _LAUNCH if whole else last
-        if pieces > 1:
-            adding = _LAUNCH * (3 if whole else 1) + cut * pieces * prod(tail.group) * problem.sum_size / (
-                _ADDED_UP * sms
-            )
+        steps, stored_size = cdiv(cdiv(k, tail.k), pieces), problem.sum_size if pieces > 1 else problem.result_size
+        on_chip += _waves(problem, tail, sms, cut * pieces, steps, stored_size, starts_early or whole > 0)
     moved = batch * ((m + n) * k * problem.element_size + m * n * problem.result_size)
-    return _overlapped(on_chip, moved / (_FROM_MEMORY * sms)) + adding + _CLUSTERS * (prod(config.cluster) > 1)
+    return _overlapped(on_chip, moved / (_FROM_MEMORY * sms), sharpness=4) + _besides(problem, choice, sms)
 
 
-def pick(problem: Problem, configs: Sequence[Config], sms: int, tails: Sequence[Config] = ()) -> Choice:
+def _at_best(problem: Problem, choice: Choice, sms: int) -> float:
+    """A bound that is quick to work out, from the tensor cores' time."""
+    work = 0.0
+    for config, tasks, pieces in ((choice.config, choice.whole, 1), (choice.tail, choice.cut, choice.pieces)):
+        if config and tasks:
+            waves = tasks * pieces / _at_once(config, sms)
+            work += (ceil(waves) + _THROTTLING * waves) * config.m * config.n / (config.speed * pieces)
+    return work * problem.k / problem.rate + _besides(problem, choice, sms)
+
+
+def _starts(problem: Problem, choice: Choice) -> Iterator[Choice]:
+    if problem.can_start_early:
+        yield choice
+    if not problem.can_start_early or choice.config.cluster == (1, 1):
+        yield choice._replace(starts_early=False)
+
+
+def pick(problem: Problem, configs: tuple[Config, ...], sms: int, tails: tuple[Config, ...] = ()) -> Choice:
     """`tails` may serve for a last wave. Trying them takes time, so only the first configuration does."""
+    # Choosing takes milliseconds, so sizes that have the same tiles share a choice. A user's count might change.
+    m, n = (cdiv(size, _TILE_UNIT) * _TILE_UNIT for size in (problem.m, problem.n))
+    choose = _remembered if problem.groups in (mul, triangle_count) else _quickest
+    return choose(problem._replace(m=m, n=n), configs, sms, tails)
+
+
+def _quickest(problem: Problem, configs: tuple[Config, ...], sms: int, tails: tuple[Config, ...]) -> Choice:
     every = (
         each for config in configs for each in choices(problem, config, sms, tails if config is configs[0] else ())
     )
-    return min(every, key=lambda choice: microseconds(problem, choice, sms))
+    best = inf, Choice(configs[0], 0)
+    for bound, choice in sorted(((_at_best(problem, each, sms), each) for each in every), key=itemgetter(0)):
+        if bound >= best[0]:
+            break
+        best = min(
+            best, *((microseconds(problem, each, sms), each) for each in _starts(problem, choice)), key=itemgetter(0)
+        )
+    return best[1]
+
+
+_remembered = lru_cache(4096)(_quickest)

@@ -12,7 +12,7 @@ from tilewright.kernels.gemm_pieces import add_pieces
 from tilewright.kernels.gemm_schedules import Portion, Schedule
 from tilewright.kernels.gemm_steps import MicroscaledStep, PromotedStep, Step
 from tilewright.ops import views
-from tilewright.ops.gemm_configs import Arithmetic, Config, configs_for, peak_rate
+from tilewright.ops.gemm_configs import Arithmetic, Config, configs_for, l2_rate, peak_rate
 from tilewright.ops.gemm_costs import Choice, Problem, pick
 from tilewright.ops.plans import Plan, View
 from tilewright.ops.repacking import LINE_BYTES, repacked
@@ -52,6 +52,7 @@ def plan_product(plan: Plan, product: Product) -> None:
         return
     product = _with_fast_operands(plan, _with_few_batch_axes(product))
     configs = configs_for(plan.place.target, product.a.dtype, _arithmetic(product))
+    configs = tuple(config for config in configs if _loads_whole_lines(product, config))
     if _has_long_finish(product):
         configs = tuple(config for config in configs if _sum_registers(product, config) <= _room(product, config))
     tails = configs
@@ -70,6 +71,12 @@ def _arithmetic(product: Product) -> Arithmetic:
     if not product.scales:
         return Arithmetic.PROMOTED
     return Arithmetic.BLOCK_SCALED if step.scale_spans[1] > 1 else Arithmetic.COLUMN_SCALED
+
+
+def _loads_whole_lines(product: Product, config: Config) -> bool:
+    """A side that is contiguous in memory is loaded in short runs, and far more slowly, unless lines fill it."""
+    sides = (config.m, product.a.strides[-1]), (config.n, product.b.strides[-2])
+    return all(side < 64 or side % 64 == 0 or depth_stride == 1 for side, depth_stride in sides)
 
 
 def _has_long_finish(product: Product) -> bool:
@@ -92,11 +99,12 @@ def _sum_registers(product: Product, config: Config) -> int:
 
 
 def _problem(plan: Plan, product: Product) -> Problem:
-    (*batch, m, n), dtype = product.c.shape, product.a.dtype
+    (*batch, m, n), dtype, target = product.c.shape, product.a.dtype, plan.place.target
     sizes = dtype.size, product.step.sum_type(dtype).size, product.c.dtype.size
-    rate = peak_rate(plan.place.target, dtype, _arithmetic(product))
+    rates = peak_rate(target, dtype, _arithmetic(product)), l2_rate(target)
     on_lines = all(max(x.strides[-2:]) * dtype.size % LINE_BYTES == 0 for x in (product.a, product.b))
-    return Problem(prod(batch), m, n, product.a.shape[-1], *sizes, rate, on_lines, product.schedule.count)
+    early = target.has(Feature.DEPENDENT_LAUNCH)
+    return Problem(prod(batch), m, n, product.a.shape[-1], *sizes, *rates, on_lines, product.schedule.count, early)
 
 
 def _with_few_batch_axes(product: Product) -> Product:
@@ -139,7 +147,7 @@ def _step_for(config: Config, step: Step) -> Step:
 
 
 def launch_product(plan: Plan, product: Product, choice: Choice) -> None:
-    (config, whole, tail, cut, pieces), finish = choice, product.finish
+    (config, whole, tail, cut, pieces, starts_early), finish = choice, product.finish
     inputs = tuple(views.without_repeats(x, (-2, -1)) if isinstance(x, View) else x for x in product.inputs)
     if isinstance(finish, TriangleFinish):
         finish = replace(finish, side=config.group[0])
@@ -149,6 +157,7 @@ def launch_product(plan: Plan, product: Product, choice: Choice) -> None:
 
     def multiply(tiles: Config, schedule: Schedule, portion: Portion) -> None:
         how = {"step": _step_for(tiles, product.step), "finish": replace(finish, part=tiles.part)} | tiles.keywords()
+        how["starts_early"] = starts_early or portion.first != 0
         plan.launch(gemm, product.a, product.b, product.c, inputs, product.scales, portion, schedule=schedule, **how)
 
     if whole:

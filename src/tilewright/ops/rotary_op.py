@@ -131,7 +131,7 @@ def plan_rotary(plan: Plan, given: dict[str, Any], interleaved: bool = False, ba
         layouts=tuple(layouts),
         heads=heads,
         back=back,
-        grid=None if config.stays else min(tasks, _MOST_BLOCKS),
+        grid=min(tasks, _MOST_BLOCKS),
         warps=config.warps,
         blocks_per_sm=config.blocks_per_sm,
     )

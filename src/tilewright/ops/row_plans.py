@@ -22,7 +22,7 @@ from tilewright.ops.repacking import LINE_BYTES, repacked
 from tilewright.ops.row_configs import RowConfig
 from tilewright.runtime import arrays
 from tilewright.runtime.kernel import Kernel
-from tilewright.targets import Feature
+from tilewright.targets import Feature, Target
 
 FLOATS = (dtypes.float16, dtypes.bfloat16, dtypes.float32, dtypes.float64)
 _REGISTER_FILE = 65536
@@ -191,31 +191,62 @@ def _layout(access: _Access, warps: int, rows: int, width: int) -> ThreadLayout:
     return grid_layout((down * access.rows * repeats, across * in_thread), (down, across), access.along, access.vector)
 
 
-def row_launch(
-    plan: Plan, config: RowConfig, tensors: Sequence[View | None], working: DType | None = None, *, reduces: bool = True
-) -> RowLaunch:
-    """For what `as_rows` gave. Unless the kernel `reduces` rows, any number of blocks can share one."""
-    given = [each for each in tensors if each]
-    (*leading, rows, width), working = given[0].shape, working or working_type(*given)
-    access = _access(given, config.elements * 4 // working.size)
+class _Cut(NamedTuple):
+    """How a row is shared out."""
+
+    layout: ThreadLayout
+    blocks: int
+    loops: bool
+    parked: int = 0
+
+
+def _parked(target: Target, config: RowConfig, access: _Access, tensors: list[View]) -> _Cut | None:
+    """For the result, and then the inputs."""
+    width, sizes = tensors[0].shape[-1], [each.dtype.size for each in tensors[1:]]
+    columns, threads = config.parked_bytes // max(sizes), config.warps * WARP
+    if not (0 < columns < width and access.along and access.vector > 1 and target.has(Feature.CLUSTERS)):
+        return None
+    rows = config.parked_rows if config.parked_rows * width <= _LARGEST_CLUSTER * columns else 1
+    blocks = min(power_of_two(cdiv(rows * width, columns)), _LARGEST_CLUSTER)
+    layout = grid_layout((rows, threads * max(access.elements // rows, access.vector)), (1, threads), 1, access.vector)
+    parts = cdiv(width, blocks * layout.shape[1])
+    leaves_room = 3 * parts * prod(layout.shape) * sum(sizes) <= target.shared_bytes  # for two more blocks
+    return _Cut(layout, blocks, True, parts) if leaves_room else None
+
+
+def _in_registers(target: Target, config: RowConfig, access: _Access, rows: int, width: int, reduces: bool) -> _Cut:
     # The columns that a block takes if it can choose, and the most that its registers hold.
     usual = access.elements // access.rows * max(config.most_warps * WARP // access.least_down, 1)
     widest = access.elements * _floor_power_of_two(_REGISTER_FILE // config.registers) if access.along else usual
     blocks = cdiv(width, usual)
     if reduces:
-        blocks = min(power_of_two(blocks), _LARGEST_CLUSTER if plan.place.target.has(Feature.CLUSTERS) else 1)
+        blocks = min(power_of_two(blocks), _LARGEST_CLUSTER if target.has(Feature.CLUSTERS) else 1)
     loops = width > blocks * widest
     # A loop over parts keeps its addresses in registers too.
-    layout = _layout(access, config.warps, rows, cdiv(3 * usual, 4) if loops else cdiv(width, blocks))
+    return _Cut(
+        _layout(access, config.warps, rows, cdiv(3 * usual, 4) if loops else cdiv(width, blocks)), blocks, loops
+    )
+
+
+def row_launch(
+    plan: Plan, config: RowConfig, tensors: Sequence[View | None], working: DType | None = None, *, reduces: bool = True
+) -> RowLaunch:
+    """For what `as_rows` gave. Unless the kernel `reduces` rows, any number of blocks can share one."""
+    given, target = [each for each in tensors if each], plan.place.target
+    (*leading, rows, width), working = given[0].shape, working or working_type(*given)
+    access = _access(given, config.elements * 4 // working.size)
+    cut = _parked(target, config, access, given) or _in_registers(target, config, access, rows, width, reduces)
+    layout, blocks, loops, parked = cut
     bands = prod(leading) * cdiv(rows, layout.shape[0])
     blocks_per_sm = min(max(_REGISTER_FILE // (config.registers * layout.thread_count), 1), _MOST_BLOCKS_PER_SM)
-    stays = (blocks > 1 or blocks_per_sm == 1 or access.vector == 1) if config.stays is None else config.stays
+    stays = access.vector == 1 if config.stays is None else config.stays
     tiling = Tiling(
         layout,
         working,
         is_ragged=bool(width % (blocks * layout.shape[1])),
         loops=loops,
+        parked=parked,
         repeats=stays or bands > _MOST_BLOCKS_DOWN,
-        prefetches=stays and config.prefetches and not loops,
+        prefetches=stays and not loops,
     )
     return RowLaunch(plan, tiling, blocks, blocks if reduces else 1, blocks_per_sm, bands, stays)

@@ -33,7 +33,7 @@ from tilewright.language.tracing import ArgumentType, trace_kernel
 from tilewright.language.watch import Watch
 from tilewright.runtime import arrays
 from tilewright.runtime.nesting import Nesting, flattened, identifiers, leaf_names, nested, taking_leaves
-from tilewright.runtime.options import LAUNCH_KEYWORDS, Shape, checked_grid, launch_shape
+from tilewright.runtime.options import LAUNCH_KEYWORDS, Shape, checked_grid, compiled_keywords, launch_shape
 from tilewright.runtime.places import Place, chosen, place_for
 from tilewright.simulator.code import Step, flatten
 from tilewright.simulator.run import Run
@@ -82,7 +82,7 @@ def _exactly(value: object) -> Hashable:
 class Kernel:
     """A function that runs on the GPU. Positional arguments are run-time values; keyword-only ones are constants.
 
-    A call also takes `grid`, `warps`, `cluster` and `blocks_per_sm`.
+    A call also takes `grid`, `starts_early`, `warps`, `cluster` and `blocks_per_sm`.
     """
 
     def __init__(self, function: Callable[..., None], defaults: dict[str, Any]) -> None:
@@ -140,7 +140,6 @@ class Kernel:
     def build(self, target: TargetName, /, *args: Any, **kwargs: Any) -> Binary:
         """Compiles for `target` without running, and with no GPU. The arguments only show their types."""
         values, keywords = self._bound(args, kwargs)
-        keywords.pop("grid", None)
         leaves: list[Any] = []
         nesting = flattened(values, leaves)
         arguments, _ = _described(leaf_names(self._names, nesting), leaves)
@@ -171,11 +170,19 @@ class Kernel:
             ) from None
 
     def program(self, given: Sequence[NestedArgument], target: Target, /, **keywords: Any) -> Program:
-        return self._specialised(given, target, keywords)[0].program
+        return self._specialised(given, target, compiled_keywords(keywords))[0].program
 
     def prepare(
-        self, given: Sequence[NestedArgument], place: Place, /, grid: object = None, **keywords: Any
+        self,
+        given: Sequence[NestedArgument],
+        place: Place,
+        /,
+        grid: object = None,
+        starts_early: object = True,
+        **keywords: Any,
     ) -> Prepared:
+        if not isinstance(starts_early, bool):
+            raise InvalidTypeError(f"starts_early is True or False, not {starts_early!r}.")
         specialisation, arguments = self._specialised(given, place.target, keywords)
         program, machine = specialisation.program, place.machine
         if isinstance(machine, Run):
@@ -191,8 +198,8 @@ class Kernel:
             if machine not in specialisation.loaded:
                 specialisation.loaded[machine] = LoadedKernel(program, machine)
         loaded = specialisation.loaded[machine]
-        launch = Launch(loaded, arguments, self._grid(program, arguments, grid, loaded.resident_clusters))
-        return Prepared(launch, specialisation, loaded.resident_clusters)
+        blocks = self._grid(program, arguments, grid, loaded.resident_clusters)
+        return Prepared(Launch(loaded, arguments, blocks, starts_early), specialisation, loaded.resident_clusters)
 
     def _grid(self, program: Program, arguments: list[Argument], grid: object, resident: int) -> Grid:
         if grid is None and program.task_counts:

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 from tilewright.errors import InvalidTypeError, InvalidValueError
 from tilewright.ir.grid import Grid
 
-LAUNCH_KEYWORDS = ("grid", "warps", "cluster", "blocks_per_sm")
+_CALL_KEYWORDS = ("grid", "starts_early")  # which the compiled program does not depend on
+LAUNCH_KEYWORDS = (*_CALL_KEYWORDS, "warps", "cluster", "blocks_per_sm")
 _MOST_BLOCKS = (2**31 - 1, 65535, 65535)
 _LARGEST_CLUSTER = 8
 
@@ -29,6 +30,10 @@ def _whole_numbers(given: Any, what: str, most: int) -> tuple[int, ...]:
     if not 1 <= len(numbers) <= most:
         raise InvalidValueError(f"{what} takes one number{f', or up to {most}' if most > 1 else ''}; got {given!r}.")
     return numbers + (1,) * (most - len(numbers))
+
+
+def compiled_keywords(keywords: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in keywords.items() if name not in _CALL_KEYWORDS}
 
 
 def launch_shape(warps: object, cluster: object, blocks_per_sm: object) -> Shape:

@@ -1,0 +1,80 @@
+"""What the cost model may choose, and that whatever it chooses is right."""
+
+from operator import mul
+
+import numpy as np
+import pytest
+from machines import on, random
+from products import assert_rounded, operands, slow, wide
+
+import tilewright as tw
+from tilewright import ops
+from tilewright.kernels.gemm_schedules import in_bands
+from tilewright.ops import gemm_plans
+from tilewright.ops.gemm_configs import Arithmetic, configs_for, l2_rate, peak_rate
+from tilewright.ops.gemm_costs import Problem, choices, microseconds, pick
+from tilewright.targets import as_target
+
+HOPPER = as_target("sm_90")
+CONFIGS = configs_for(HOPPER, tw.float16)
+SAMPLED = (128, 80), (80, 128)
+
+
+@on("sm_90")
+@pytest.mark.parametrize(
+    "config",
+    [pytest.param(each, marks=[] if each[:2] in SAMPLED else slow) for each in CONFIGS],
+    ids=lambda config: "{}x{}x{}-{}x{}".format(*config[:3], *config.cluster),
+)
+def test_every_tile_whole_and_cut_with_a_bias(machine, monkeypatch, config):
+    (a, b), bias = operands(config.m - 3, config.n + 8, 3 * config.k, "nt"), random(config.n + 8, np.float16)
+    monkeypatch.setattr(gemm_plans, "_room", lambda *_: 255)
+    for number in (0, -1):
+        monkeypatch.setattr("tilewright.ops.plans._plans", {})
+        monkeypatch.setattr(gemm_plans, "pick", lambda problem, *_, i=number: list(choices(problem, config, 8))[i])
+        assert_rounded(machine(ops.matmul, a, b, bias=bias), wide(a) @ wide(b) + bias, a.shape[1])
+
+
+def problem_of(m, n, k):
+    rates = peak_rate(HOPPER, tw.float16, Arithmetic.PLAIN), l2_rate(HOPPER)
+    return Problem(1, m, n, k, 2, 4, 2, *rates, True, mul, True)
+
+
+@pytest.mark.parametrize("shape", [(16, 8192, 8192), (768, 3072, 16384), (512, 512, 65536), (4096, 4096, 512)], ids=str)
+def test_the_search_skips_nothing_better(shape):
+    problem = problem_of(*shape)
+    least = min(microseconds(problem, each, 132) for config in CONFIGS for each in choices(problem, config, 132))
+    assert microseconds(problem, pick(problem, CONFIGS, 132), 132) <= least
+
+
+def test_sizes_with_the_same_tiles_share_a_choice():
+    assert pick(problem_of(1001, 4096, 4096), CONFIGS, 132) is pick(problem_of(1008, 4090, 4096), CONFIGS, 132)
+
+
+@pytest.mark.parametrize(("transposes", "side", "is_odd"), [("nt", "n", True), ("nn", "n", False), ("tn", "m", False)])
+def test_only_a_side_that_runs_across_rows_may_be_odd(monkeypatch, transposes, side, is_odd):
+    offered = []
+    monkeypatch.setattr(gemm_plans, "pick", lambda _, configs, *__: offered.extend(configs))
+    monkeypatch.setattr(gemm_plans, "launch_product", lambda *_: None)
+    with tw.simulate("sm_90"):
+        ops.matmul(*operands(64, 64, 64, transposes))
+    assert any(getattr(config, side) % 64 for config in offered if getattr(config, side) > 64) == is_odd
+
+
+@tw.kernel(warps=1)
+def places_in_bands(out, rows, columns):
+    for number in range(tw.thread_index(), rows * columns, 32):
+        out[number, 0], out[number, 1] = in_bands(number, rows, columns)
+
+
+@pytest.mark.parametrize(
+    ("rows", "heights"), [(1, [1]), (8, [8]), (11, [11]), (12, [8, 4]), (17, [8, 9]), (23, [8, 8, 7])]
+)
+def test_bands_cover_every_tile_and_none_is_thin(rows, heights):
+    out = np.zeros((3 * rows, 2), np.int32)
+    with tw.simulate("sm_80"):
+        places_in_bands(out, rows, 3)
+    tops = np.cumsum([0, *heights])
+    assert out.tolist() == [
+        [top + i, j] for top, n in zip(tops, heights, strict=False) for j in range(3) for i in range(n)
+    ]
