@@ -78,3 +78,13 @@ def test_bands_cover_every_tile_and_none_is_thin(rows, heights):
     assert out.tolist() == [
         [top + i, j] for top, n in zip(tops, heights, strict=False) for j in range(3) for i in range(n)
     ]
+
+
+@pytest.mark.parametrize(("depth", "is_offered"), [(64, True), (67, False)])
+def test_the_largest_tiles_are_not_offered_where_the_loader_must_copy(monkeypatch, depth, is_offered):
+    offered = []
+    monkeypatch.setattr(gemm_plans, "pick", lambda _, configs, *__: offered.extend(configs))
+    monkeypatch.setattr(gemm_plans, "launch_product", lambda *_: None)
+    with tw.simulate("sm_90"):
+        ops.matmul(*operands(64, 64, depth, "nt"))
+    assert any(config[:2] == (256, 208) for config in offered) == is_offered

@@ -31,7 +31,7 @@ def test_every_configuration(machine, transposes, extra, pytestconfig):
     configs = configs_for(as_target(machine.target), tw.float16)
     if not (machine.is_gpu or pytestconfig.getoption("--everything")):
         configs = configs[["nt", "tn", "nn"].index(transposes) :: 3][:3]  # the first nine, each in one of the orders
-    for config in configs:
+    for config in (each for each in configs if not (extra and each.needs_aligned_operands)):
         a, b = operands(2 * config.m + 8 + extra, config.n + 16 + extra, 2 * config.k + 8 + extra, transposes)
         c = poisoned((len(a), b.shape[1]), np.float16)
         machine(gemm, a, b, c, **config.keywords())

@@ -36,7 +36,7 @@ def both_passes(op, x):
 def cases():
     for op in ("layer_norm", "rms_norm", "softmax", "fused"):
         yield from (("sm_90", op, (64, width), tw.bfloat16) for width in WIDTHS)
-        yield from (("sm_90", op, (64, 3000), dtype) for dtype in (tw.float32, tw.float64))
+        yield from (("sm_90", op, (64, width), dtype) for dtype in (tw.float32, tw.float64) for width in (1000, 3000))
         yield from ((target, op, (64, 40000), tw.float16) for target in BUILDABLE)
     yield from ((target, "rotary", (2, 8, 64, size), tw.bfloat16) for target in BUILDABLE for size in (128, 192))
     yield from (("sm_90", "rotary", (2, 8, 64, 128), dtype) for dtype in (tw.float32, tw.float64))

@@ -13,6 +13,7 @@ from tilewright.language.staging import STAGING_BYTES_PER_WARP
 from tilewright.targets import Feature, Target
 
 _MOST_STAGES = 8
+_MOST_SUMS_BESIDE_COPIES = 176 * 256
 _OTHER_SHARED_BYTES = 1280  # a block's barriers, and what the driver keeps
 
 
@@ -39,6 +40,11 @@ class Config(NamedTuple):
         if self.transposed:
             return (self.m, self.n) if self.m <= 32 else (gcd(self.m, 64), 16 * across)
         return 16 * down, gcd(self.n, 64) if across == 1 else self.n
+
+    @property
+    def needs_aligned_operands(self) -> bool:
+        """A loader that must copy them itself keeps registers that these sums need."""
+        return prod(self.split) > 4 and self.m * self.n > _MOST_SUMS_BESIDE_COPIES
 
     def keywords(self) -> dict[str, Any]:
         return {name: value for name, value in self._asdict().items() if name != "speed"} | {"warps": prod(self.split)}

@@ -53,6 +53,8 @@ def plan_product(plan: Plan, product: Product) -> None:
     product = _with_fast_operands(plan, _with_few_batch_axes(product))
     configs = configs_for(plan.place.target, product.a.dtype, _arithmetic(product))
     configs = tuple(config for config in configs if _loads_whole_lines(product, config))
+    if not (arrays.type_of(product.a).aligned and arrays.type_of(product.b).aligned):
+        configs = tuple(config for config in configs if not config.needs_aligned_operands)
     if _has_long_finish(product):
         configs = tuple(config for config in configs if _sum_registers(product, config) <= _room(product, config))
     tails = configs

@@ -26,6 +26,7 @@ from tilewright.targets import Feature, Target
 
 FLOATS = (dtypes.float16, dtypes.bfloat16, dtypes.float32, dtypes.float64)
 _REGISTER_FILE = 65536
+_FLOAT64_REGISTERS = 128  # its exponentials and quotients are long routines
 _LARGEST_CLUSTER = 8
 _MOST_BLOCKS_DOWN = 65535
 _MOST_BLOCKS_PER_SM = 16
@@ -238,7 +239,8 @@ def row_launch(
     cut = _parked(target, config, access, given) or _in_registers(target, config, access, rows, width, reduces)
     layout, blocks, loops, parked = cut
     bands = prod(leading) * cdiv(rows, layout.shape[0])
-    blocks_per_sm = min(max(_REGISTER_FILE // (config.registers * layout.thread_count), 1), _MOST_BLOCKS_PER_SM)
+    registers = max(config.registers, _FLOAT64_REGISTERS * (working is dtypes.float64))
+    blocks_per_sm = min(max(_REGISTER_FILE // (registers * layout.thread_count), 1), _MOST_BLOCKS_PER_SM)
     stays = access.vector == 1 if config.stays is None else config.stays
     tiling = Tiling(
         layout,
