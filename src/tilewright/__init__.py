@@ -78,6 +78,7 @@ from tilewright.language.interleaving import deinterleave, interleave
 from tilewright.language.loops import loop
 from tilewright.language.mapping import map
 from tilewright.language.masks import tril, triu
+from tilewright.language.meetings import Meeting, meet
 from tilewright.language.mma import mma_wait
 from tilewright.language.mma_scaled import as_scales, scaled_mma
 from tilewright.language.peers import cluster_gather, send
@@ -137,6 +138,7 @@ __all__ = [
     "Error",
     "GlobalTile",
     "Kernel",
+    "Meeting",
     "Op",
     "PerformanceWarning",
     "Run",
@@ -215,6 +217,7 @@ __all__ = [
     "loop",
     "map",
     "maximum",
+    "meet",
     "minimum",
     "mma",
     "mma_wait",
@@ -279,6 +282,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name in ("ops", "atoms"):
+    if name in ("ops", "atoms", "distributed"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -88,6 +88,10 @@ class CudaError(Error, RuntimeError):
     """The driver or NVRTC is missing, or reported a failure."""
 
 
+class RankError(Error, RuntimeError):
+    """Another rank has not arrived in time, or is making another call."""
+
+
 class MissingPackageError(Error, ImportError):
     """An optional dependency is not installed."""
 

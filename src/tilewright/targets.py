@@ -36,6 +36,7 @@ class Feature(Flag):
     CACHE_HINTS = auto()
     ATOMIC_F16 = auto()
     ATOMIC_BF16 = auto()
+    MULTIMEM = auto()
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,7 +68,7 @@ _TURING = _VOLTA | Feature.MMA_TURING | Feature.LDMATRIX
 _AMPERE = _TURING | Feature.MMA_AMPERE | Feature.CP_ASYNC | Feature.MBARRIER | Feature.BF16 | Feature.CACHE_HINTS
 _ADA = _AMPERE | Feature.MMA_FP8 | Feature.FP8
 _WITH_TMA = _ADA | Feature.MMA_WIDE_F64 | Feature.STMATRIX | Feature.TMA | Feature.CLUSTERS | Feature.SETMAXNREG
-_WITH_TMA |= Feature.DEPENDENT_LAUNCH | Feature.ATOMIC_BF16
+_WITH_TMA |= Feature.DEPENDENT_LAUNCH | Feature.ATOMIC_BF16 | Feature.MULTIMEM
 
 TARGETS = {
     target.capability: target

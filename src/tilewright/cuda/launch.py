@@ -85,6 +85,10 @@ def _slot(parameter: Parameter, arguments: list[Argument]) -> _Slot:
     return value.ctypes.data, value
 
 
+def _offsets(parameter: Parameter, tensor: TensorArgument) -> tuple[int, ...]:
+    return tensor.peers.offsets if parameter.ranks and tensor.peers else (0,)
+
+
 class Launch:
     """A call with everything fixed but the stream and the tensors' addresses, which must stay as aligned."""
 
@@ -104,7 +108,7 @@ class Launch:
         self._template = [_slot(parameter, arguments) for parameter in kernel.parameters]
         with kernel.device.current():
             self._maps = {
-                i: EncodedMap(parameter.tensor_map, tensor, kernel.device)
+                i: EncodedMap(parameter.tensor_map, tensor, kernel.device, _offsets(parameter, tensor))
                 for i, parameter in enumerate(kernel.parameters)
                 if parameter.tensor_map and isinstance(tensor := arguments[parameter.argument], TensorArgument)
             }

@@ -18,6 +18,7 @@ from tilewright.ir.values import Constant, Operand, Variable
 from tilewright.isa.resources import Parameter
 
 _TENSOR_MAP = "struct __align__(64) TensorMap { unsigned long long opaque[16]; };"
+_TENSOR_MAPS = "template <int ranks> struct TensorMaps { TensorMap of[ranks]; };"
 _SUFFIX = {dtypes.uint32: "u", dtypes.int64: "ll", dtypes.uint64: "ull", dtypes.float32: "f"}
 
 
@@ -30,6 +31,8 @@ def cuda_source(program: Program) -> str:
     helpers = dict.fromkeys(helper for op in ops(program.body) for helper in op.instruction.helpers)
     if any(parameter.kind == "map" for parameter in parameters):
         helpers[_TENSOR_MAP] = None
+    if any(parameter.ranks for parameter in parameters):
+        helpers[_TENSOR_MAPS] = None
     bounds = f"__launch_bounds__({program.threads}, {program.blocks_per_sm})"
     if program.cluster_size > 1:
         bounds += " __cluster_dims__({}, {}, 1)".format(*program.cluster)
@@ -48,7 +51,7 @@ def cuda_source(program: Program) -> str:
 
 def _declaration(parameter: Parameter) -> str:
     if parameter.kind == "map":
-        return f"const __grid_constant__ TensorMap {parameter.name}"
+        return f"const __grid_constant__ TensorMap{f's<{parameter.ranks}>' if parameter.ranks else ''} {parameter.name}"
     return f"{parameter.dtype.c_type} {parameter.name}"
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Sequence
 from typing import Any
 
 from tilewright.cuda import driver
@@ -21,21 +22,26 @@ _BIT_85 = 1 << 85 - 64
 class EncodedMap:
     """A tensor map for tensors of one shape and one set of strides, wherever they lie."""
 
-    def __init__(self, layout: TensorMap, tensor: TensorArgument, device: driver.Device) -> None:
+    def __init__(
+        self, layout: TensorMap, tensor: TensorArgument, device: driver.Device, offsets: Sequence[int] = (0,)
+    ) -> None:
+        """It becomes a row of maps, one for the copy at each of `offsets`."""
         seen = layout.as_seen(tensor)
-        self._encoded = _encode(layout, seen)
+        self._encoded, self._offsets = _encode(layout, seen), offsets
         low, high = seen.span
         self._clears_bit_85 = device.capability in _BLACKWELL and high - low < _SMALL_BYTES
 
     def at(self, address: int) -> tuple[int, object]:
         """Where a new map of the tensor at `address` is, and the object that keeps it there."""
-        room = (ctypes.c_char * (2 * _MAP_BYTES))()
-        aligned = -(-ctypes.addressof(room) // _MAP_BYTES) * _MAP_BYTES
-        ctypes.memmove(aligned, self._encoded.getPtr(), _MAP_BYTES)
-        driver.call("cuTensorMapReplaceAddress", driver.library().CUtensorMap(aligned), address)
-        if self._clears_bit_85:  # last, since nothing says which other bits a new address changes
-            _Words.from_address(aligned)[1] &= ~_BIT_85
-        return aligned, room
+        room = (ctypes.c_char * ((len(self._offsets) + 1) * _MAP_BYTES))()
+        first = -(-ctypes.addressof(room) // _MAP_BYTES) * _MAP_BYTES
+        for number, offset in enumerate(self._offsets):
+            place = first + number * _MAP_BYTES
+            ctypes.memmove(place, self._encoded.getPtr(), _MAP_BYTES)
+            driver.call("cuTensorMapReplaceAddress", driver.library().CUtensorMap(place), address + offset)
+            if self._clears_bit_85:  # last, since nothing says which other bits a new address changes
+                _Words.from_address(place)[1] &= ~_BIT_85
+        return first, room
 
 
 def _encode(layout: TensorMap, seen: TensorArgument) -> Any:

@@ -36,8 +36,8 @@ def persistent_grid(program: Program, arguments: list[Argument], resident_cluste
     """The fewest clusters that finish in as few waves as the whole GPU would: idle SMs leave power to spare."""
     with np.errstate(all="ignore"):
         counts = [_evaluate(count, arguments, {}) for count in program.task_counts]
-    clusters = resident_clusters
+    clusters = max(resident_clusters - program.idle_clusters, 1)
     if all(count is not None for count in counts):
         tasks = max(1, *(int(count[0]) for count in counts if count is not None))
-        clusters = -(-tasks // -(-tasks // resident_clusters))
-    return clusters * program.cluster[0], program.cluster[1], 1
+        clusters = -(-tasks // -(-tasks // clusters))
+    return (clusters + program.idle_clusters) * program.cluster[0], program.cluster[1], 1

@@ -39,6 +39,7 @@ class Program:
     arena: Arena = field(default_factory=Arena)
     block_barriers: list[BlockBarriers] = field(default_factory=list)
     task_counts: list[Operand] = field(default_factory=list)  # in clusters, one for each persistent loop
+    idle_clusters: int = 0  # the first ones, which get no tasks
     blocks_in_mmas: int = 1  # of a pair, only the even block has an MMA warp
 
     # Set by the finishing steps.

@@ -31,7 +31,7 @@ def _swapped_if_equal(old: Array, expected: Array, new: Array) -> Array:
     return np.where(old.view(bits) == expected.view(bits), new, old)
 
 
-_MEANINGS: dict[str, Callable[..., Array]] = {
+MEANINGS: dict[str, Callable[..., Array]] = {
     "add": np.add,
     "min": np.fmin,
     "max": np.fmax,
@@ -43,7 +43,7 @@ _MEANINGS: dict[str, Callable[..., Array]] = {
 }
 
 # Not every target can swap 16 bits, so those are swapped with the rest of their word.
-_SWAPPING = """template <class Word, class T, class Update>
+_SWAPPING = """template <class Word, class T, bool across_gpus, class Update>
 __device__ inline T update_by_swapping(unsigned long long address, Update updated) {
   Word* word = (Word*)(address & ~(sizeof(Word) - 1));
   const int part = address % sizeof(Word) / sizeof(T);
@@ -53,7 +53,7 @@ __device__ inline T update_by_swapping(unsigned long long address, Update update
     next = seen;
     if (part) next.parts[sizeof(Word) / sizeof(T) - 1] = updated(old); else next.parts[0] = updated(old);
     if (next.word == seen.word) return old;
-    Word found = atomicCAS(word, seen.word, next.word);
+    Word found = across_gpus ? atomicCAS_system(word, seen.word, next.word) : atomicCAS(word, seen.word, next.word);
     if (found == seen.word) return old;
     seen.word = found;
   }
@@ -75,11 +75,15 @@ class Atomic(Access):
     operation: str = "add"
     returns: bool = True  # without it, the thread does not wait
     by_swapping: bool = False  # a loop of compare-and-swap, where there is no such instruction
+    across_gpus: bool = False  # whether it is atomic with other GPUs' too
 
     @classmethod
-    def on(cls, target: Target, space: Space, dtype: DType, operation: str, *, returns: bool = True) -> Atomic:
+    def on(
+        cls, target: Target, space: Space, dtype: DType, operation: str, *, returns: bool = True, ranks: int = 0
+    ) -> Atomic:
         is_missing = dtype.is_float and operation in ("min", "max")
-        return cls(space, dtype, 1, operation, returns, is_missing or not target.has(_HALVES.get(dtype, Feature.NONE)))
+        by_swapping = is_missing or not target.has(_HALVES.get(dtype, Feature.NONE))
+        return cls(space, dtype, 1, operation, returns, by_swapping, ranks > 1)
 
     @property
     def traits(self) -> Traits:
@@ -92,7 +96,8 @@ class Atomic(Access):
             return f"atom.cas.b{max(8 * self.size, 32)}"
         kind = "u64" if (self.operation, self.dtype) == ("add", dtypes.int64) else self.dtype.short
         kind = f"b{8 * self.size}" if self.operation not in REDUCTIONS else f"noftz.{kind}" if self.size == 2 else kind
-        return f"{'atom' if self.returns else 'red'}.{self.space.value}.{self.operation}.{kind}"
+        scope = ".sys" if self.across_gpus else ""
+        return f"{'atom' if self.returns else 'red'}{scope}.{self.space.value}.{self.operation}.{kind}"
 
     @property
     def helpers(self) -> tuple[str, ...]:
@@ -115,7 +120,7 @@ class Atomic(Access):
         result = f"{a} + {b}" if self.operation == "add" else f"f{self.operation}{'f' * (self.size < 8)}({a}, {b})"
         setting = Narrow(self.dtype, False).cuda([["a"]], [[result]]) if self.size == 2 else f"a = {result};"
         update = f"[b = ({held}){inputs[1][0]}]({held} a) {{ {setting} return a; }}"
-        return f"update_by_swapping<{word}, {held}>({address}, {update})"
+        return f"update_by_swapping<{word}, {held}, {str(self.across_gpus).lower()}>({address}, {update})"
 
     def execute(self, machine: Machine, *inputs: Array) -> Array | None:
         addresses, *values, active = inputs
@@ -126,7 +131,7 @@ class Atomic(Access):
             turn = np.zeros(left.shape, bool)
             turn.flat[np.flatnonzero(left)[np.unique(addresses[left], return_index=True)[1]]] = True
             old = reinterpret(machine.load(self.space, addresses, self.size, turn), self.dtype.numpy)
-            new = _MEANINGS[self.operation](old, *(value[..., None] for value in values))
+            new = MEANINGS[self.operation](old, *(value[..., None] for value in values))
             machine.store(self.space, addresses, reinterpret(new, np.uint8), turn)
             before[turn] = old[turn, 0]
             left &= ~turn

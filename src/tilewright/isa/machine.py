@@ -100,6 +100,13 @@ class Machine(Protocol):
 
     def held_at_mbarrier(self, addresses: Array, parities: Array) -> Array: ...
 
+    def copies(self, addresses: Array) -> list[Array]:
+        """What multicast addresses stand for, rank by rank."""
+
+    def post_signals(self, addresses: Array, values: Array) -> None: ...
+
+    def held_at_signals(self, addresses: Array, wanted: Array, senders: Array, *, is_greeting: bool) -> Array: ...
+
     def allocate_columns(self, columns: int) -> int:
         """Of tensor memory. Gives the first."""
 

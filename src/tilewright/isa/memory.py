@@ -120,9 +120,13 @@ class Prefetch(Instruction):
 
 @dataclass(frozen=True)
 class DeviceFence(Bare):
-    """Orders this thread's memory accesses as every other thread of the GPU sees them."""
+    """Orders this thread's memory accesses as every other thread of the GPU sees them, or of all the GPUs."""
 
-    opcode = "membar.gl"
+    across_gpus: bool = False
+
+    @property
+    def opcode(self) -> str:
+        return "membar.sys" if self.across_gpus else "membar.gl"
 
     def execute(self, machine: Machine, *inputs: Array) -> None:
         machine.fence("device")

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -28,6 +28,14 @@ class TensorMap:
         return TensorArgument(tensor.address, shape, (1, *strides), tensor.dtype)
 
 
+class Peers(NamedTuple):
+    """Where each rank's copy of a tensor lies, in bytes from that of rank `own`; and where the switch has them all."""
+
+    own: int
+    offsets: tuple[int, ...]
+    multicast: int | None
+
+
 @dataclass(frozen=True)
 class TensorArgument:
     """A tensor in a call. Strides are in elements."""
@@ -36,6 +44,7 @@ class TensorArgument:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: DType
+    peers: Peers | None = field(default=None, kw_only=True)
 
     @property
     def span(self) -> tuple[int, int]:
@@ -54,15 +63,19 @@ class Parameter:
 
     name: str
     argument: int
-    kind: Literal["number", "address", "size", "stride", "map"]
+    kind: Literal["number", "address", "size", "stride", "map", "rank", "offset", "multicast"]
     dtype: DType
-    axis: int = 0
+    axis: int = 0  # or, for an offset, the rank
     tensor_map: TensorMap | None = None
+    ranks: int = 0  # if there is a map for each rank's copy
 
     def value(self, arguments: list[Argument]) -> Any:
         argument = arguments[self.argument]
         if not isinstance(argument, TensorArgument):
             return argument
+        if argument.peers and self.kind in ("rank", "offset", "multicast"):
+            own, offsets, multicast = argument.peers
+            return {"rank": own, "offset": offsets[self.axis], "multicast": multicast}[self.kind]
         if self.kind == "size":
             return argument.shape[self.axis]
         return argument.strides[self.axis] if self.kind == "stride" else argument.address

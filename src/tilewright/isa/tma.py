@@ -30,6 +30,8 @@ REDUCED_TYPES = {
 
 @dataclass(frozen=True)
 class _MapInstruction(Hinted):
+    """If the parameter has a map for each rank, a box's corner ends with the rank."""
+
     parameter: Parameter
 
     @property
@@ -37,28 +39,30 @@ class _MapInstruction(Hinted):
         assert self.parameter.tensor_map
         return self.parameter.tensor_map
 
-    def _map_operand(self, asm: Asm) -> str:
-        return asm.read("l", [f"&{self.parameter.name}"])
+    def _map_operand(self, asm: Asm, corner: Operands) -> str:
+        return asm.read("l", [f"&{self.parameter.name}{f'.of[{corner[-1][0]}]' if self.parameter.ranks else ''}"])
 
     def _box_operand(self, asm: Asm, corner: Operands) -> str:
-        return f"[{self._map_operand(asm)}, {{{asm.read('r', [axis[0] for axis in corner])}}}]"
+        position = [axis[0] for axis in corner[: len(self.tensor_map.box)]]
+        return f"[{self._map_operand(asm, corner)}, {{{asm.read('r', position)}}}]"
 
     def _elements(
         self, machine: Machine, shared: int, corner: list[int], whole_chunks: bool = False
     ) -> tuple[Array, Array, Array]:
         """For each element of the box: its global address, whether it is in bounds, its shared address."""
-        tensor = self.tensor_map.as_seen(machine.parameter(self.parameter))
-        size, box = tensor.dtype.size, self.tensor_map.box
+        argument = machine.parameter(self.parameter)
+        tensor, size, box = self.tensor_map.as_seen(argument), argument.dtype.size, self.tensor_map.box
+        address = tensor.address + (argument.peers.offsets[corner[-1]] if self.parameter.ranks else 0)
         if shared % BOX_ALIGNMENT or corner[0] * size % CHUNK:
             raise SimulationError(
                 f"TMA needs a shared address that is a multiple of {BOX_ALIGNMENT} and a box that starts at a "
                 f"multiple of {CHUNK} bytes; they are {shared} and {corner[0] * size}."
             )
-        addresses, inside = np.array([tensor.address]), np.array([True])
+        addresses, inside = np.array([address]), np.array([True])
         shape = list(tensor.shape)
         if whole_chunks:
             shape[0] += -shape[0] % (CHUNK // size)
-        for axis, (start, side) in enumerate(zip(corner, box, strict=True)):
+        for axis, (start, side) in enumerate(zip(corner, box, strict=False)):
             index = start + np.arange(side)[:, None]
             addresses = (index * (tensor.strides[axis] * size) + addresses).ravel()
             inside = ((index >= 0) & (index < shape[axis]) & inside).ravel()
@@ -72,7 +76,7 @@ class PrefetchMap(_MapInstruction):
 
     def cuda(self, outputs: Operands, inputs: Operands) -> str:
         asm = Asm()
-        return asm.statement(f"{self.opcode} [{self._map_operand(asm)}];")
+        return asm.statement(f"{self.opcode} [{self._map_operand(asm, inputs)}];")
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import tilewright as tw
 from tilewright.kernels.attention_scores import Rules, ScoreFunction, Scoring
 from tilewright.kernels.attention_sequences import Batch, Dealer, Index
+from tilewright.kernels.relay import Relay
 
 _WIDEST_QUERY_GRADIENT = 128  # that fits in registers beside the other two
 
@@ -31,14 +32,16 @@ class Gradients(NamedTuple):
 @tw.kernel(warps=8)
 def attention_backward(
     q: tw.Tensor, k: tw.Tensor, v: tw.Tensor, d_out: tw.Tensor, terms: tw.Tensor, gradients: Gradients, batch: Batch,
-    rules: Rules, *, tiling: BackwardTiling, per_task: int = 1, copies: int | None = None,
-    function: ScoreFunction | None = None,
+    rules: Rules, relay: Relay | None = None, *, tiling: BackwardTiling, per_task: int = 1, copies: int | None = None,
+    function: ScoreFunction | None = None, senders: int = 0,
 ) -> None:  # fmt: skip
     """With `copies`, that many tasks share a head's keys, and each adds to sums of its own, so in a fixed order."""
     (m, n, depth, width), group = tiling[:4], q.shape[1] // k.shape[1]
     dealer, side = Dealer(k, batch.key_offsets, n, per_task, copies), min(depth, _WIDEST_QUERY_GRADIENT)
     exchanges, turn = tw.shared((n, m), q.dtype, count=tiling.exchanges), 0
-    for number, key_head, place in tw.tasks(dealer.tasks(k.shape[1]), band=1):
+    if relay:
+        relay.run(senders)
+    for number, key_head, place in tw.tasks(dealer.tasks(k.shape[1]), band=1, first_block=senders):
         sequence, hand = dealer.find(number, place)
         queries, keys = batch.queries(q, sequence), batch.keys(k, sequence)
         own_k, own_v = keys.of(k, key_head), keys.of(v, key_head)

@@ -8,6 +8,7 @@ import tilewright as tw
 from tilewright.kernels.attention_scores import Rules, ScoreFunction, Scoring
 from tilewright.kernels.attention_sequences import Batch, Dealer, Index
 from tilewright.kernels.attention_softmax import Softmax, rescale
+from tilewright.kernels.relay import Relay
 
 Loader = Callable[[tw.Value], tw.GlobalTile]
 Weigher = Callable[[Softmax, tw.Value, Index], tuple[Softmax, tw.Value, tw.Value]]
@@ -28,11 +29,14 @@ class Tiling(NamedTuple):
 @tw.kernel(warps=8)
 def attention_forward(
     q: tw.Tensor, k: tw.Tensor, v: tw.Tensor, out: tw.Tensor, statistics: tw.Tensor | None, batch: Batch, rules: Rules,
-    parts: tw.Value | None = None, *, tiling: Tiling, per_task: int = 1, function: ScoreFunction | None = None,
+    parts: tw.Value | None = None, relay: Relay | None = None, *, tiling: Tiling, per_task: int = 1,
+    function: ScoreFunction | None = None, senders: int = 0,
 ) -> None:  # fmt: skip
     """With `parts`, each head's keys are split among that many tasks, and `out` has a head for each."""
     m, n, dealer = tiling.m, tiling.n, Dealer(q, batch.query_offsets, tiling.m, per_task)
-    for number, slot, place in tw.tasks(dealer.tasks(out.shape[1]), band=1):
+    if relay:
+        relay.run(senders)
+    for number, slot, place in tw.tasks(dealer.tasks(out.shape[1]), band=1, first_block=senders):
         head, part = (slot, 0) if parts is None else divmod(slot, parts)
         sequence, hand = dealer.find(number, place)
         queries, keys = batch.queries(q, sequence), batch.keys(k, sequence)

@@ -83,6 +83,25 @@ def merge_parts(
                 statistics[*row, n] = value
 
 
+@tw.kernel(warps=8, blocks_per_sm=4)
+def merge_two(
+    so_far: tw.Tensor, statistics: tw.Tensor, part: tw.Tensor, partial: tw.Tensor, out: tw.Tensor, exponent: tw.Value,
+    *, m: int, width: int,
+) -> None:  # fmt: skip
+    """Joins the outputs for two sets of keys, and updates the first one's statistics. `out` may be `so_far`."""
+    for *row, _ in tw.tasks(out.grid(m, width), band=1):
+        first = tw.load(so_far.tile((m, width), (*row, 0)))
+        second = tw.load(part.tile((m, width), (*row, 0)), like=first)
+        terms = [[tw.load(x.tile((m, 1), (*row, n)), like=first) for n in (1, 2)] for x in (statistics, partial)]
+        reference = tw.maximum(*(tw.where(own == inf, -inf, own) for own, _ in terms))
+        weights = [tw.where(own == inf, 0, tw.exp2((own - reference) * exponent + log)) for own, log in terms]
+        softmax = Softmax(reference, weights[0] + weights[1])
+        merged = (first * weights[0] + second * weights[1]) * softmax.gain()
+        tw.store(out.tile((m, width), (*row, 0)), merged.astype(out.dtype))
+        for n, values in enumerate(softmax.statistics(exponent)):
+            tw.store(statistics.tile((m, 1), (*row, n)), values)
+
+
 @tw.kernel(warps=8)
 def convert_rows(source: tw.Tensor | None, destination: tw.Tensor) -> None:
     """With no source, zeros."""

@@ -19,16 +19,16 @@ Shape = tuple[int, ...]
 BAND = 8
 
 
-def in_bands(number: tw.Value, rows: tw.Value, columns: tw.Value) -> tuple[tw.Value, tw.Value]:
+def in_bands(number: tw.Value, rows: tw.Value, columns: tw.Value, side: int = BAND) -> tuple[tw.Value, tw.Value]:
     """Column by column within a band of rows, so that one wave shares its operands in L2.
 
     A few rows that are left over join the last band: on their own, neighbouring tiles would share little.
     """
-    last = tw.maximum((rows + BAND // 2) // BAND - 1, 0)
-    band = tw.minimum(number // (tw.minimum(rows, BAND) * columns), last)
-    within, height = number - band * BAND * columns, tw.where(band < last, BAND, rows - last * BAND)
+    last = tw.maximum((rows + side // 2) // side - 1, 0)
+    band = tw.minimum(number // (tw.minimum(rows, side) * columns), last)
+    within, height = number - band * side * columns, tw.where(band < last, side, rows - last * side)
     column, row = divmod(tw.maximum(within, 0), tw.maximum(height, 0))
-    return band * BAND + row, column
+    return band * side + row, column
 
 
 def triangle_count(rows: Any, columns: object = None) -> Any:

@@ -45,7 +45,7 @@ def _update(operation: str, doing: str, memory: Memory, index: Place, *values: N
     reached = memory if isinstance(memory, Tensor) else memory.reached()
     inputs = reached.element_address(index).operand, *(scalar_to_store(value, dtype).operand for value in values)
     if isinstance(memory, Tensor):
-        atomic = Atomic.on(trace.target, Space.GLOBAL, dtype, operation)
+        atomic = Atomic.on(trace.target, Space.GLOBAL, dtype, operation, ranks=memory.source.type.ranks)
         return Value(trace.compute(atomic, dtype, 1, *inputs, store_guard().operand, tensor=memory.source.argument))
     atomic = Atomic.on(trace.target, memory.space, dtype, operation)
     before = trace.compute(atomic, dtype, 1, *inputs, as_value(True).operand, buffers=(memory.buffer,))

@@ -12,6 +12,7 @@ from tilewright.isa.copy_async import CopyAsync
 from tilewright.isa.groups import Commit, WaitGroups
 from tilewright.isa.machine import Unit
 from tilewright.isa.resources import Buffer
+from tilewright.language.all_ranks import write_to_all
 from tilewright.language.functions import minimum
 from tilewright.language.global_access import global_places, read_global, write_global
 from tilewright.language.loops import counting_to, when
@@ -36,6 +37,12 @@ def contiguous_axis(tile: MemoryTile) -> int:
 
 def read(tile: MemoryTile, layout: ThreadLayout, mask: Operand | None = None) -> Value:
     return read_global(tile, layout, mask) if isinstance(tile, GlobalTile) else read_shared(tile, layout, mask)
+
+
+def write_tensor(
+    tile: GlobalTile, layout: ThreadLayout, elements: Operand, mask: Operand | None = None, reduction: str | None = None
+) -> None:
+    (write_to_all if tile.source.is_on_all_ranks else write_global)(tile, layout, elements, mask, reduction)
 
 
 def check_copy(shared: object, tile: object, doing: str) -> None:
@@ -93,7 +100,7 @@ def copy(destination: MemoryTile, source: MemoryTile) -> None:
     def move(to: MemoryTile, start: MemoryTile) -> None:
         elements = read(start, layout).operand
         if isinstance(to, GlobalTile):
-            write_global(to, layout, elements)
+            write_tensor(to, layout, elements)
         else:
             write_shared(to, layout, elements)
 

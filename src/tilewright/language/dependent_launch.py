@@ -6,7 +6,7 @@ from tilewright.errors import UnsupportedError
 from tilewright.ir.nodes import ops
 from tilewright.isa.barriers import AllowNextGrid, AwaitEarlierGrids
 from tilewright.isa.machine import Space
-from tilewright.language.joins import flow
+from tilewright.language.joins import is_sure_to_run
 from tilewright.language.trace import current
 from tilewright.targets import Feature
 
@@ -25,7 +25,7 @@ def _wait() -> None:
 def wait_for_previous_kernel() -> None:
     """Moves that wait from the kernel's start to here. Before it, read only what the previous kernel does not write."""
     trace = current()
-    if flow().watches or any(join.jumps for join in flow().joins) or _waits_by_hand():
+    if not is_sure_to_run() or _waits_by_hand():
         raise UnsupportedError("wait_for_previous_kernel must stand once, where every thread is sure to reach it.")
     if trace.late_stores or any(op.instruction.traits.writes is Space.GLOBAL for op in ops(trace.program.body)):
         raise UnsupportedError(

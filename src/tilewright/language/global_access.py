@@ -127,23 +127,26 @@ def read_global(tile: GlobalTile, layout: ThreadLayout, mask: Operand | None = N
     return unpacked(units.get(), tile.dtype, vectors)
 
 
+def store_inputs(
+    tile: GlobalTile, accesses: Vectors, elements: Operand, mask: Operand | None, *, is_inside: bool = False
+) -> tuple[Operand, Operand, Operand]:
+    """The addresses, values and guards."""
+    addresses, inside, _ = global_places(tile, accesses)
+    guard = (is_inside or inside) & (store_guard() & is_first_copy(accesses.layout.threads))
+    values = bitcast(elements.pick(accesses.order), accesses.unit(tile.dtype)[0])
+    return addresses.operand, values, repeated(guard & Value(mask) if mask else guard, addresses.operand.count)
+
+
 def write_global(
     tile: GlobalTile, layout: ThreadLayout, elements: Operand, mask: Operand | None = None, reduction: str | None = None
 ) -> None:
     def write(accesses: Vectors, is_inside: bool = False) -> None:
-        unit, width = accesses.unit(tile.dtype)
-        addresses, inside, _ = global_places(tile, accesses)
-        guard = (is_inside or inside) & (store_guard() & is_first_copy(layout.threads))
-        count = addresses.operand.count
-        inputs = (
-            addresses.operand,
-            bitcast(elements.pick(accesses.order), unit),
-            repeated(guard & Value(mask) if mask else guard, count),
-        )
+        (unit, width), source = accesses.unit(tile.dtype), tile.source
+        inputs = store_inputs(tile, accesses, elements, mask, is_inside=is_inside)
         store: Access = Store(Space.GLOBAL, unit, width, evict=tile.evict)
         if reduction:
-            store = Atomic.on(current().target, Space.GLOBAL, unit, reduction, returns=False)
-        current().run(store, *inputs, repeat=count, tensor=tile.source.argument)
+            store = Atomic.on(current().target, Space.GLOBAL, unit, reduction, returns=False, ranks=source.type.ranks)
+        current().run(store, *inputs, repeat=inputs[0].count, tensor=source.argument)
 
     if not reduction:
         return _by_vectors_where_whole(tile, Vectors(layout, ()) if mask else global_vectors(tile, layout), write)

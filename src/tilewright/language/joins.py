@@ -40,6 +40,11 @@ def flow() -> Flow:
     return current().once(Flow, Flow)
 
 
+def is_sure_to_run() -> bool:
+    """Whether every thread of the block reaches this point, once."""
+    return not flow().watches and not any(join.jumps for join in flow().joins)
+
+
 class Variables:
     """The author's variables that a statement assigns, reached through a closure over them."""
 

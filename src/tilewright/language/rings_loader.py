@@ -82,11 +82,12 @@ class LoaderRing(Ring):
 
     @cached_property
     def _reads_own_writes(self) -> bool:
-        """Whether the loads depend on memory that this kernel writes."""
+        """Whether the loads depend on memory that this kernel writes, or waits for other ranks to write."""
         trace = current()
         loading = list(ops([site for site in self._sites if isinstance(site, LoaderSection)]))
         read = {op.tensor for op in loading} | {tile.source.argument for _, tile in self._tma_tiles}
         written = trace.program.written_tensors() | trace.late_stores.keys()
+        written |= trace.symmetric_tensors if trace.awaits_ranks else set()
         return bool(read & written) or any(op.instruction.traits.reads is Space.SHARED for op in loading)
 
     def _await_writers(self) -> None:

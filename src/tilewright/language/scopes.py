@@ -273,6 +273,6 @@ def cluster_sync() -> None:
 
 
 def fence() -> None:
-    """Other blocks see this thread's earlier writes to global memory before its later ones."""
+    """Other blocks, and other ranks, see this thread's earlier writes to global memory before its later ones."""
     settle(every_store=True)
-    current().run(DeviceFence())
+    current().run(DeviceFence(across_gpus=bool(current().symmetric_tensors)))

@@ -25,6 +25,24 @@ class TensorType:
     unit_axis: int | None  # the axis whose stride is 1
     aligned: bool  # its address and its other strides are multiples of 16 bytes, and none is negative
     ends_aligned: bool  # and so is the length of its contiguous axis
+    ranks: int = 0  # that each have a copy; none for an ordinary tensor
+    has_multicast: bool = False
+
+
+class Copies(NamedTuple):
+    """`Peers`, as a kernel has them."""
+
+    own: Value
+    offsets: tuple[Value, ...]
+    multicast: Value | None
+
+    def offset(self, rank: Index) -> Value:
+        if isinstance(rank, int):
+            return self.offsets[rank]
+        chosen = self.offsets[0]
+        for other, offset in enumerate(self.offsets[1:], 1):
+            chosen = where(rank == other, offset, chosen)
+        return chosen
 
 
 class Lookup(NamedTuple):
@@ -49,6 +67,23 @@ class Source:
     starts: tuple[tuple[int, Value], ...] = ()  # of a slice: each axis that is cut, and where in the argument
     whole: Source | None = None  # and the argument itself
     lookup: Lookup | None = None
+    peers: Copies | None = None
+    on_rank: Index | None = None  # whose copy it is, if the author has chosen
+    is_on_all_ranks: bool = False
+
+    def copies(self) -> Copies:
+        """Refuses an ordinary tensor."""
+        if not self.peers:
+            raise InvalidTypeError(
+                f"{self} is an ordinary tensor, with no copies on other ranks.",
+                "Pass what distributed.zeros or distributed.signals gave, and not its .local.",
+            )
+        return self.peers
+
+    def moved(self, offset: Index, rank: Index | None = None, *, to_all: bool = False) -> Source:
+        """From this rank's copy to another."""
+        whole = self.whole and self.whole.moved(offset, rank, to_all=to_all)
+        return replace(self, address=self.address + offset, whole=whole, on_rank=rank, is_on_all_ranks=to_all)
 
     def _resized(self, axis: int, size: Value) -> tuple[Value, ...]:
         return (*self.sizes[:axis], size, *self.sizes[axis + 1 :])
@@ -99,6 +134,11 @@ class Source:
 
     def offset(self, position: Sequence[Index]) -> Index:
         """In bytes, worked out in 64 bits."""
+        if self.is_on_all_ranks:
+            raise InvalidValueError(
+                f"This needs one copy of {self}, and on_all_ranks() stands for them all.",
+                "Its tiles take tw.store, tw.copy into them, and tw.load with reduce=.",
+            )
         total: Index = 0
         for index, stride in zip(position, self.strides, strict=True):
             if isinstance(index, Value) or index:

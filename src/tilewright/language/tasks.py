@@ -20,7 +20,7 @@ from tilewright.language.values import Cell, Index, Value, as_value, where
 
 
 class _Tasks(RunTimeIterable[Any]):
-    def __init__(self, counts: Index | Sequence[Index], band: int) -> None:
+    def __init__(self, counts: Index | Sequence[Index], band: int, first_block: int) -> None:
         self._gives_tuples = isinstance(counts, tuple | list)
         self._counts = [maximum(as_value(count, dtypes.int32), 0) for count in index_tuple(counts)]
         cluster, rank = current().program.cluster, len(self._counts)
@@ -29,6 +29,9 @@ class _Tasks(RunTimeIterable[Any]):
         # A cluster takes a rectangle of neighbouring tasks from the last two axes.
         self._sides = [1] * (rank - 2) + list(cluster[:rank])
         self._band = max(band // cluster[0], 1)
+        if not isinstance(first_block, int) or first_block < 0 or first_block % cluster[0]:
+            raise InvalidValueError(f"first_block is a Python int, and starts a cluster; it is {first_block!r}.")
+        self._idle = first_block // cluster[0]
 
     def begin(self) -> None:
         program = current().program
@@ -41,12 +44,14 @@ class _Tasks(RunTimeIterable[Any]):
         total = reduce(mul, self._clusters)
         program.task_counts.append(total.operand)
         kind = "clusterid.x" if program.cluster_size > 1 else "ctaid.x"
-        self._numbers = Range(special(kind), total, special("n" + kind), ascends=True)
+        program.idle_clusters = max(program.idle_clusters, self._idle)
+        own, count = special(kind) - self._idle, special("n" + kind) - self._idle
+        self._numbers = Range(where(own < 0, total, own) if self._idle else own, total, count, ascends=True)
         self._numbers.begin()
         self._odometer: list[tuple[Cell, Value]] = []
         if self._band == 1 and len(self._clusters) > 1:
             # In plain order, each task's place is the last one's plus a fixed step, and needs no division.
-            firsts, steps = (self._cluster_place(special(name)) for name in (kind, "n" + kind))
+            firsts, steps = self._cluster_place(own), self._cluster_place(count)
             self._odometer = [(Cell.holding(first, "task"), step) for first, step in zip(firsts, steps, strict=True)]
 
     def _next_place(self) -> list[Value]:
@@ -96,13 +101,16 @@ class _Tasks(RunTimeIterable[Any]):
 
 
 @overload
-def tasks(counts: Index, *, band: int = ...) -> RunTimeIterable[Value]: ...
+def tasks(counts: Index, *, band: int = ..., first_block: int = ...) -> RunTimeIterable[Value]: ...
 @overload
-def tasks(counts: Sequence[Index], *, band: int = ...) -> RunTimeIterable[tuple[Value, ...]]: ...
-def tasks(counts: Index | Sequence[Index], *, band: int = 16) -> RunTimeIterable[Any]:
+def tasks(
+    counts: Sequence[Index], *, band: int = ..., first_block: int = ...
+) -> RunTimeIterable[tuple[Value, ...]]: ...
+def tasks(counts: Index | Sequence[Index], *, band: int = 16, first_block: int = 0) -> RunTimeIterable[Any]:
     """Loops over this block's share of a grid of tasks. The kernel then needs no `grid=`.
 
     The last two axes are visited in bands of `band` rows. In a cluster, a block with no task of its own runs
-    a neighbour's, with its writes to global memory left out and its assignments undone.
+    a neighbour's, with its writes to global memory left out and its assignments undone. The blocks before
+    `first_block` get no tasks, and are free for other work.
     """
-    return _Tasks(counts, positive_int(band, "band"))
+    return _Tasks(counts, positive_int(band, "band"), first_block)

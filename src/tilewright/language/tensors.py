@@ -93,6 +93,36 @@ class Tensor:
         """The last two axes swapped."""
         return replace(self, axes=(*self.axes[:-2], *self.axes[-2:][::-1]))
 
+    @property
+    def own_rank(self) -> Value:
+        """The rank that runs this kernel, among those that have a copy of the tensor."""
+        return self.source.copies().own
+
+    @property
+    def rank_count(self) -> int:
+        return len(self.source.copies().offsets)
+
+    @property
+    def has_multicast(self) -> bool:
+        """Whether the switch can reach all the copies at once."""
+        return self.source.copies().multicast is not None
+
+    def on_rank(self, rank: Index) -> Tensor:
+        """That rank's copy, for all that a tensor can do."""
+        rank = checked_index(as_index(rank, "A rank"), self.rank_count, f"the ranks of {self._own_copy}")
+        return replace(self, source=self.source.moved(self.source.copies().offset(rank), rank))
+
+    def on_all_ranks(self) -> Tensor:
+        """All the copies: a store writes each, and a load with `reduce=` combines them, in the switch if it can."""
+        self.source.copies()
+        return replace(self, source=self._own_copy.moved(0, to_all=True))
+
+    @property
+    def _own_copy(self) -> Source:
+        if self.source.on_rank is not None or self.source.is_on_all_ranks:
+            raise InvalidValueError(f"It has already been chosen whose copy of {self.source} this is.")
+        return self.source
+
     def grid(self, *shape: int) -> tuple[Index, ...]:
         """How many tiles of this shape cover the last axes, after the sizes of the axes before them."""
         sides = self._fitting(shape)
@@ -233,7 +263,8 @@ class GlobalTile:
         bounds = (bound for axis, start in self.source.starts for bound in (start, self.source.sizes[axis]))
         lookup = self.source.lookup
         list_of_rows = (lookup.indices.source.address, *lookup.indices.origin, *lookup.indices.shape) if lookup else ()
-        return [as_value(index).operand for index in (*self.origin, *bounds, *list_of_rows)]
+        rank = () if self.source.on_rank is None else (self.source.on_rank,)
+        return [as_value(index).operand for index in (*self.origin, *bounds, *list_of_rows, *rank)]
 
     def unsliced(self) -> GlobalTile:
         """The tile at the same place in the whole argument, which a slice's ends do not clip."""

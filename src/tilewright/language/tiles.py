@@ -10,9 +10,9 @@ from tilewright.errors import InvalidTypeError, InvalidValueError
 from tilewright.ir.nodes import AwaitReads, Block, ops
 from tilewright.ir.values import Operand
 from tilewright.isa.base import Varies
+from tilewright.language.all_ranks import read_reduced
 from tilewright.language.atomics import Reduction, check_reduction, reduce_into_shared
-from tilewright.language.copies import MemoryTile, contiguous_axis, read
-from tilewright.language.global_access import write_global
+from tilewright.language.copies import MemoryTile, contiguous_axis, read, write_tensor
 from tilewright.language.scopes import position_of, sync_threads, thread_index, warp_count
 from tilewright.language.shared import SharedTile, scratch
 from tilewright.language.shared_access import read_shared, write_shared
@@ -71,15 +71,26 @@ def _guard(mask: Value | None, layout: ThreadLayout) -> Operand | None:
     return None if given is None else spread_over(as_value(given, dtypes.bool_), layout)
 
 
-def load(tile: MemoryTile, *, like: Like | None = None, mask: Value | None = None) -> Value:
+def load(
+    tile: MemoryTile, *, like: Like | None = None, mask: Value | None = None, reduce: Reduction | None = None
+) -> Value:
     """Reads a tile of global or shared memory into registers, laid out to go with `like`.
 
-    Where `mask` is false, nothing is read, and the element is zero.
+    Where `mask` is false, nothing is read, and the element is zero. `reduce` combines the copies of a tile that is
+    on all ranks.
     """
     if not isinstance(tile, MemoryTile):
         raise InvalidTypeError(f"load takes a tile in memory, not {tile!r}.", "tensor.tile(shape, index) makes one.")
     layout = _layout_to_go_with(mask, tile, like, "load")
-    return read(tile, layout, _guard(mask, layout))
+    if reduce is None:
+        return read(tile, layout, _guard(mask, layout))
+    check_reduction(reduce, tile.dtype)
+    if isinstance(tile, SharedTile) or not tile.source.is_on_all_ranks:
+        raise InvalidValueError(
+            f"A load's reduce= combines the ranks' copies, and {tile!r} is only one.",
+            "x.on_all_ranks().tile(...) stands for all of them.",
+        )
+    return read_reduced(tile, layout, _guard(mask, layout), reduce)
 
 
 def store(
@@ -141,7 +152,7 @@ def _write(tile: MemoryTile, layout: ThreadLayout, value: Value, guard: Operand 
             return reduce_into_shared(tile, layout, value.operand, guard, manner.reduction)
         return write_shared(tile, layout, value.operand, guard)
     if guard or not is_scattered(tile, layout):
-        return write_global(tile, layout, value.operand, guard, manner.reduction)
+        return write_tensor(tile, layout, value.operand, guard, manner.reduction)
     trace, elements = current(), value.frozen().operand
     trace.check_visible(elements)
     here = trace.add(Block())
@@ -152,7 +163,7 @@ def _write(tile: MemoryTile, layout: ThreadLayout, value: Value, guard: Operand 
         may_use_tma = manner.once or tile.source.argument not in _tensors_touched()
         may_sync = not trace.uniformity.of_reaching(here) & Varies.IN_BLOCK
         if not try_staged_store(tile, layout, elements, manner, may_use_tma=may_use_tma, may_sync=may_sync):
-            write_global(tile, layout, elements, reduction=manner.reduction)
+            write_tensor(tile, layout, elements, reduction=manner.reduction)
 
     trace.late_stores[tile.source.argument] += 1
     return trace.later(choose)

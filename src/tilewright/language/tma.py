@@ -37,6 +37,8 @@ def why_not_tma(tile: GlobalTile, memory: MemoryLayout) -> str | None:
     """What stops TMA from moving this tile to or from shared memory laid out so."""
     if tile.source.lookup:
         return "TMA cannot look rows up"
+    if tile.source.is_on_all_ranks:
+        return "TMA reaches one rank's copy at a time"
     if not tile.in_chunks:
         return (
             "TMA needs a contiguous axis, with the tensor's address, its other strides, and the tile's start "
@@ -136,7 +138,7 @@ class Boxes:
         self._each(TensorStore(self._map(reduction)))
 
 
-def tensor_maps() -> dict[tuple[int, TensorMap], Parameter]:
+def tensor_maps() -> dict[tuple[int, TensorMap, int], Parameter]:
     return current().once(tensor_maps, dict)
 
 
@@ -144,17 +146,18 @@ def _map_of(tile: GlobalTile, box: tuple[int, ...], swizzle: int, reduction: str
     source, sides = tile.source, dict(zip(tile.axes, box, strict=True))
     axes = sorted(range(source.type.rank), key=lambda a: (a != source.type.unit_axis, a not in sides, -a))
     layout = TensorMap(tuple(axes), tuple(sides.get(axis, 1) for axis in axes), swizzle, reduction)
-    maps = tensor_maps()
-    new = Parameter(f"{source.c_name}_map{len(maps)}", source.argument, "map", source.type.dtype, tensor_map=layout)
-    return maps.setdefault((source.argument, layout), new)
+    maps, ranks = tensor_maps(), 0 if source.on_rank is None else source.type.ranks
+    new = Parameter(f"{source.c_name}_map{len(maps)}", source.argument, "map", source.type.dtype, 0, layout, ranks)
+    return maps.setdefault((source.argument, layout, ranks), new)
 
 
 def _corners(tile: GlobalTile, layout: TensorMap) -> Iterator[tuple[tuple[int, ...], list[Index]]]:
     """Where each box starts: in the tile, and in the tensor as the map sees it."""
     box = [layout.box[layout.axes.index(axis)] for axis in tile.axes]
+    rank = [] if tile.source.on_rank is None else [tile.source.on_rank]
     for start in product(*(range(0, n, side) for n, side in zip(tile.shape, box, strict=True))):
         position = tile.position(start)
-        yield start, [position[axis] for axis in layout.axes]
+        yield start, [position[axis] for axis in layout.axes] + rank
 
 
 def tma_prefetch(tile: GlobalTile) -> None:

@@ -76,6 +76,8 @@ class Trace:
         # The tensors of streams and stores whose instructions are chosen later.
         self.late_loads: set[int] = set()
         self.late_stores: Counter[int] = Counter()
+        self.symmetric_tensors: set[int] = set()
+        self.awaits_ranks = False  # whether compute warps wait for signals, after which those may have changed
         self.warnings: dict[object, str] = {}  # given once the trace has succeeded, one for each key
         self.uniformity: Uniformity | None = None  # known once the author's code has run
 

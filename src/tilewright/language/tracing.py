@@ -28,7 +28,7 @@ from tilewright.language.joins import Unreachable, flow
 from tilewright.language.loops import Retrace, when
 from tilewright.language.residence import move_to_tensor_memory
 from tilewright.language.scopes import special, staged_stores, visited_buffers
-from tilewright.language.sources import Source, TensorType
+from tilewright.language.sources import Copies, Source, TensorType
 from tilewright.language.tensor_memory import allocation
 from tilewright.language.tensors import Tensor
 from tilewright.language.tma import tensor_maps
@@ -114,7 +114,16 @@ def _stand_in(number: int, name: str, kind: ArgumentType) -> Tensor | Value | No
         1 if axis == kind.unit_axis else read(f"stride{axis}", Parameter("", number, "stride", dtypes.int64, axis))
         for axis in axes
     )
-    return Tensor(Source(number, name, c_name, kind, address, sizes, strides), axes, (0,) * kind.rank)
+    copies = None
+    if kind.ranks:
+        current().symmetric_tensors.add(number)
+        multicasts = kind.has_multicast and current().target.has(Feature.MULTIMEM)
+        copies = Copies(
+            read("rank", Parameter("", number, "rank", dtypes.int32)),
+            tuple(read(f"offset{r}", Parameter("", number, "offset", dtypes.int64, r)) for r in range(kind.ranks)),
+            read("multicast", Parameter("", number, "multicast", dtypes.int64)) if multicasts else None,
+        )
+    return Tensor(Source(number, name, c_name, kind, address, sizes, strides, peers=copies), axes, (0,) * kind.rank)
 
 
 def _set_up_and_wind_down() -> None:
@@ -124,7 +133,8 @@ def _set_up_and_wind_down() -> None:
         if all_barriers() or tensor_maps():
             with when(special("tid.x") == 0):
                 for parameter in tensor_maps().values():
-                    trace.run(PrefetchMap(parameter))
+                    if not parameter.ranks:
+                        trace.run(PrefetchMap(parameter))
                 for barriers in all_barriers():
                     barriers.initialise()
                 if all_barriers() and trace.target.has(Feature.CLUSTERS):

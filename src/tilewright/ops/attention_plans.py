@@ -39,6 +39,8 @@ class Attention:
     rules: Any
     function: ScoreFunction | None = None
     deterministic: bool = False
+    relay: Any = None  # a `Relay`, and the blocks that run it
+    senders: int = 0
 
     @property
     def sequences(self) -> int:
@@ -71,21 +73,16 @@ def _loadable(plan: Plan, tensor: View) -> View:
     return repacked(plan, tensor, True)
 
 
-def _for_kernels(plan: Plan, call: Attention) -> Attention:
-    if call.rules.scale < _LEAST_PLAIN_SCALE and not rescales(call.rules, call.function):
-        call = replace(call, function=_unchanged)
+def with_safe_scale(call: Attention) -> Attention:
+    is_safe = call.rules.scale >= _LEAST_PLAIN_SCALE or rescales(call.rules, call.function)
+    return call if is_safe else replace(call, function=_unchanged)
+
+
+def _for_kernels(plan: Plan, call: Attention, loadable_q: View | None = None) -> Attention:
     if 0 in (call.q.shape[2], call.k.shape[2]):
         call = replace(call, rules=call.rules._replace(right=-2 * MOST_TOKENS))
-    return replace(call, q=_loadable(plan, call.q), k=_loadable(plan, call.k), v=_loadable(plan, call.v))
-
-
-def _split_axis(tensor: View, axis: int, inner: int) -> View:
-    shape, strides = list(tensor.shape), list(tensor.strides)
-    shape[axis : axis + 1], strides[axis : axis + 1] = (
-        (shape[axis] // inner, inner),
-        (strides[axis] * inner, strides[axis]),
-    )
-    return replace(tensor, shape=tuple(shape), strides=tuple(strides))
+    q = loadable_q or _loadable(plan, call.q)
+    return replace(with_safe_scale(call), q=q, k=_loadable(plan, call.k), v=_loadable(plan, call.v))
 
 
 def _heads_as_rows(call: Attention, *results: View | None) -> tuple[Attention, list[Any]]:
@@ -95,7 +92,7 @@ def _heads_as_rows(call: Attention, *results: View | None) -> tuple[Attention, l
     is_bound = call.function or rules.dropout or call.batch.query_offsets or call.deterministic
     if call.q.shape[2] != 1 or group == 1 or is_bound or not sees_all:
         return call, list(results)
-    q, mask, *rest = (x and views.without_axis(_split_axis(x, 1, group), 3) for x in (call.q, rules.mask, *results))
+    q, mask, *rest = (x and views.without_axis(views.split(x, 1, group), 3) for x in (call.q, rules.mask, *results))
     assert q
     return replace(call, q=q, rules=rules._replace(right=None, mask=mask)), rest
 
@@ -139,21 +136,18 @@ def plan_forward(plan: Plan, call: Attention, out: View, statistics: View | None
         return
     call, (out, statistics) = _heads_as_rows(_for_kernels(plan, call), out, statistics)
     config, parts = _forward_choice(plan, call)
-    keywords = config.keywords() | {"per_task": call.tiles_per_task, "function": call.function}
+    keywords = config.keywords() | {"per_task": call.tiles_per_task, "function": call.function, "senders": call.senders}
+    inputs, how = (call.q, call.k, call.v), (call.batch, call.rules, parts if parts > 1 else None, call.relay)
     if parts == 1:
-        plan.launch(attention_forward, call.q, call.k, call.v, out, statistics, call.batch, call.rules, **keywords)
+        plan.launch(attention_forward, *inputs, out, statistics, *how, **keywords)
         return
     batch, heads, rows, width = out.shape
     partial = [plan.scratch((batch, heads * parts, rows, size), dtypes.float32) for size in (cdiv(width, 4) * 4, 3)]
-    plan.launch(attention_forward, call.q, call.k, call.v, *partial, call.batch, call.rules, parts, **keywords)
-    by_row = (_split_axis(x, 1, parts) for x in partial)
-    by_part = (replace(x, shape=_swapped(x.shape), strides=_swapped(x.strides)) for x in by_row)
+    plan.launch(attention_forward, *inputs, *partial, *how, **keywords)
+    by_row = (views.split(x, 1, parts) for x in partial)
+    by_part = (views.permuted(x, 0, 1, 3, 2, 4) for x in by_row)
     sides = {"parts": 16, "width": 128} if parts <= 16 else {"parts": _MOST_PARTS, "width": 32}
     plan.launch(merge_parts, *by_part, out, statistics, call.exponent, **sides)
-
-
-def _swapped(numbers: tuple[int, ...]) -> tuple[int, ...]:
-    return *numbers[:2], numbers[3], numbers[2], numbers[4]
 
 
 def plan_backward(
@@ -171,32 +165,51 @@ def plan_backward(
         for gradient in (d_k, d_v):
             plan.launch(convert_rows, None, gradient)
         return
-    call, d_out = _for_kernels(plan, call), _loadable(plan, d_out)
-    config = backward_config(plan.place.target, **call.config_options())
-    (m, _, depth, width), (batch, heads, rows, _) = config.tiling[:4], call.q.shape
-    copies = ORDERED_COPIES if call.deterministic else 1
-    tiles = rows // m + call.batch.query_offsets.shape[0] + 1 if call.batch.query_offsets else cdiv(rows, m)
-    terms = plan.scratch((batch, heads, tiles * 3 * m), dtypes.float32)
-    # A warp's own atomics fill whole sectors only along the rows.
-    order = None if plan.place.target.has(Feature.TMA) else (0, 1, 3, 2)
-    q_sums = plan.scratch((batch, heads * copies, tiles * m, depth), dtypes.float32, order)
-    folded = None if rescales(call.rules, call.function) else call.exponent
-    sides = {"m": m, "depth": depth, "copies": copies}
-    if 0 not in d_q.shape:
-        plan.launch(
-            prepare_rows, out, d_out, statistics, d_log_sum_exp, terms, q_sums, call.batch, folded, width=width, **sides
-        )
-    sums = Gradients._make((q_sums, d_k, d_v, mask_sums and views.broadcast_to(mask_sums, call.rules.mask.shape)))
-    if 0 not in d_k.shape:
-        plan.launch(
-            attention_backward,
-            *(call.q, call.k, call.v, d_out, terms, sums, call.batch, call.rules),
-            per_task=1 if call.deterministic else call.tiles_per_task,
-            copies=copies if call.deterministic else None,
-            function=call.function,
-            **config.keywords(),
-        )
-    if 0 not in d_q.shape:
-        plan.launch(finish_query_gradient, q_sums, d_q, call.batch, call.rules.scale, **sides)
+    backward = BackwardPass(plan, call, out, statistics, d_out, d_log_sum_exp)
+    backward.add(call, d_k, d_v, mask_sums and views.broadcast_to(mask_sums, call.rules.mask.shape))
+    backward.finish(d_q)
     if mask_sums is not d_mask:
         plan.launch(convert_rows, mask_sums, d_mask)
+
+
+class BackwardPass:
+    """For one set of queries, and any number of sets of keys."""
+
+    def __init__(
+        self, plan: Plan, call: Attention, out: View, statistics: View, d_out: View, d_log_sum_exp: View | None
+    ) -> None:
+        call = with_safe_scale(call)
+        self._plan, self._call, self._q, self._d_out = plan, call, _loadable(plan, call.q), _loadable(plan, d_out)
+        self._config = backward_config(plan.place.target, **call.config_options())
+        (m, _, depth, width), (batch, heads, rows, _) = self._config.tiling[:4], self._q.shape
+        copies = ORDERED_COPIES if call.deterministic else 1
+        tiles = rows // m + call.batch.query_offsets.shape[0] + 1 if call.batch.query_offsets else cdiv(rows, m)
+        self._terms = plan.scratch((batch, heads, tiles * 3 * m), dtypes.float32)
+        # A warp's own atomics fill whole sectors only along the rows.
+        order = None if plan.place.target.has(Feature.TMA) else (0, 1, 3, 2)
+        self._q_sums = plan.scratch((batch, heads * copies, tiles * m, depth), dtypes.float32, order)
+        self._sides = {"m": m, "depth": depth, "copies": copies}
+        folded = None if rescales(call.rules, call.function) else call.exponent
+        if 0 not in call.q.shape:
+            given = out, self._d_out, statistics, d_log_sum_exp, self._terms, self._q_sums, call.batch, folded
+            plan.launch(prepare_rows, *given, width=width, **self._sides)
+
+    def add(self, call: Attention, d_k: View, d_v: View, mask_sums: View | None = None) -> None:
+        """`call` may differ from the first in its keys, values, window and relay."""
+        if 0 in d_k.shape:
+            return
+        call, sums = _for_kernels(self._plan, call, self._q), Gradients._make((self._q_sums, d_k, d_v, mask_sums))
+        self._plan.launch(
+            attention_backward,
+            *(call.q, call.k, call.v, self._d_out, self._terms, sums, call.batch, call.rules, call.relay),
+            per_task=1 if call.deterministic else call.tiles_per_task,
+            copies=ORDERED_COPIES if call.deterministic else None,
+            function=call.function,
+            senders=call.senders,
+            **self._config.keywords(),
+        )
+
+    def finish(self, d_q: View) -> None:
+        if 0 not in d_q.shape:
+            batch, scale = self._call.batch, self._call.rules.scale
+            self._plan.launch(finish_query_gradient, self._q_sums, d_q, batch, scale, **self._sides)

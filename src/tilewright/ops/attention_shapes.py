@@ -50,13 +50,9 @@ def _like(tensor: View, shape: tuple[int, ...]) -> Outline:
     return Outline(shape, tensor.dtype, None if scatters_batch else order)
 
 
-def _permuted(tensor: View, *axes: int) -> View:
-    return replace(tensor, shape=tuple(tensor.shape[a] for a in axes), strides=tuple(tensor.strides[a] for a in axes))
-
-
 def _four_axes(plan: Plan, tensor: View, sizes: Sizes) -> View:
     """`[batch, heads, tokens, size]`. Batch axes that no one stride walks are copied, which a result never needs."""
-    joined = _permuted(tensor, 1, 0, 2) if sizes.is_packed else tensor
+    joined = views.permuted(tensor, 1, 0, 2) if sizes.is_packed else tensor
     while len(joined.shape) < 4:
         joined = views.with_axis(joined, 0)
     if 0 in joined.shape:
@@ -71,11 +67,11 @@ def _four_axes(plan: Plan, tensor: View, sizes: Sizes) -> View:
     return _four_axes(plan, views.broadcast_to(copy, joined.shape), sizes)
 
 
-def _statistics_last(plan: Plan, statistics: View, sizes: Sizes) -> View:
-    return _four_axes(plan, _permuted(statistics, *range(1, len(statistics.shape)), 0), sizes)
+def statistics_last(plan: Plan, statistics: View, sizes: Sizes) -> View:
+    return _four_axes(plan, views.permuted(statistics, *range(1, len(statistics.shape)), 0), sizes)
 
 
-def _call(plan: Plan, given: dict[str, Any], settings: Settings, sizes: Sizes) -> Attention:
+def checked_call(plan: Plan, given: dict[str, Any], settings: Settings, sizes: Sizes) -> Attention:
     plan.runs_users_code = settings.score_function is not None
     q, k, v = (
         _four_axes(plan, views.broadcast_to(given[name], sizes.shape(name, given[name].shape[-1])), sizes)
@@ -100,8 +96,8 @@ def plan_attention(plan: Plan, given: dict[str, Any], constants: tuple[Any, ...]
     settings = Settings(*constants)
     sizes = checked_sizes(given, settings)
     out, *kept = (plan.result(*outline) for outline in forward_outlines(given, sizes, keeps_statistics))
-    statistics = _statistics_last(plan, kept[0], sizes) if kept else None
-    plan_forward(plan, _call(plan, given, settings, sizes), _four_axes(plan, out, sizes), statistics)
+    statistics = statistics_last(plan, kept[0], sizes) if kept else None
+    plan_forward(plan, checked_call(plan, given, settings, sizes), _four_axes(plan, out, sizes), statistics)
 
 
 def plan_attention_gradients(plan: Plan, given: dict[str, Any], constants: tuple[Any, ...], with_mask: bool) -> None:
@@ -111,7 +107,7 @@ def plan_attention_gradients(plan: Plan, given: dict[str, Any], constants: tuple
     d_q, d_k, d_v, *d_mask = (_four_axes(plan, result, sizes) for result in results)
     out, d_out = (_four_axes(plan, given[name], sizes) for name in ("out", "d_out"))
     statistics, d_statistics = (
-        given[name] and _statistics_last(plan, given[name], sizes) for name in ("statistics", "d_statistics")
+        given[name] and statistics_last(plan, given[name], sizes) for name in ("statistics", "d_statistics")
     )
-    call = _call(plan, given, settings, sizes)
+    call = checked_call(plan, given, settings, sizes)
     plan_backward(plan, call, out, statistics, d_out, d_statistics, d_q, d_k, d_v, d_mask[0] if d_mask else None)

@@ -17,6 +17,7 @@ from tilewright.runtime import arrays
 from tilewright.runtime.kernel import REMEMBERED_SHAPES, Kernel, Prepared
 from tilewright.runtime.nesting import flattened
 from tilewright.runtime.places import chosen, place_for
+from tilewright.runtime.symmetric import Symmetric
 
 _NUMBERS = (bool, int, float, np.generic)
 Picker = Callable[[list[int]], tuple[int, ...]]  # a launch's addresses, from those of the plan's arrays
@@ -35,6 +36,10 @@ class Plan:
     def __init__(self, op: str, given: dict[str, Any]) -> None:
         if not given:
             raise InvalidTypeError(f"{op} takes torch tensors or NumPy arrays, and was given none.")
+        if symmetric := [name for name, array in given.items() if isinstance(array, Symmetric)]:
+            raise InvalidTypeError(
+                f"{op} takes ordinary tensors, and `{symmetric[0]}` has a copy on each rank.", "Pass its .local."
+            )
         described = {name: arrays.describe(array, name) for name, array in given.items()}
         if len({arrays.is_torch(array) for array in given.values()}) > 1:
             raise InvalidTypeError(f"{op} takes all torch tensors or all NumPy arrays, not some of each.")
@@ -68,6 +73,15 @@ class Plan:
         """As `scratch`, but the call returns it."""
         self._results.append(len(self._addresses))
         return self.scratch(shape, dtype, order)
+
+    def kept(self, memory: Symmetric) -> View:
+        """Memory that outlasts the call, and is the same in each."""
+        array, tensor = arrays.own_copy(memory), arrays.describe(memory, "memory").tensor
+        self._first_arrays.append(array)
+        self._allocators.append(lambda: array)
+        self._addresses.append(tensor.address)
+        slot = len(self._addresses) - 1
+        return View(tensor.address, tensor.shape, tensor.strides, tensor.dtype, slot, peers=tensor.peers)
 
     def launch(self, kernel: Kernel, /, *arguments: Any, **keywords: Any) -> None:
         prepared = kernel.prepare(arguments, self.place, **keywords)

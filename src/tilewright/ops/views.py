@@ -54,6 +54,23 @@ def without_axis(tensor: T, axis: int) -> T:
     return replace(tensor, shape=shape[:axis] + shape[axis + 1 :], strides=strides[:axis] + strides[axis + 1 :])
 
 
+def indexed(tensor: T, index: int) -> T:
+    """`tensor[index]`."""
+    return replace(without_axis(tensor, 0), address=tensor.address + index * tensor.strides[0] * tensor.dtype.size)
+
+
+def split(tensor: T, axis: int, inner: int) -> T:
+    """With that axis as two, of which the second has size `inner`."""
+    shape, strides = list(tensor.shape), list(tensor.strides)
+    shape[axis : axis + 1] = shape[axis] // inner, inner
+    strides[axis : axis + 1] = strides[axis] * inner, strides[axis]
+    return replace(tensor, shape=tuple(shape), strides=tuple(strides))
+
+
+def permuted(tensor: T, *axes: int) -> T:
+    return replace(tensor, shape=tuple(tensor.shape[a] for a in axes), strides=tuple(tensor.strides[a] for a in axes))
+
+
 def may_overlap(a: TensorArgument, b: TensorArgument) -> bool:
     (a_low, a_high), (b_low, b_high) = a.span, b.span
     return max(a_low, b_low) < min(a_high, b_high)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from tilewright.errors import InvalidTypeError, InvalidValueError
 from tilewright.isa.resources import TensorArgument
 from tilewright.language.sources import TensorType
 from tilewright.layouts.memory import CHUNK
+from tilewright.runtime.symmetric import Symmetric
 
 LONGEST_AXIS = 2**31 - 2**16  # positions are 32-bit, and a tile may stick out past the end
 
@@ -26,7 +28,14 @@ def is_torch(array: object) -> bool:
     return torch is not None and isinstance(array, torch.Tensor)
 
 
+def own_copy(array: Any) -> Any:
+    return array._array if isinstance(array, Symmetric) else array
+
+
 def describe(array: Any, name: str) -> Described:
+    if isinstance(array, Symmetric):
+        tensor, device = describe(own_copy(array), name)
+        return Described(replace(tensor, peers=array._peers), device)
     if isinstance(array, np.ndarray):
         dtype, device = as_dtype(array.dtype), None
         if not array.flags.aligned or any(stride % dtype.size for stride in array.strides):
@@ -58,7 +67,8 @@ def type_of(tensor: TensorArgument) -> TensorType:
     others = [strides[a] * tensor.dtype.size for a in axes if a != unit and shape[a] > 1]
     aligned = tensor.address % CHUNK == 0 and 0 not in shape and all(s % CHUNK == 0 and 0 <= s < 2**40 for s in others)
     ends_aligned = aligned and unit is not None and shape[unit] * tensor.dtype.size % CHUNK == 0
-    return TensorType(tensor.dtype, len(shape), unit, aligned, ends_aligned)
+    copies = (len(tensor.peers.offsets), tensor.peers.multicast is not None) if tensor.peers else (0, False)
+    return TensorType(tensor.dtype, len(shape), unit, aligned, ends_aligned, *copies)
 
 
 def empty(like: Any, shape: tuple[int, ...], dtype: DType) -> Any:
@@ -70,6 +80,7 @@ def empty(like: Any, shape: tuple[int, ...], dtype: DType) -> Any:
 
 def note_write(array: Any, name: str) -> None:
     """Refuses a read-only array, and tells autograd that a tensor is about to change."""
+    array = own_copy(array)
     if is_torch(array):
         sys.modules["torch"].autograd.graph.increment_version(array)
     elif not array.flags.writeable:

@@ -121,7 +121,7 @@ class Kernel:
             nesting,
             *devices.values(),
             *(
-                (a.shape, a.strides, a.dtype, a.address % 16) if isinstance(a, TensorArgument) else _exactly(a)
+                (a.shape, a.strides, a.dtype, a.address % 16, a.peers) if isinstance(a, TensorArgument) else _exactly(a)
                 for a in arguments
             ),
             self._key_of(keywords),
@@ -216,6 +216,8 @@ class Kernel:
             raise InvalidValueError(
                 f"tw.tasks deals its work along the grid's first axis only, and grid={grid!r} has more."
             )
+        if program.idle_clusters and blocks[0] <= program.idle_clusters * program.cluster[0]:
+            raise InvalidValueError(f"grid={grid!r} has no block from tw.tasks' first_block on.")
         return blocks
 
     def _specialised(

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 
 from tilewright.cuda import driver
 from tilewright.errors import InvalidValueError
+from tilewright.isa.signals import MOST_RANKS
+from tilewright.simulator.fabric import Link
 from tilewright.simulator.run import Run
 from tilewright.targets import Target, TargetName, as_target, nearest_target
 
@@ -39,17 +41,21 @@ def simulate(
     spin_limit: int = 100_000,
     check: bool = True,
     size_limit: int = 2**24,
+    devices: int = 1,
+    multicast: bool = True,
 ) -> Iterator[Run]:
     """Inside it, kernels run on the CPU, on NumPy arrays or CPU torch tensors.
 
     `exact` rounds in the tensor cores as the hardware does, and is slower. `sms` is how many SMs the simulated
     GPU has. After `spin_limit` loop iterations that change no memory, a kernel counts as deadlocked.
     `check=False` leaves out the search for races. A call with more tensor elements, or more threads, than
-    `size_limit` is refused.
+    `size_limit` is refused. `run.on_each_device` uses `devices` GPUs, whose switch may have `multicast`.
     """
     if sms < 1 or spin_limit < 1:
         raise InvalidValueError(f"sms and spin_limit must be at least 1, not {sms} and {spin_limit}.")
-    run = Run(as_target(target), exact, sms, spin_limit, check, size_limit)
+    if devices not in range(1, MOST_RANKS + 1):
+        raise InvalidValueError(f"devices is 1 to {MOST_RANKS}, not {devices!r}.")
+    run = Run(as_target(target), exact, sms, spin_limit, check, size_limit, [Link() for _ in range(devices)], multicast)
     with choosing(run):
         yield run
 

@@ -1,7 +1,8 @@
 """Happens-before: what each warp knows of every actor's past.
 
-Time is one counter for the whole launch. An actor is a warp, one of a warp's asynchronous units, or the TMA loads
-that signal one barrier. Knowing time `t` of an actor means that everything it did up to `t` comes before now.
+Time is one counter for a launch, or for all the launches that use symmetric memory. An actor is a warp, one of a warp's
+asynchronous units, or the TMA loads that signal one barrier. Knowing time `t` of an actor means that everything it did
+up to `t` comes before now.
 """
 
 from __future__ import annotations
@@ -33,18 +34,30 @@ class Kind(IntEnum):
 HAPPENED, FENCED_SHARED, FENCED_GLOBAL, FENCED_DEVICE = range(4)
 
 
+def stream_of(rank: int) -> int:
+    """Stands in for a cluster whose one actor is all that this rank did in launches that have ended."""
+    return -2 - rank
+
+
+def _merge(known: dict[int, Array], cluster: int, times: Array) -> None:
+    before = known.get(cluster, times)
+    known[cluster] = times if before is times else np.maximum(before, times)
+
+
 @dataclass
 class Knowledge:
     cluster: int
     own: Array  # [row, actor], for the actors of that cluster
-    foreign: dict[int, Array] = field(default_factory=dict)  # by cluster: what has happened there
+    # By cluster: what has happened there, and what of that a proxy fence here has passed on. The arrays never change.
+    foreign: dict[int, Array] = field(default_factory=dict)
+    foreign_fenced: dict[int, Array] = field(default_factory=dict)
 
     @classmethod
     def nothing(cls, cluster: int, actors: int) -> Knowledge:
         return cls(cluster, np.zeros((4, actors), np.int64))
 
     def copy(self) -> Knowledge:
-        return Knowledge(self.cluster, self.own.copy(), dict(self.foreign))
+        return Knowledge(self.cluster, self.own.copy(), dict(self.foreign), dict(self.foreign_fenced))
 
     def fenced(self) -> Knowledge:
         """What an atomic passes on to other blocks."""
@@ -55,13 +68,18 @@ class Knowledge:
     def learn(self, other: Knowledge) -> None:
         if other.cluster == self.cluster:
             np.maximum(self.own, other.own, out=self.own)
-        else:
-            self._learn_of(other.cluster, other.own[HAPPENED])
+            for cluster, fenced in other.foreign_fenced.items():
+                _merge(self.foreign_fenced, cluster, fenced)
+        elif other.own.size:
+            _merge(self.foreign, other.cluster, other.own[HAPPENED].copy())
         for cluster, happened in other.foreign.items():
-            self._learn_of(cluster, happened)
+            if cluster == self.cluster:
+                np.maximum(self.own[HAPPENED], happened, out=self.own[HAPPENED])
+            else:
+                _merge(self.foreign, cluster, happened)
 
-    def _learn_of(self, cluster: int, happened: Array) -> None:
-        if cluster == self.cluster:
-            np.maximum(self.own[HAPPENED], happened, out=self.own[HAPPENED])
-        else:
-            self.foreign[cluster] = np.maximum(self.foreign.get(cluster, 0), happened)
+    def lacks(self, cluster: int, rank: int, actors: Array, times: Array, row: int) -> Array:
+        """Which of these events, in another cluster, are not sure to come before."""
+        known = (self.foreign if row == HAPPENED else self.foreign_fenced).get(cluster)
+        latest = 0 if known is None else known[actors]
+        return np.asarray(np.maximum(latest, self.foreign.get(stream_of(rank), 0)) < times)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from copy import copy
 from typing import Any
 
@@ -10,11 +11,14 @@ from numpy.typing import NDArray
 
 from tilewright.errors import Error, OutOfBoundsError, SimulationError
 from tilewright.isa.machine import RANK_SHIFT, Array, Space, Unit
+from tilewright.isa.multimem import Multimem
 from tilewright.isa.resources import Parameter
+from tilewright.isa.signals import WORD_BYTES
 from tilewright.isa.tma import TensorLoad
 from tilewright.isa.wgmma import WARPGROUP
 from tilewright.layouts.banks import extra_passes, extra_sectors
 from tilewright.layouts.thread import WARP
+from tilewright.simulator import signals
 from tilewright.simulator.barriers import MBarrier
 from tilewright.simulator.clocks import Kind, Knowledge
 from tilewright.simulator.code import Access, Step, selection
@@ -144,6 +148,11 @@ class Lanes:
             readers = len(np.unique(self.threads // (WARPGROUP * WARP))) if self.step.traits.unit is Unit.WGMMA else 1
             self.profile.shared_bytes += moved * readers
 
+    def _count_on_links(self, region: Region, size: int, *, is_write: bool) -> None:
+        device, is_multicast = self.block.device, isinstance(self.step.instruction, Multimem)
+        if device.fabric and region.rank is not None:
+            device.fabric.count_bytes(device.rank, region.rank, size, is_write=is_write, is_multicast=is_multicast)
+
     def _knows(self, space: Space | None = None) -> dict[int, Knowledge]:
         assert self._order
         if space is Space.TENSOR:
@@ -192,6 +201,7 @@ class Lanes:
         is_atomic, found = self._is_atomic_in(space), np.empty((len(wanted), size), np.uint8)
         for region, which in self._regions(space, wanted):
             found[which] = region.read(wanted[which], size)
+            self._count_on_links(region, found[which].size * (not is_atomic), is_write=False)
             if region.shadow and not is_atomic and not (space is Space.GLOBAL and self._is_spare):
                 try:
                     self._accesses(region, space, wanted[which], rows[which], size).read(region.shadow)
@@ -216,13 +226,14 @@ class Lanes:
         data = data.reshape(-1, size) if active is None else data[active]
         for region, which in self._regions(space, wanted):
             changes, clashes = region.write(wanted[which], data[which])
+            self._count_on_links(region, changes.size * size, is_write=True)
             if changes.any():
                 self.block.device.idle_iterations = 0
             if region.shadow and self._order:
                 accesses = self._accesses(region, space, wanted[which], rows[which], size)
                 accesses.write(region.shadow, changes, clashes)
                 if self.step.traits.is_atomic and self.step.outputs:
-                    self._order.atomic(accesses.warps, wanted[which] + (self._order.number << 32) * accesses.is_shared)
+                    self._order.atomic(accesses.warps, wanted[which], region.released)
 
     def _by_warp(self, addresses: Array, active: Array | None) -> tuple[Array, Array]:
         """A row of 32 lanes for each instruction that a warp issues."""
@@ -305,6 +316,25 @@ class Lanes:
                 assert self._order
                 self._order.passed(address, warp, self.step.line)
         return held
+
+    def copies(self, addresses: Array) -> list[Array]:
+        assert self.block.device.fabric
+        return self.block.device.fabric.copies(addresses)
+
+    def _signal_words(self, addresses: Array) -> Iterator[tuple[Region, int, Knowledge | None]]:
+        for row, warp in enumerate(self._warp_of_row.tolist()):
+            ((region, _),) = self._regions(Space.GLOBAL, addresses[row : row + 1])
+            yield region, int(addresses[row]), self._order.knows[warp] if self._order else None
+
+    def post_signals(self, addresses: Array, values: Array) -> None:
+        self.block.device.idle_iterations = 0
+        for word, value in zip(self._signal_words(addresses), values.tolist(), strict=True):
+            signals.post(*word, value)
+            self._count_on_links(word[0], WORD_BYTES, is_write=True)
+
+    def held_at_signals(self, addresses: Array, wanted: Array, senders: Array, *, is_greeting: bool) -> Array:
+        waits = zip(self._signal_words(addresses), wanted.tolist(), senders.tolist(), strict=True)
+        return np.array([not signals.has_come(*word, value, sender, is_greeting) for word, value, sender in waits])
 
     def allocate_columns(self, columns: int) -> int:
         return self.block.tensor_memory.allocate(columns, self.step.line)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+from itertools import count
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,10 +12,11 @@ from tilewright.errors import OutOfBoundsError, SimulationError
 from tilewright.isa.machine import Array
 from tilewright.isa.resources import TensorArgument
 from tilewright.layouts.memory import CHUNK
+from tilewright.simulator.clocks import Knowledge
 from tilewright.simulator.shadow import Shadow
 
 # A global address says which argument it points into above this bit, so a stray one cannot land in another.
-_ARGUMENT_SHIFT = 48
+ARGUMENT_SHIFT = 48
 _POISON = 0xFF  # NaN in every float type
 
 
@@ -26,11 +28,16 @@ def poisoned(shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> Array:
 class Region:
     """The addresses from `low` up to `high`, with `data[0]` at `base`, a multiple of 16."""
 
-    def __init__(self, name: str, data: NDArray[np.uint8], base: int, low: int, high: int, reader_slots: int) -> None:
-        """With no `reader_slots`, its accesses are not checked for races."""
-        self.name, self._base, self._low, self._high = name, base, low, high
+    def __init__(
+        self, name: str, data: Array, base: int, low: int, high: int, reader_slots: int, rank: int | None = None
+    ) -> None:
+        """With no `reader_slots`, its accesses are not checked for races. Symmetric memory lies on a `rank`."""
+        self.name, self.rank, self.size, self._base, self._low, self._high = name, rank, high - low, base, low, high
         self._cells = {size: data.view(f"V{size}") for size in (1, 2, 4, 8, CHUNK)}
         self.shadow = Shadow(len(data), reader_slots) if reader_slots else None
+        # What atomics, and the steps of signals, pass on. Both are by address.
+        self.released: dict[int, Knowledge] = {}
+        self.signalled: dict[int, dict[int, Knowledge]] = {}
 
     def offsets(self, addresses: Array) -> Array:
         return addresses - self._base
@@ -66,8 +73,8 @@ def shared_region(size: int, base: int, reader_slots: int) -> Region:
 class GlobalMemory:
     """The caller's own arrays, in place, so arguments that overlap do so here too."""
 
-    def __init__(self) -> None:
-        self._regions: dict[int, Region] = {}
+    def __init__(self, symmetric: dict[int, Region]) -> None:
+        self._regions, self._numbers = dict(symmetric), count(1)
 
     def map(self, name: str, tensor: TensorArgument, reader_slots: int) -> int:
         """Makes a host array addressable, and gives the address of its first element."""
@@ -75,13 +82,13 @@ class GlobalMemory:
         start = low - low % CHUNK
         length = -(-(high - start) // CHUNK) * CHUNK
         data = np.frombuffer(memoryview((ctypes.c_uint8 * length).from_address(start)), np.uint8)
-        number = len(self._regions) + 1
-        base = (number << _ARGUMENT_SHIFT) + (1 << _ARGUMENT_SHIFT - 1)
+        number = next(self._numbers)
+        base = (number << ARGUMENT_SHIFT) + (1 << ARGUMENT_SHIFT - 1)
         self._regions[number] = Region(f"`{name}`", data, base, base + low - start, base + high - start, reader_slots)
         return base + tensor.address - start
 
     def regions(self, addresses: Array) -> list[tuple[Region, Array | slice]]:
-        return split_by_region(self._regions, addresses >> _ARGUMENT_SHIFT, "any tensor that was passed")
+        return split_by_region(self._regions, addresses >> ARGUMENT_SHIFT, "any tensor that was passed")
 
 
 def split_by_region(regions: dict[int, Region], numbers: Array, what: str) -> list[tuple[Region, Array | slice]]:

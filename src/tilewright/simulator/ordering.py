@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from operator import itemgetter
 
 import numpy as np
@@ -27,13 +27,12 @@ _UNITS = {
 
 
 class History:
-    """The launch's clock, with the cluster and the line of each moment."""
+    """The clock, with the cluster and the line of each moment."""
 
     def __init__(self) -> None:
         self.lines: list[SourceLine | None] = [None]
         self.clusters = np.zeros(1024, np.int64)
         self.orders: list[Order] = []
-        self.released: dict[int, Knowledge] = {}  # by the address of an atomic
 
     @property
     def now(self) -> int:
@@ -63,17 +62,24 @@ class Order:
     """Warps are numbered through the cluster, block after block."""
 
     def __init__(
-        self, history: History, blocks: list[str], warps_per_block: int, barriers_per_block: int, reading_warps: int
+        self,
+        history: History,
+        blocks: list[str],
+        warps_per_block: int,
+        barriers_per_block: int,
+        reading_warps: int,
+        rank: int,
+        inherited: dict[int, Array],
     ) -> None:
-        """`reading_warps` is how many may read one block's shared memory."""
-        self.history, self.number = history, len(history.orders)
+        """`reading_warps` is how many may read one block's shared memory. All know what is `inherited`."""
+        self.history, self.number, self.rank = history, len(history.orders), rank
         history.orders.append(self)
         self._blocks, self.warps_per_block, self.reading_warps = blocks, warps_per_block, reading_warps
-        self._started = self.tick(None)
+        self.started = self.tick(None)
         self._senders: set[int] = set()  # the barriers' actors that stand for sends
         self._warps = len(blocks) * warps_per_block
         self._actors = _PER_WARP * self._warps + len(blocks) * barriers_per_block
-        self.knows = [self._nothing() for _ in range(self._warps)]
+        self.knows = [replace(self._nothing(), foreign=dict(inherited)) for _ in range(self._warps)]
         self._barriers: dict[int, _Phases] = {}
         self._has_fenced = False
         self._load_blocks: list[int] = []  # the block of each barrier
@@ -137,6 +143,8 @@ class Order:
                 own[_FENCED_ROWS[kind]] = own[HAPPENED]
                 own[_FENCED_ROWS[kind], warp] = self.history.now
                 self._has_fenced |= kind == "device"
+                if kind == "proxy.global":
+                    self.knows[warp].foreign_fenced = dict(self.knows[warp].foreign)
             elif kind == "tensor.after":
                 self._tensor_clocks[warp].learn(self.knows[warp])
             elif kind == "tensor.before":
@@ -158,9 +166,8 @@ class Order:
         for warp in warps:
             self._tensor_clocks[warp].own[HAPPENED, self.actor(kind, warp)] = self.history.now
 
-    def atomic(self, warps: Array, addresses: Array) -> None:
+    def atomic(self, warps: Array, addresses: Array, released: dict[int, Knowledge]) -> None:
         """An atomic passes on what a fence has come after, and picks up what others passed on."""
-        released = self.history.released
         if not released and not self._has_fenced:
             return
         for warp, address in dict.fromkeys(zip(warps.tolist(), addresses.tolist(), strict=True)):
@@ -212,7 +219,7 @@ class Order:
         first = block * self.warps_per_block
         if block == warp // self.warps_per_block:
             return
-        if self.knows[warp].own[HAPPENED, first : first + self.warps_per_block].max() < self._started:
+        if self.knows[warp].own[HAPPENED, first : first + self.warps_per_block].max() < self.started:
             raise RaceError(
                 f"{self.describe(warp).capitalize()} can reach into {self._blocks[block]} before it has started.",
                 "Begin with tw.cluster_sync().",

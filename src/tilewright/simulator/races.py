@@ -17,6 +17,7 @@ GLOBAL_READER_SLOTS = 2  # the first reader since a write, and the latest
 _READER_SLOTS = {Kind.WARP: 0, Kind.TENSOR_LOAD: 0, Kind.WGMMA: 1, Kind.TCGEN05: 1, Kind.TMA_STORE_READ: 2}
 _READER_SLOTS[Kind.TMA_LOAD] = 2  # the source of a send
 SHARED_READER_SLOTS, TENSOR_READER_SLOTS = 3, 2
+_MOST_WARPS = 256  # in a cluster
 _ASYNC_PROXY = (Kind.WGMMA, Kind.TCGEN05, Kind.TMA_STORE_READ, Kind.TMA_LOAD)
 
 _ACROSS_A_SYNC = 'Another warp needs a sync, with tw.tcgen05_fence("before") ahead of it and ("after") behind it.'
@@ -43,6 +44,10 @@ _AROUND_A_SEND = (
 _ACROSS_BLOCKS = (
     "Blocks run in any order. Give each its own elements, or use tw.atomic_add; to hand data over, call tw.fence() "
     "and then add to a flag that the other block polls with an atomic."
+)
+_ACROSS_RANKS = (
+    "Ranks run in any order. Signal after one access, and wait for that before the other. tw.meet waits for all that "
+    "the ranks did before this launch."
 )
 
 
@@ -71,19 +76,30 @@ class Accesses:
         """Which of these earlier events the accesses numbered `which` are not sure to come after."""
         warps, times, actors = self.warps[which], time_of(stamps), actor_of(stamps)
         table = np.stack([knows.own[row] for knows in self.knows.values()])
-        unordered = table[np.searchsorted(list(self.knows), warps), actors] < times
-        if not self.is_shared:
-            clusters = self.order.history.clusters[times]
-            for i in np.flatnonzero((clusters != self.order.number) & (stamps != 0)):
-                known = self.knows[int(warps[i])].foreign.get(int(clusters[i]))
-                unordered[i] = row == HAPPENED and (known is None or known[actors[i]] < times[i])
-                actors[i] = -1
+        rows = np.searchsorted(list(self.knows), warps)
+        if self.is_shared:
+            unordered = table[rows, actors] < times
+        else:
+            is_foreign = (self.order.history.clusters[times] != self.order.number) & (stamps != 0)
+            theirs, actors = actors[is_foreign], np.where(is_foreign, -1, actors)
+            unordered = table[rows, actors] < times
+            unordered[is_foreign] = self._unknown(warps[is_foreign], theirs, times[is_foreign], row)
         if row != HAPPENED or self.kind not in (Kind.WARP, Kind.CP_ASYNC, Kind.WGMMA, Kind.TCGEN05):
             return np.asarray(unordered)
         # A thread's own accesses are in order, and so are a warp's where either is one instruction of all its lanes.
         lanes, earlier = self.lanes[which], lane_of(stamps)
         in_step = (lanes == earlier) | (lanes >= WHOLE_WARP) | (earlier == WHOLE_WARP) | (earlier == ATOMIC)
         return np.asarray(unordered & ~((actors == warps) & in_step & (times <= self.time)))
+
+    def _unknown(self, warps: Array, actors: Array, times: Array, row: int) -> Array:
+        """The same, for events in other clusters."""
+        history, unknown = self.order.history, np.empty(len(times), bool)
+        pairs = history.clusters[times] * _MOST_WARPS + warps
+        for pair in set(pairs.tolist()):
+            (cluster, warp), these = divmod(pair, _MOST_WARPS), pairs == pair
+            rank = history.orders[cluster].rank
+            unknown[these] = self.knows[warp].lacks(cluster, rank, actors[these], times[these], row)
+        return unknown
 
     def _report(self, stamps: Array, which: Array, found: Array, verbs: tuple[str, str], mend: str = "") -> None:
         if not found.any():
@@ -99,6 +115,8 @@ class Accesses:
             if self.kind is not Kind.WARP and time > self.time
             else Kind(int(other_order.kind_of(other_actor)))
         )
+        if self.order.rank != other_order.rank:
+            mend = mend or _ACROSS_RANKS
         if self.order.is_send(own_actor) or other_order.is_send(other_actor):
             mend = mend or _AROUND_A_SEND
         if first is Kind.WARP and self.kind is Kind.TMA_LOAD and not mend:

@@ -3,9 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from dataclasses import astuple, dataclass, field
+from functools import cached_property
 
-from tilewright.targets import Target
+from tilewright.errors import UnsupportedError
+from tilewright.simulator.fabric import Fabric, Link
+from tilewright.simulator.turns import Result, own_rank
+from tilewright.targets import Feature, Target
 
 _HEADINGS = ("line", "bank conflicts", "extra sectors", "global bytes", "shared bytes", "MMAs")
 
@@ -32,6 +37,9 @@ class Run:
     spin_limit: int
     check: bool
     size_limit: int
+    links: list[Link]
+    """For each device, the bytes that it has `sent` to the others and `received` from them."""
+    multicast: bool
     instructions: Counter[str] = field(default_factory=Counter)
     """PTX opcodes, once for each warp that issued one."""
     profile: dict[str, LineProfile] = field(default_factory=lambda: defaultdict(LineProfile))
@@ -41,6 +49,20 @@ class Run:
     def bank_conflicts(self) -> int:
         """Shared-memory passes beyond the fewest possible."""
         return sum(line.bank_conflicts for line in self.profile.values())
+
+    @cached_property
+    def fabric(self) -> Fabric:
+        return Fabric(self.links, multicast=self.multicast and self.target.has(Feature.MULTIMEM), check=self.check)
+
+    def on_each_device(self, function: Callable[[int], Result]) -> list[Result]:
+        """Runs `function(rank)` for every rank, as torchrun would in a process for each, and gives the results."""
+        if own_rank.get() is not None:
+            raise UnsupportedError("on_each_device cannot be called from one of its own ranks.")
+        try:
+            return self.fabric.start_together().run(function)
+        except BaseException:
+            del self.fabric  # the ranks stopped at different places
+            raise
 
     def __str__(self) -> str:
         # Shorter names first, so that line 9 of a file comes before line 10.

@@ -2,36 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice, product
 from math import prod
 
 import numpy as np
 
-from tilewright.errors import DeadlockError, Error, ResourceError, SimulationError
+from tilewright.errors import Error, ResourceError, SimulationError
 from tilewright.ir.grid import Grid
 from tilewright.ir.program import Program
-from tilewright.isa.barriers import SyncBarrier, SyncCluster
 from tilewright.isa.machine import Array, Unit
-from tilewright.isa.mbarrier import WaitPhase
 from tilewright.isa.resources import Argument, TensorArgument
 from tilewright.layouts.thread import WARP
 from tilewright.simulator.code import Step
+from tilewright.simulator.deadlocks import deadlock
 from tilewright.simulator.lanes import Lanes, finish, finish_all
 from tilewright.simulator.memory import GlobalMemory
 from tilewright.simulator.progress import Progress
 from tilewright.simulator.races import GLOBAL_READER_SLOTS
 from tilewright.simulator.run import Run
 from tilewright.simulator.state import Block, Cluster, Device
+from tilewright.simulator.turns import own_rank
 
 _TURN = 16  # loop iterations before others get to run, so that a spin lets its partner through
-_MENDS = {
-    WaitPhase: "Check the wait's phase, the barrier's arrivals (one for each warp), and the tiles given to expect().",
-    SyncBarrier: "Every warp of a scope must reach each of its syncs, and tile operations that sync.",
-    SyncCluster: "Every warp of every block in the cluster must reach a cluster_sync.",
-}
-_MEND_FOR_A_LOOP = "Check that something else changes what the loop waits for."
 
 
 def resident_clusters(run: Run, program: Program) -> int:
@@ -42,15 +35,20 @@ def simulate_launch(
     run: Run, program: Program, steps: list[Step], names: list[str], arguments: list[Argument], grid: Grid
 ) -> None:
     _check_size(run, program, arguments, grid)
-    memory, written = GlobalMemory(), program.written_tensors() if run.check else set()
+    fabric = run.fabric if any(isinstance(each, TensorArgument) and each.peers for each in arguments) else None
+    memory, written = GlobalMemory(fabric.regions if fabric else {}), program.written_tensors() if run.check else set()
     mapped = list(arguments)
     for number, (name, argument) in enumerate(zip(names, arguments, strict=True)):
-        if isinstance(argument, TensorArgument):
+        if isinstance(argument, TensorArgument) and fabric and argument.peers:
+            mapped[number] = fabric.mapped(name, argument)
+        elif isinstance(argument, TensorArgument):
             mapped[number] = replace(
                 argument, address=memory.map(name, argument, GLOBAL_READER_SLOTS * (number in written))
             )
     parameters = {p: mapped[p.argument] if p.kind == "map" else p.value(mapped) for p in program.parameters()}
     device = Device(run, program, steps, grid, memory, parameters)
+    if fabric and (rank := own_rank.get()) is not None:
+        device = replace(device, history=fabric.history, fabric=fabric, rank=rank, inherited=fabric.known_to(rank))
     progress = Progress(program.name, prod(grid))
     try:
         with np.errstate(all="ignore"):
@@ -79,14 +77,29 @@ def _run_clusters(device: Device, progress: Progress) -> None:
         moved = [_take_turn(block) or _land_a_load(block) for block in blocks]
         if device.idle_iterations >= _TURN:
             moved += [_land_a_load(block) for block in blocks]
-        if not any(moved):
-            raise _deadlock(blocks, "no warp can go on", next(waiting, None) is not None)
+        if not (_shares_turns(device, blocks, any(moved)) if device.fabric else any(moved)):
+            raise deadlock(blocks, "no warp can go on", next(waiting, None) is not None)
         if device.idle_iterations > run.spin_limit:
             reason = f"{run.spin_limit:,} loop iterations have changed no memory (spin_limit= allows more)"
-            raise _deadlock(blocks, reason, next(waiting, None) is not None)
+            raise deadlock(blocks, reason, next(waiting, None) is not None)
         running = [cluster for cluster in running if not _retire_if_done(cluster)]
         done += len(blocks) - len(running) * program.cluster_size
         progress.update(done, run.instructions)
+
+
+def _shares_turns(device: Device, blocks: list[Block], has_moved: bool) -> bool:
+    """A rank runs until it must wait, so that it gets as far ahead as it can. Says whether any rank can go on."""
+    assert device.fabric
+    turns = device.fabric.turns
+    if has_moved:
+        turns.stalled.clear()
+    else:
+        turns.stalled[device.rank] = blocks
+        if turns.stalled.keys() >= set(turns.running):
+            return False
+    if not has_moved or device.idle_iterations >= _TURN:
+        turns.let_others_run(device.rank)
+    return True
 
 
 def _land_a_load(block: Block) -> bool:
@@ -114,19 +127,15 @@ def _retire_if_done(cluster: Cluster) -> bool:
             )
             raise SimulationError(message, "expect() must name just the tiles that are loaded.", barrier.expected_at)
     if cluster.order:
+        if cluster.device.fabric:
+            cluster.device.fabric.end_of(cluster.order)
         cluster.order.close()
     return True
 
 
-def _groups(block: Block) -> Iterator[int]:
-    """The steps at which some warp is ready to go on: a warp runs its lowest lanes first."""
-    lowest = set(block.counters.reshape(-1, WARP).min(axis=1).tolist())
-    return iter(sorted(lowest - {len(block.device.steps) - 1}))
-
-
 def _take_turn(block: Block) -> bool:
     moved = False
-    for counter in _groups(block):
+    for counter in block.next_steps():
         by_warp = block.counters.reshape(-1, WARP)
         chosen = (by_warp == counter) & (by_warp.min(axis=1, keepdims=True) == counter)
         if chosen.any():
@@ -190,23 +199,3 @@ def _diverged(lanes: Lanes, step: Step) -> SimulationError:
         f"{step.opcode} needs all {WARP} lanes, but only {present[warp]} of warp {warp} in {lanes.block} are here.",
         "Tile operations and syncs cannot stand under a condition that differs within a warp.",
     )
-
-
-def _deadlock(blocks: list[Block], reason: str, some_not_started: bool) -> DeadlockError:
-    rows, lines, mends = [], [], []
-    for block in blocks:
-        lowest = block.counters.reshape(-1, WARP).min(axis=1)
-        for counter in _groups(block):
-            step, warps = block.device.steps[counter], np.flatnonzero(lowest == counter)
-            doing = f"waiting in {step.opcode}" if step.kind == "hold" else "looping"
-            if isinstance(step.instruction, WaitPhase):
-                lanes = Lanes(block, np.flatnonzero(block.counters == counter))
-                doing = f"waiting for a barrier whose {lanes.mbarrier(int(lanes.read(step.inputs[0])[0, 0]))}"
-            rows.append(f"{block}, warps {warps.tolist()}: {doing}" + (f", at {step.line}" if step.line else ""))
-            lines.append(step.line)
-            mends.append(_MENDS.get(type(step.instruction), _MEND_FOR_A_LOOP))
-    rows += dict.fromkeys(mends)
-    if some_not_started:
-        rows.append("Other blocks cannot start until these end: only as many run at once as the SMs hold.")
-    program = blocks[0].device.program
-    return DeadlockError(f"{program.name} is deadlocked: {reason}.", "\n".join(rows), next(filter(None, lines), None))

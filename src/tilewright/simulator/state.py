@@ -17,6 +17,7 @@ from tilewright.isa.resources import Parameter
 from tilewright.layouts.thread import WARP
 from tilewright.simulator.barriers import HardwareBarriers, MBarrier
 from tilewright.simulator.code import Step
+from tilewright.simulator.fabric import Fabric
 from tilewright.simulator.memory import GlobalMemory, Region, poisoned, shared_region
 from tilewright.simulator.mma_hazards import MmaHazards, wgmma_registers
 from tilewright.simulator.ordering import History, Order
@@ -36,6 +37,10 @@ class Device:
     parameters: dict[Parameter, Any]
     idle_iterations: int = 0  # loop iterations since memory or an mbarrier last changed
     history: History = field(default_factory=History)
+    # If the launch has symmetric tensors: what joins the ranks, this one, and what it knows of their earlier launches.
+    fabric: Fabric | None = None
+    rank: int = 0
+    inherited: dict[int, Array] = field(default_factory=dict)
 
     @cached_property
     def barriers_per_block(self) -> int:
@@ -76,8 +81,8 @@ class Cluster:
             self.shared[rank] = shared_region(
                 program.shared_bytes, rank << RANK_SHIFT, checks * device.reading_warps * SHARED_READER_SLOTS
             )
-        sizes = warps, device.barriers_per_block, device.reading_warps
-        self.order = Order(device.history, list(map(str, self.blocks)), *sizes) if checks else None
+        setting = warps, device.barriers_per_block, device.reading_warps, device.rank, device.inherited
+        self.order = Order(device.history, list(map(str, self.blocks)), *setting) if checks else None
 
     def release_if_all_arrived(self) -> None:
         if all((block.at_cluster_barrier | block.exited).all() for block in self.blocks):
@@ -116,6 +121,10 @@ class Block:
     def exited(self) -> Array:
         return np.asarray(self.counters == len(self.device.steps) - 1)
 
+    def next_steps(self) -> list[int]:
+        """Those at which some warp is ready to go on: a warp runs its lowest lanes first."""
+        return sorted(set(self.counters.reshape(-1, WARP).min(axis=1).tolist()) - {len(self.device.steps) - 1})
+
     @staticmethod
     def name_of(step: Step, address: int) -> str:
         for buffer in step.buffers:
@@ -125,4 +134,5 @@ class Block:
 
     def __str__(self) -> str:
         index = [self.specials[f"ctaid.{axis}"] for axis in "xyz"]
-        return f"block {index[0] if self.device.grid[1:] == (1, 1) else tuple(index)}"
+        of_rank = f" of rank {self.device.rank}" if self.device.fabric else ""
+        return f"block {index[0] if self.device.grid[1:] == (1, 1) else tuple(index)}{of_rank}"

@@ -1,0 +1,103 @@
+"""The checks and launches of the collectives."""
+
+from __future__ import annotations
+
+from itertools import pairwise
+from math import prod
+from typing import Any, NamedTuple
+
+from tilewright.distributed.calls import Call, described, slab
+from tilewright.distributed.groups import Group
+from tilewright.errors import InvalidTypeError, InvalidValueError
+from tilewright.isa.atomics import ATOMIC_TYPES
+from tilewright.kernels.collectives import exchange, reduce_and_spread
+from tilewright.language.functions import cdiv
+from tilewright.ops import views
+from tilewright.ops.arguments import check_choice, check_tensors, listed
+from tilewright.ops.plans import Plan, View
+from tilewright.ops.row_plans import power_of_two, with_merged
+
+_REDUCTIONS = {"sum": "add", "min": "min", "max": "max"}
+_WARPS, _BLOCKS_PER_SM = 8, 2
+_ACCESSES_IN_FLIGHT = 8  # for each thread, over all the ranks' pieces
+RUN = 8  # tiles between two barriers
+ONE_STEP_BYTES = 2**19  # up to so much from all ranks together, an all-reduce saves a barrier by sending each rank all
+
+
+class Exchange(NamedTuple):
+    """A rank sends each rank a part of `x`, or with no `split_dim` all of it. What comes is joined, or reduced."""
+
+    name: str
+    split_dim: Any
+    join_dim: Any
+    op: Any
+
+    def checked(self, x: Any, ranks: int) -> Exchange:
+        """With its axes counted from the first."""
+        check_tensors(x=x)
+        splits, joins = self.name in ("reduce_scatter", "all_to_all"), "reduce" not in self.name
+        if not joins:
+            check_choice("op", self.op, _REDUCTIONS)
+            if x.dtype not in ATOMIC_TYPES["add"]:
+                raise InvalidTypeError(f"{self.name} takes {listed(ATOMIC_TYPES['add'])}, not {x.dtype}.")
+        split_dim = _axis(self.split_dim, x.shape) if splits else None
+        if split_dim is not None and x.shape[split_dim] % ranks:
+            raise InvalidValueError(
+                f"{self.name} cannot cut axis {split_dim} of shape {x.shape} into equal parts for {ranks} ranks."
+            )
+        return self._replace(split_dim=split_dim, join_dim=_axis(self.join_dim, x.shape) if joins else None)
+
+    def piece(self, shape: tuple[int, ...], ranks: int) -> tuple[int, ...]:
+        return tuple(size // ranks if axis == self.split_dim else size for axis, size in enumerate(shape))
+
+    def result(self, shape: tuple[int, ...], ranks: int) -> tuple[int, ...]:
+        return tuple(n * ranks if axis == self.join_dim else n for axis, n in enumerate(self.piece(shape, ranks)))
+
+    def described(self, x: Any) -> str:
+        settings = {name: value for name, value in self._asdict().items() if value is not None and name != "name"}
+        return described(self.name, {"x": x}, **settings)
+
+
+def _axis(dim: Any, shape: tuple[int, ...]) -> int:
+    if type(dim) is bool or not hasattr(dim, "__index__"):
+        raise InvalidTypeError(f"An axis is an int, not {dim!r}.")
+    if not -len(shape) <= dim < len(shape):
+        raise InvalidValueError(f"Shape {shape} has no axis {dim}.")
+    return int(dim) % len(shape)
+
+
+def plan_exchange(plan: Plan, given: dict[str, Any], group: Group, settings: tuple[Any, ...]) -> None:
+    x, ranks = given["x"], group.size
+    how = Exchange(*settings).checked(x, ranks)
+    call, out = Call(plan, group, how.described(x)), plan.result(how.result(x.shape, ranks), x.dtype)
+    if 0 in x.shape:
+        return call.meet()
+    # The piece's axes are merged as they would be in contiguous tensors, so that all ranks cut it alike.
+    cuts = sorted({0, *(axis + 1 for axis in (how.split_dim, how.join_dim) if axis is not None), len(x.shape) + 1})
+    piece, runs = (1, *how.piece(x.shape, ranks)), [range(*ends) for ends in pairwise(cuts)][::-1]
+    x, out = (with_merged(plan, views.with_axis(each, 0), *runs) for each in (x, out))
+    reduction, accesses = _REDUCTIONS.get(how.op), min(max(_ACCESSES_IN_FLIGHT // power_of_two(ranks), 1), 4)
+
+    def by_rank(tensor: View, dim: int | None) -> View:
+        if dim is None:
+            return views.broadcast_to(tensor, (ranks, *tensor.shape))
+        axis = cuts.index(dim + 1)
+        others = (other for other in range(len(tensor.shape) + 1) if other != axis)
+        return views.permuted(views.split(tensor, axis, tensor.shape[axis] // ranks), axis, *others)
+
+    def launch(kernel: Any, tiles: int, *tensors: View, **constants: Any) -> None:
+        grid = min(tiles, group.sms * _BLOCKS_PER_SM)
+        plan.launch(kernel, call.signals, call.key, *tensors, grid=grid, run=RUN, reduction=reduction, **constants)
+
+    if how.name == "all_reduce" and ranks > 2 and ranks * prod(piece) * x.dtype.size > ONE_STEP_BYTES:
+        side = prod(slab(x.shape[0], x.dtype, _WARPS, accesses))
+        tiles = cdiv(x.shape[0], side * ranks)
+        room = call.room(((ranks, tiles * side), x.dtype), ((ranks * tiles * side,), x.dtype), multicast=True)
+        return launch(reduce_and_spread, tiles, x, *room, out, side=side)
+    pieces, out = by_rank(x, how.split_dim), out if reduction else by_rank(out, how.join_dim)
+    if len(x.shape) == 1:
+        pieces, out = views.with_axis(pieces, 1), views.with_axis(out, 0)
+    (shares,), (*leading, rows, columns) = call.room((pieces.shape, x.dtype)), pieces.shape[1:]
+    shape = slab(columns, x.dtype, _WARPS, accesses)
+    tiles = prod(leading) * cdiv(rows, shape[0]) * cdiv(columns, shape[1])
+    return launch(exchange, tiles, pieces, shares, out, shape=shape)

@@ -1,0 +1,61 @@
+"""The four collectives. Each gives a new tensor, and all are one exchange of pieces, with or without a reduction."""
+
+from __future__ import annotations
+
+from types import SimpleNamespace
+from typing import Any
+
+from tilewright.distributed import fallback
+from tilewright.distributed.collective_plans import Exchange, plan_exchange
+from tilewright.distributed.lookup import group_for, name_of, size_of
+from tilewright.errors import UnsupportedError
+from tilewright.ops.arguments import outlined
+from tilewright.runtime import arrays
+from tilewright.runtime.op import op as torch_op
+
+
+def all_reduce(x: Any, op: str = "sum", group: Any = None) -> Any:
+    """The "sum", "min" or "max" of the ranks' `x`. Every rank gets the same bits."""
+    return exchange(x, ("all_reduce", None, None, op), name_of(group))
+
+
+def all_gather(x: Any, dim: int = 0, group: Any = None) -> Any:
+    """The ranks' `x`, joined along `dim` in order of rank."""
+    return exchange(x, ("all_gather", None, dim, None), name_of(group))
+
+
+def reduce_scatter(x: Any, dim: int = 0, op: str = "sum", group: Any = None) -> Any:
+    """This rank's equal part, along `dim`, of `all_reduce(x, op)`."""
+    return exchange(x, ("reduce_scatter", dim, None, op), name_of(group))
+
+
+def all_to_all(x: Any, split_dim: int = 0, join_dim: int = 0, group: Any = None) -> Any:
+    """Cuts `x` along `split_dim` into an equal part for each rank, and joins the parts that come along `join_dim`."""
+    return exchange(x, ("all_to_all", split_dim, join_dim, None), name_of(group))
+
+
+_ADJOINTS = {"all_gather": "reduce_scatter", "reduce_scatter": "all_gather"}
+
+
+def _gradient(saved: Any, wanted: Any, gradient: Any) -> dict[str, Any]:
+    name, split_dim, join_dim, op = saved.how
+    if op not in (None, "sum"):
+        raise UnsupportedError(f"{name} has no gradient with op={op!r}.")
+    adjoint = _ADJOINTS.get(name, name)
+    return {
+        "x": exchange(gradient, (adjoint, join_dim, split_dim, "sum" if "reduce" in adjoint else None), saved.group)
+    }
+
+
+def _fake(x: Any, how: tuple[Any, ...], group: str | None) -> Any:
+    view = outlined({"x": x})["x"]
+    return arrays.empty(x, Exchange(*how).checked(view, size_of(group)).result(view.shape, size_of(group)), view.dtype)
+
+
+@torch_op(backward=_gradient, save=lambda result, x, how, group: SimpleNamespace(how=how, group=group), fake=_fake)
+def exchange(x: Any, how: tuple[Any, ...], group: str | None) -> Any:
+    """`how` is an `Exchange`, as a plain tuple."""
+    ranks = group_for(group, x)
+    if ranks.why_no_peers:
+        return fallback.exchange(ranks, x, Exchange(*how).checked(outlined({"x": x})["x"], ranks.size))
+    return ranks.run(how[0], plan_exchange, {"x": x}, how)[0]

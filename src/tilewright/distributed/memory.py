@@ -1,0 +1,33 @@
+"""Symmetric memory for users' own kernels. Every rank of the group makes each of these calls."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from tilewright.distributed.lookup import group_for, name_of
+from tilewright.dtypes import as_dtype
+from tilewright.errors import InvalidValueError
+from tilewright.runtime.symmetric import Symmetric
+
+
+def zeros(shape: int | Sequence[int], dtype: object, group: Any = None) -> Symmetric:
+    """A tensor with a copy on each rank's current GPU. In a simulation, the copies are torch's if `dtype` is."""
+    sizes = (shape,) if isinstance(shape, int) else tuple(shape)
+    if not all(isinstance(size, int) and size >= 0 for size in sizes):
+        raise InvalidValueError(f"A shape is whole numbers, none of them negative; got {shape!r}.")
+    as_torch = isinstance(dtype, getattr(sys.modules.get("torch"), "dtype", ()))
+    return group_for(name_of(group)).zeros(sizes, as_dtype(dtype), as_torch=as_torch)
+
+
+def signals(slots: int, group: Any = None) -> Symmetric:
+    """What `tw.meet` takes. Any launches may share them, as long as they follow each other on every rank."""
+    if not isinstance(slots, int) or slots < 0:
+        raise InvalidValueError(f"slots is a whole number, 0 or more, not {slots!r}.")
+    return group_for(name_of(group)).new_signals(slots)
+
+
+def maps_peers(group: Any = None) -> bool:
+    """Whether kernels can reach the other ranks' memory. If not, the ops go through the group's own backend."""
+    return not group_for(name_of(group)).why_no_peers

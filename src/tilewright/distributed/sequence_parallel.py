@@ -1,0 +1,112 @@
+"""Attention over sequences whose tokens are shared out among the ranks."""
+
+from __future__ import annotations
+
+import sys
+from types import SimpleNamespace
+from typing import Any
+
+from tilewright import ops
+from tilewright.distributed import fallback
+from tilewright.distributed.collectives import exchange
+from tilewright.distributed.lookup import group_for, name_of
+from tilewright.distributed.ring_plans import Ring, plan_ring, plan_ring_gradients
+from tilewright.errors import InvalidValueError
+from tilewright.ops.arguments import no_second_derivative, outlined
+from tilewright.ops.outlines import fakes
+from tilewright.runtime.op import op
+
+
+def ulysses_attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    window: tuple[int | None, int | None] | None = None,
+    deterministic: bool = False,
+    group: Any = None,
+) -> Any:
+    """`ops.attention` for this rank's run of tokens, `[batch, heads, tokens, size]`, over the whole sequences.
+
+    The ranks trade tokens for heads and back, so they must divide the heads of `q` and of `k`.
+    """
+    for name, each in (("q", q), ("k", k), ("v", v)):
+        if getattr(each, "ndim", 4) != 4:
+            raise InvalidValueError(f"`{name}` is [batch, heads, tokens, size], not {tuple(each.shape)}.")
+    ranks, by_heads = name_of(group), ("all_to_all", 1, 2, None)
+    q, k, v = exchange(q, by_heads, ranks), exchange(k, by_heads, ranks), exchange(v, by_heads, ranks)
+    out = ops.attention(
+        q, k, v, is_causal=is_causal, scale=scale, enable_gqa=enable_gqa, window=window, deterministic=deterministic
+    )
+    return exchange(out, ("all_to_all", 2, 1, None), ranks)
+
+
+def ring_attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    striped: bool = False,
+    deterministic: bool = False,
+    group: Any = None,
+) -> Any:
+    """`ops.attention` for this rank's tokens, `[batch, heads, tokens, size]`, with keys and values passed round.
+
+    A rank has a run of tokens; or if `striped`, token `i` is on rank `i % ranks`, which evens out causal work.
+    """
+    if deterministic is False and (torch := sys.modules.get("torch")):
+        deterministic = torch.are_deterministic_algorithms_enabled()
+    return ring_forward(q, k, v, (is_causal, scale, enable_gqa, striped, deterministic), name_of(group))[0]
+
+
+def _fake_forward(q: Any, k: Any, v: Any, settings: tuple[Any, ...], group: str | None) -> Any:
+    return fakes(q, Ring(outlined({"q": q, "k": k, "v": v}), *settings).forward_outlines())
+
+
+def _fake_backward(q: Any, k: Any, v: Any, settings: tuple[Any, ...], **_: Any) -> Any:
+    return fakes(q, Ring(outlined({"q": q, "k": k, "v": v}), *settings).backward_outlines())
+
+
+def _gradients(saved: Any, wanted: Any, gradient: tuple[Any, Any]) -> dict[str, Any]:
+    (q, k, v), (out, statistics) = saved.inputs, saved.results
+    found = ring_backward(q, k, v, out, statistics, gradient[0], saved.settings, saved.group)
+    return dict(zip("qkv", found, strict=True))
+
+
+def _saved(result: Any, q: Any, k: Any, v: Any, settings: Any, group: str | None) -> Any:
+    return SimpleNamespace(inputs=(q, k, v), results=result, settings=settings, group=group)
+
+
+def _gathered(ranks: Any, given: dict[str, Any], settings: tuple[Any, ...], group: str | None) -> dict[str, Any]:
+    """Where the ranks cannot pass keys and values on, each first gets all of them."""
+    if not ranks.why_no_peers:
+        return given | {"all_k": None, "all_v": None}
+    fallback.agree(ranks, given["q"], Ring(outlined(given), *settings).described())
+    return given | {f"all_{name}": exchange(given[name][None], ("all_gather", None, 0, None), group) for name in "kv"}
+
+
+@op(backward=_gradients, save=_saved, autocast=dict.fromkeys("qkv", "low"), fake=_fake_forward)
+def ring_forward(q: Any, k: Any, v: Any, settings: tuple[Any, ...], group: str | None) -> tuple[Any, ...]:
+    ranks = group_for(group, q)
+    given = _gathered(ranks, {"q": q, "k": k, "v": v}, settings, group)
+    return tuple(ranks.run("ring_attention", plan_ring, given, settings))
+
+
+@op(backward=no_second_derivative("ring_attention"), save=lambda result, **_: None, fake=_fake_backward)
+def ring_backward(
+    q: Any, k: Any, v: Any, out: Any, statistics: Any, d_out: Any, settings: tuple[Any, ...], group: str | None
+) -> tuple[Any, ...]:
+    ranks = group_for(group, q)
+    given = _gathered(ranks, {"q": q, "k": k, "v": v, "d_out": d_out}, settings, group)
+    d_q, *others = ranks.run(
+        "ring_attention", plan_ring_gradients, given | {"out": out, "statistics": statistics}, settings
+    )
+    if ranks.why_no_peers:
+        others = [exchange(each, ("reduce_scatter", 0, None, "sum"), group)[0].detach() for each in others]
+    return d_q, *others
