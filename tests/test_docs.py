@@ -42,7 +42,9 @@ def test_the_manual_names_every_function():
     assert [name for name in functions if not re.search(rf"(tw\.|`){name}\b", manual)] == []
 
 
-@pytest.mark.parametrize(("name", "lines"), [("gemm", 40), ("attention_forward", 135), ("attention_backward", 150)])
+@pytest.mark.parametrize(
+    ("name", "lines"), [("gemm_loop", 45), ("attention_forward", 135), ("attention_backward", 150)]
+)
 def test_the_main_kernels_are_short(name, lines):
     assert len((ROOT / f"src/tilewright/kernels/{name}.py").read_text().splitlines()) <= lines
 

@@ -12,6 +12,7 @@ import typer
 
 from tilewright import __version__
 from tilewright.cli.bench_attention import bench_attention
+from tilewright.cli.bench_distributed import bench_distributed, is_first_rank, under_torchrun
 from tilewright.cli.bench_fft_conv import bench_fft_conv
 from tilewright.cli.bench_fp8 import bench_quantise, bench_scaled_matmul
 from tilewright.cli.bench_linear_attention import bench_linear_attention
@@ -34,6 +35,7 @@ OPS: dict[str, Callable[[Any], dict[str, Any] | Skipped]] = {
     "fft_conv": bench_fft_conv,
     "linear_attention": bench_linear_attention,
     **{op: partial(bench_rows, op=op) for op in ("layer_norm", "rms_norm", "softmax", "rotary")},
+    "distributed": bench_distributed,
 }
 
 
@@ -55,6 +57,8 @@ def bench(
     """Check each op on the GPU, then time it against its rivals in the same run."""
     if op is not None and op not in OPS:
         raise InvalidValueError(f"There is no op {op!r}.", f"The ops are: {', '.join(OPS)}.")
+    if under_torchrun() and op != "distributed":
+        raise InvalidValueError("Under torchrun, only `bench distributed` runs: the rest would all share one GPU.")
     if json_file:
         check_writable(json_file)
     torch = torch_with_gpu()
@@ -65,7 +69,8 @@ def bench(
         "torch": torch.__version__,
         "nvrtc": "{}.{}".format(*nvrtc.version()),
     }
-    typer.echo(", ".join(f"{name} {value}" for name, value in setting.items()).removeprefix("gpu "))
+    if is_first_rank():
+        typer.echo(", ".join(f"{name} {value}" for name, value in setting.items()).removeprefix("gpu "))
     figures = {name: figures_of(torch, name) for name in OPS if op in (None, name)}
-    if json_file:
+    if json_file and is_first_rank():
         json_file.write_text(json.dumps(setting | figures, indent=2) + "\n")

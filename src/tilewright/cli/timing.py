@@ -35,8 +35,12 @@ def device_seconds(
     *,
     rounds: int = TURNS,
     rest_seconds: float = _REST_SECONDS,
+    line_up: Callable[[], object] = lambda: None,
 ) -> list[float]:
-    """For one call of each rival, which takes the call's number. A turn replays a CUDA graph of `calls` calls."""
+    """For one call of each rival, which takes the call's number. A turn replays a CUDA graph of `calls` calls.
+
+    `line_up` runs just before the clock starts.
+    """
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
 
     def turn_for(rival: Callable[[int], object]) -> Callable[[], float]:
@@ -50,6 +54,7 @@ def device_seconds(
         def turn() -> float:
             torch.cuda.synchronize()
             time.sleep(rest_seconds)
+            line_up()
             start.record()
             graph.replay()
             end.record()

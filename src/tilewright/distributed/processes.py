@@ -36,8 +36,7 @@ class ProcessGroup(Group):
         if is_gpu:
             self._refuse_capture()
         places = [json.loads(place) for place in self.roll_calls.gather("its first call", json.dumps(_place(device)))]
-        reason = _why_no_peers(places, self.rank) or ""
-        self.why_no_peers = self._first_of(reason) or self._first_of(self._why_torch_refuses())
+        self.why_no_peers = self._first_of(why_no_peers(places, self.rank)) or self._first_of(self._why_torch_refuses())
         if self.why_no_peers:
             backend = torch.distributed.get_backend(group)
             message = f"Tilewright's distributed ops go through {backend}, with no overlap: {self.why_no_peers}."
@@ -129,7 +128,7 @@ def _place(device: torch.device) -> list[Any]:
     return [socket.gethostname(), f"{own.name} with {own.sms} SMs", identities[0], identities[1:]]
 
 
-def _why_no_peers(places: list[list[Any]], rank: int) -> str | None:
+def why_no_peers(places: list[list[Any]], rank: int) -> str:
     hosts, models, identities, reaches = zip(*places, strict=True)
     if None in models:
         return "the tensors are on the CPU"
@@ -140,4 +139,4 @@ def _why_no_peers(places: list[list[Any]], rank: int) -> str | None:
     if len(set(models)) > 1:
         return "the GPUs are not all alike"
     unreached = [other for other, identity in enumerate(identities) if identity not in reaches[rank]]
-    return f"rank {rank} does not see rank {unreached[0]}'s GPU over NVLink" if unreached else None
+    return f"rank {rank} does not see rank {unreached[0]}'s GPU over NVLink" if unreached else ""

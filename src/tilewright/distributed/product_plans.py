@@ -10,9 +10,9 @@ from tilewright.distributed.calls import Call, described, senders_for, slab
 from tilewright.distributed.groups import Group
 from tilewright.errors import InvalidTypeError, InvalidValueError
 from tilewright.kernels.attention_rows import convert_rows
-from tilewright.kernels.gemm import MainLoop
 from tilewright.kernels.gemm_across_ranks import gather_and_multiply, multiply_and_reduce
 from tilewright.kernels.gemm_finishes import Finish
+from tilewright.kernels.gemm_loop import MainLoop
 from tilewright.kernels.gemm_steps import Step
 from tilewright.language.functions import cdiv
 from tilewright.ops import views

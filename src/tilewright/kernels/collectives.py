@@ -49,7 +49,7 @@ def _in_stages(meeting: tw.Meeting, tiles: Index, run: int, *stages: Callable[[I
     for lap, first in enumerate(range(block, tiles, run * blocks)):
         for number, stage in enumerate(stages):
             if number:
-                meeting.barrier(block, step=lap * len(stages) + number)
+                meeting.barrier(block, step=lap * (len(stages) - 1) + number - 1)
             for tile in range(first, tw.minimum(first + run * blocks, tiles), blocks):
                 stage(tile)
 

@@ -2,8 +2,8 @@
 
 import tilewright as tw
 from tilewright.kernels.collectives import combined, in_runs, share_for
-from tilewright.kernels.gemm import MainLoop
 from tilewright.kernels.gemm_finishes import Finish
+from tilewright.kernels.gemm_loop import MainLoop
 from tilewright.kernels.gemm_schedules import BAND, Index, Shape, in_bands
 
 

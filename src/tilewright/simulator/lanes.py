@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from copy import copy
 from typing import Any
 
@@ -321,20 +320,22 @@ class Lanes:
         assert self.block.device.fabric
         return self.block.device.fabric.copies(addresses)
 
-    def _signal_words(self, addresses: Array) -> Iterator[tuple[Region, int, Knowledge | None]]:
-        for row, warp in enumerate(self._warp_of_row.tolist()):
-            ((region, _),) = self._regions(Space.GLOBAL, addresses[row : row + 1])
-            yield region, int(addresses[row]), self._order.knows[warp] if self._order else None
-
     def post_signals(self, addresses: Array, values: Array) -> None:
         self.block.device.idle_iterations = 0
-        for word, value in zip(self._signal_words(addresses), values.tolist(), strict=True):
-            signals.post(*word, value)
-            self._count_on_links(word[0], WORD_BYTES, is_write=True)
+        for row, warp in enumerate(self._warp_of_row.tolist()):
+            ((region, _),) = self._regions(Space.GLOBAL, addresses[row : row + 1])
+            knows = self._order.knows[warp] if self._order else None
+            signals.post(region, int(addresses[row]), int(values[row]), knows)
+            self._count_on_links(region, WORD_BYTES, is_write=True)
 
     def held_at_signals(self, addresses: Array, wanted: Array, senders: Array, *, is_greeting: bool) -> Array:
-        waits = zip(self._signal_words(addresses), wanted.tolist(), senders.tolist(), strict=True)
-        return np.array([not signals.has_come(*word, value, sender, is_greeting) for word, value, sender in waits])
+        ((region, _),) = self._regions(Space.GLOBAL, addresses)
+        passes = signals.have_come(region, addresses, wanted, senders, is_greeting)
+        for row in np.flatnonzero(passes) if self._order else ():
+            assert self._order
+            carried = signals.carried(region, int(addresses[row]), int(wanted[row]))
+            self._order.knows[self._warp_of_row[row]].learn(carried)
+        return ~passes
 
     def allocate_columns(self, columns: int) -> int:
         return self.block.tensor_memory.allocate(columns, self.step.line)

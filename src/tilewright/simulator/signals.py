@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from tilewright.errors import RankError, SimulationError
+from tilewright.isa.machine import Array
 from tilewright.isa.signals import HALF_BITS, WORD_BYTES
 from tilewright.simulator.clocks import Knowledge
 from tilewright.simulator.memory import Region
@@ -12,13 +13,13 @@ from tilewright.simulator.memory import Region
 _HALF = 1 << HALF_BITS
 
 
-def _word(region: Region, address: int) -> tuple[int, int]:
-    """Its launch and its step."""
-    return divmod(int(region.read(np.array([address]), WORD_BYTES).view(np.int64)[0, 0]), _HALF)
+def _words(region: Region, addresses: Array) -> tuple[Array, Array]:
+    """Their launches and their steps."""
+    return np.divmod(region.read(addresses, WORD_BYTES).view(np.int64)[:, 0], _HALF)
 
 
-def post(region: Region, address: int, knows: Knowledge | None, value: int) -> None:
-    (launch, step), (last_launch, last_step) = divmod(value, _HALF), _word(region, address)
+def post(region: Region, address: int, value: int, knows: Knowledge | None) -> None:
+    (launch, step), ((last_launch,), (last_step,)) = divmod(value, _HALF), _words(region, np.array([address]))
     if launch == last_launch and step <= last_step:
         raise SimulationError(
             f"This signals step {step} to rank {region.rank}, in a slot that has already had step {last_step}.",
@@ -32,15 +33,15 @@ def post(region: Region, address: int, knows: Knowledge | None, value: int) -> N
         region.signalled[address][step].learn(knows)
 
 
-def has_come(
-    region: Region, address: int, knows: Knowledge | None, wanted: int, sender: int, is_greeting: bool
-) -> bool:
-    """A wait learns only what the first signal that lets it pass has carried, though later ones may have come."""
-    (launch, step), (last_launch, last_step) = divmod(wanted, _HALF), _word(region, address)
-    if launch == last_launch and is_greeting and step != last_step:
-        raise RankError(f"Rank {sender} meets with the key {last_step}, and rank {region.rank} with {step}.")
-    if launch != last_launch or last_step < step:
-        return False
-    if knows:
-        knows.learn(next(carried for each, carried in region.signalled[address].items() if each >= step))
-    return True
+def have_come(region: Region, addresses: Array, wanted: Array, senders: Array, is_greeting: bool) -> Array:
+    (launches, steps), (last_launches, last_steps) = np.divmod(wanted, _HALF), _words(region, addresses)
+    for i in np.flatnonzero((launches == last_launches) & (steps != last_steps) & is_greeting):
+        raise RankError(
+            f"Rank {senders[i]} meets with the key {last_steps[i]}, and rank {region.rank} with {steps[i]}."
+        )
+    return np.asarray((launches == last_launches) & (last_steps >= steps))
+
+
+def carried(region: Region, address: int, wanted: int) -> Knowledge:
+    """A wait learns only from the first signal that lets it pass, though later ones may have come."""
+    return next(knowledge for step, knowledge in region.signalled[address].items() if step >= wanted % _HALF)
