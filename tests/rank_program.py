@@ -20,6 +20,9 @@ from rank_kernels import KERNELS
 import tilewright as tw
 from tilewright import distributed
 from tilewright.cli import bench_distributed
+from tilewright.distributed.collectives import exchange
+from tilewright.distributed.products import product
+from tilewright.distributed.sequence_parallel import ring_forward
 
 
 def says_once_that_it_falls_back(rank):
@@ -63,6 +66,16 @@ def compiled(rank):
         out = function(*inputs, torch.distributed.group.WORLD)
         results.append([out, *torch.autograd.grad(out, inputs, out)])
     torch.testing.assert_close(*results)
+
+
+def as_torch_operators(rank):
+    x, up, _ = (x.requires_grad_() for x in layer_inputs(rank))
+    q, k, v = (rank.own(rank.data(1, 1, 16, 32, seed=seed)).requires_grad_() for seed in range(3))
+    torch.library.opcheck(*exchange.as_torch_op(x, ("all_to_all", 0, 1, None), None))
+    torch.library.opcheck(*product.as_torch_op(x, up, "matmul_reduce_scatter", None))
+    torch.library.opcheck(*ring_forward.as_torch_op(q, k, v, (True, None, False, False, True), None))
+    with torch.autocast(rank.device, torch.float16):
+        assert distributed.matmul_reduce_scatter(x.float(), up.float()).dtype is torch.float16
 
 
 def in_a_graph_and_on_side_streams(rank):
@@ -125,7 +138,7 @@ PARTS = {
         **{name: GRADIENTS[name] for name in (*rank_cases.PRODUCTS, "ring striped")},
         "ulysses_attention": partial(OPS["ulysses_attention"], calls=1),
     },
-    "in torch": named(compiled, the_benchmark_gives_both_sides_the_same_problem),
+    "in torch": named(compiled, as_torch_operators, the_benchmark_gives_both_sides_the_same_problem),
     "ops": named(maps_its_peers) | OPS,
     "gradients": {f"gradient of {name}": case for name, case in GRADIENTS.items()},
     "variants": VARIANTS | named(a_group_of_some_ranks, in_a_graph_and_on_side_streams),

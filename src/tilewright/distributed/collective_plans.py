@@ -16,6 +16,7 @@ from tilewright.ops import views
 from tilewright.ops.arguments import check_choice, check_tensors, listed
 from tilewright.ops.plans import Plan, View
 from tilewright.ops.row_plans import power_of_two, with_merged
+from tilewright.runtime import arrays
 
 _REDUCTIONS = {"sum": "add", "min": "min", "max": "max"}
 _WARPS, _BLOCKS_PER_SM = 8, 2
@@ -87,7 +88,9 @@ def plan_exchange(plan: Plan, given: dict[str, Any], group: Group, settings: tup
 
     def launch(kernel: Any, tiles: int, *tensors: View, **constants: Any) -> None:
         grid = min(tiles, group.sms * _BLOCKS_PER_SM)
-        plan.launch(kernel, call.signals, call.key, *tensors, grid=grid, run=RUN, reduction=reduction, **constants)
+        is_aligned = all(arrays.type_of(tensor).ends_aligned for tensor in tensors)  # or each element has an address
+        constants |= {"run": RUN, "together": ranks if is_aligned else 2, "reduction": reduction}
+        plan.launch(kernel, call.signals, call.key, *tensors, grid=grid, **constants)
 
     if how.name == "all_reduce" and ranks > 2 and ranks * prod(piece) * x.dtype.size > ONE_STEP_BYTES:
         side = prod(slab(x.shape[0], x.dtype, _WARPS, accesses))

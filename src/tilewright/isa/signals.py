@@ -38,7 +38,8 @@ _POST = """__device__ __forceinline__ void post_signal(unsigned long long addres
   asm volatile("membar.sys; st.volatile.global.b64 [%0], %1;" : : "l"(address), "l"(value) : "memory");
 #endif
 }"""
-# A call, as to printf, would make ptxas serialise every wgmma of the kernel.
+# A call, as to printf, would make ptxas serialise every wgmma of the kernel. A loop that lanes leave one by one
+# would cost the rest of the kernel its uniform registers.
 _AWAIT = f"""__device__ __forceinline__ long long nanoseconds() {{
   long long now;
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
@@ -46,24 +47,27 @@ _AWAIT = f"""__device__ __forceinline__ long long nanoseconds() {{
 }}
 __device__ __forceinline__ void await_signal(
     unsigned long long address, long long wanted, unsigned long long header, int sender, bool is_greeting) {{
-  long long seen, start = 0, failure = 0;
-  while (!failure) {{
+  long long seen, start = 0;
+  int failure;
+  do {{
 #if __CUDA_ARCH__ >= 700
     asm volatile("ld.acquire.sys.global.b64 %0, [%1];" : "=l"(seen) : "l"(address) : "memory");
 #else
     asm volatile("ld.volatile.global.b64 %0, [%1]; membar.sys;" : "=l"(seen) : "l"(address) : "memory");
 #endif
-    if (seen >> {HALF_BITS} == wanted >> {HALF_BITS}) {{
-      if (is_greeting ? seen == wanted : seen >= wanted) return;
-      if (is_greeting) failure = {Failure.OTHER_KEY};
-    }}
-    if (!start) start = nanoseconds();
-    else if (nanoseconds() - start > ((volatile long long*)header)[{TIME_LIMIT}] && !failure)
-      failure = is_greeting ? {Failure.NO_GREETING} : {Failure.NO_SIGNAL};
-  }}
-  *((long long* volatile*)header)[{REPORT}] = failure << 40 | (long long)sender << {HALF_BITS} | (unsigned)wanted;
+    bool is_this_launch = seen >> {HALF_BITS} == wanted >> {HALF_BITS};
+    bool has_come = is_this_launch && (is_greeting ? seen == wanted : seen >= wanted);
+    if (__all_sync(~0u, has_come)) return;
+    long long now = nanoseconds();
+    start = start ? start : now;
+    bool is_late = now - start > ((volatile long long*)header)[{TIME_LIMIT}];
+    failure = has_come ? 0 : is_greeting && is_this_launch ? {Failure.OTHER_KEY}
+        : is_late * (is_greeting ? {Failure.NO_GREETING} : {Failure.NO_SIGNAL});
+  }} while (!__any_sync(~0u, failure));
+  long long report = ((long long)failure << 8 | sender) << {HALF_BITS} | (unsigned)wanted;
+  if (failure) *((volatile long long* volatile*)header)[{REPORT}] = report;
   __threadfence_system();
-  for (start = nanoseconds(); nanoseconds() - start < {_LINGERING_NANOSECONDS};) {{}}
+  for (start = nanoseconds(); __any_sync(~0u, nanoseconds() - start < {_LINGERING_NANOSECONDS});) {{}}
   __trap();
 }}"""
 
@@ -89,7 +93,7 @@ class AwaitSignal(Instruction):
 
     is_greeting: bool = False
 
-    traits = Traits(blocks=True)
+    traits = Traits(blocks=True, collective=True)
     opcode = "ld.acquire.sys.global.b64"
     helpers = (_AWAIT,)
 

@@ -54,11 +54,13 @@ def _in_stages(meeting: tw.Meeting, tiles: Index, run: int, *stages: Callable[[I
                 stage(tile)
 
 
-def _copy(pairs: list[tuple[tw.GlobalTile, tw.GlobalTile]]) -> None:
-    """All the loads go out before the first store waits for one."""
-    loaded = [tw.load(source, like=in_runs(source.shape, source.dtype)) for _, source in pairs]
-    for (destination, _), values in zip(pairs, loaded, strict=True):
-        tw.store(destination, values)
+def _copy(pairs: list[tuple[tw.GlobalTile, tw.GlobalTile]], together: int) -> None:
+    """So many loads go out before the first store waits for one."""
+    for first in range(0, len(pairs), together):
+        some = pairs[first : first + together]
+        loaded = [tw.load(source, like=in_runs(source.shape, source.dtype)) for _, source in some]
+        for (destination, _), values in zip(some, loaded, strict=True):
+            tw.store(destination, values)
 
 
 def _in_turn(signals: tw.Tensor) -> list[tw.Value]:
@@ -74,21 +76,23 @@ def meet(signals: tw.Tensor, key: tw.Value) -> None:
 @tw.kernel(warps=8, blocks_per_sm=2)
 def exchange(
     signals: tw.Tensor, key: tw.Value, pieces: tw.Tensor, shares: tw.Tensor, out: tw.Tensor,
-    *, shape: Shape, run: int, reduction: Reduction | None = None,
+    *, shape: Shape, run: int, together: int, reduction: Reduction | None = None,
 ) -> None:  # fmt: skip
     """Sends `pieces[r]` to rank r. `out[r]` is what came from rank r; with a `reduction`, `out` is all combined."""
     counts, ranks = pieces.grid(*shape)[1:], _in_turn(signals)
 
     def send(number: Index) -> None:
         place = place_of(number, counts)
-        _copy([(share_for(rank, shares).tile(shape, place), pieces[rank].tile(shape, place)) for rank in ranks])
+        _copy(
+            [(share_for(rank, shares).tile(shape, place), pieces[rank].tile(shape, place)) for rank in ranks], together
+        )
 
     def receive(number: Index) -> None:
         place = place_of(number, counts)
         if reduction:
             tw.store(out.tile(shape, place), combined(shares, shape, place, reduction))
         else:
-            _copy([(out[rank].tile(shape, place), shares[rank].tile(shape, place)) for rank in ranks])
+            _copy([(out[rank].tile(shape, place), shares[rank].tile(shape, place)) for rank in ranks], together)
 
     _in_stages(tw.meet(signals, key), prod(counts), run, send, receive)
 
@@ -96,19 +100,25 @@ def exchange(
 @tw.kernel(warps=8, blocks_per_sm=2)
 def reduce_and_spread(
     signals: tw.Tensor, key: tw.Value, x: tw.Tensor, shares: tw.Tensor, results: tw.Tensor, out: tw.Tensor,
-    *, side: int, run: int, reduction: Reduction,
+    *, side: int, run: int, together: int, reduction: Reduction,
 ) -> None:  # fmt: skip
     """An all-reduce of vectors, whose tiles the ranks own in turn."""
     count, ranks = signals.rank_count, _in_turn(signals)
 
     def send(number: Index) -> None:
-        _copy([(share_for(rank, shares).tile(side, number), x.tile(side, number * count + rank)) for rank in ranks])
+        _copy(
+            [(share_for(rank, shares).tile(side, number), x.tile(side, number * count + rank)) for rank in ranks],
+            together,
+        )
 
     def spread(number: Index) -> None:
         own = results.on_all_ranks().tile(side, number * count + signals.own_rank)
         tw.store(own, combined(shares, (side,), (number,), reduction))
 
     def receive(number: Index) -> None:
-        _copy([(out.tile(side, number * count + rank), results.tile(side, number * count + rank)) for rank in ranks])
+        _copy(
+            [(out.tile(side, number * count + rank), results.tile(side, number * count + rank)) for rank in ranks],
+            together,
+        )
 
     _in_stages(tw.meet(signals, key), tw.cdiv(x.shape[0], side * count), run, send, spread, receive)

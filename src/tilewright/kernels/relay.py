@@ -25,17 +25,22 @@ class Relay(NamedTuple):
 
     def run(self, senders: tw.Value | int) -> None:
         tw.meet(self.signals, self.key)
-        shape = 32 * tw.warp_count(), 64
-        for to, (first, *others), used in self.moves:
-            counts = to.grid(*shape)
-            tiles = tw.where((used > 0) & (tw.block_index() < senders), prod(counts), 0)
-            for number in range(tw.block_index(), tiles, senders):
-                place = place_of(number, counts)
-                total = tw.load(first.tile(shape, place)).astype(to.dtype)
-                for position, term in enumerate(others, 1):
-                    if position < used:
-                        total += tw.load(term.tile(shape, place), like=total)
-                tw.store(to.on_rank(self.receiver).tile(shape, place), total)
+        if tw.block_index() < senders:
+            for move in self.moves:
+                if move.used > 0:
+                    _send(move, self.receiver, senders)
+
+
+def _send(move: Move, receiver: tw.Value, senders: tw.Value | int) -> None:
+    (to, (first, *others), used), shape = move, (32 * tw.warp_count(), 64)
+    counts = to.grid(*shape)
+    for number in range(tw.block_index(), prod(counts), senders):
+        place = place_of(number, counts)
+        total = tw.load(first.tile(shape, place)).astype(to.dtype)
+        for position, term in enumerate(others, 1):
+            if position < used:
+                total += tw.load(term.tile(shape, place), like=total)
+        tw.store(to.on_rank(receiver).tile(shape, place), total)
 
 
 @tw.kernel(warps=8)

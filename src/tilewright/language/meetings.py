@@ -82,10 +82,10 @@ class Meeting:
         senders = signals.rank_count if of is None else 1
         named = None if of is None else checked_index(as_index(of, "A rank"), signals.rank_count, "the ranks")
         for first in range(0, rows * senders, WARP):
-            with when((word := first + lane_index()) < rows * senders):
-                sender = word % senders if named is None else named
-                address = signals.element_address((row + word // senders, sender))
-                trace.run(wait, address.operand, value.operand, signals.source.address.operand, int32(sender))
+            word = (first + lane_index()) % (rows * senders)
+            sender = word % senders if named is None else named
+            address = signals.element_address((row + word // senders, sender))
+            trace.run(wait, address.operand, value.operand, signals.source.address.operand, int32(sender))
         trace.run(SyncWarp())
         trace.later(lambda: trace.later(_fence_proxies))  # after every load and store has chosen its way
 

@@ -331,10 +331,10 @@ class Lanes:
     def held_at_signals(self, addresses: Array, wanted: Array, senders: Array, *, is_greeting: bool) -> Array:
         ((region, _),) = self._regions(Space.GLOBAL, addresses)
         passes = signals.have_come(region, addresses, wanted, senders, is_greeting)
-        for row in np.flatnonzero(passes) if self._order else ():
+        words = zip(*(each[passes].tolist() for each in (self._warp_of_row, addresses, wanted)), strict=True)
+        for warp, address, value in dict.fromkeys(words) if self._order else ():
             assert self._order
-            carried = signals.carried(region, int(addresses[row]), int(wanted[row]))
-            self._order.knows[self._warp_of_row[row]].learn(carried)
+            self._order.knows[warp].learn(signals.carried(region, address, value))
         return ~passes
 
     def allocate_columns(self, columns: int) -> int:
