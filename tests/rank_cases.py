@@ -79,17 +79,18 @@ def product(rank, name, dtype=torch.float16, *, gradients=False, calls=2, sizes=
     """Each rank's loss is its result times random numbers, and the whole loss is their sum."""
     m, n, k = sizes or (rank.size(67, 520), rank.size(72, 4100), rank.size(44, 1000))
     m *= rank.count if name == "matmul_reduce_scatter" else 1
+    roundings = 2 * rank.count + (k**0.5 if dtype.itemsize > 2 else 0)  # a wide type is summed in itself
     for seed in range(0, 3 * calls, 3):
         a, b = rank.data(m, k, dtype=dtype, seed=seed), rank.data(k, n, dtype=dtype, seed=seed + 1)
         own = [rank.own(x, scrambled=seed > 0).requires_grad_(gradients) for x in (a, b)]
         wide = [x.to(rank.device).double().requires_grad_(gradients) for x in (a, b)]
         found, exact = getattr(distributed, name)(*own), PRODUCTS[name](*wide)
-        assert_near(found.detach(), exact[rank.number].detach().cpu(), 2 * rank.count)
+        assert_near(found.detach(), exact[rank.number].detach().cpu(), roundings)
         if gradients:
             d_out = rank.data(*found.shape, dtype=dtype, seed=seed + 2)
             exact = torch.autograd.grad(exact, wide, d_out.to(rank.device).double())
             for ours, right in zip(torch.autograd.grad(found, own, rank.own(d_out)), exact, strict=True):
-                assert_near(ours, right[rank.number].cpu(), 2 * rank.count)
+                assert_near(ours, right[rank.number].cpu(), roundings)
 
 
 def attention(rank, name, dtype=torch.float16, *, gradients=False, calls=2, sizes=(24, 40), **options):

@@ -60,8 +60,13 @@ def test_a_rank_that_never_arrives(tmp_path):
 
 
 @pytest.mark.gpu
-def test_in_torch_and_then_with_shapes_that_differ(tmp_path):
-    assert "not all in the same call" in check(tmp_path, 2, "cuda", "in torch", "differing", **SHARING_A_GPU)
+def test_shapes_that_differ(tmp_path):
+    assert "not all in the same call" in check(tmp_path, 2, "cuda", "differing", **SHARING_A_GPU)
+
+
+@pytest.mark.gpu
+def test_in_torch(tmp_path):
+    check(tmp_path, 2, "cuda", "in torch", **SHARING_A_GPU)
 
 
 @pytest.mark.gpu
