@@ -86,7 +86,8 @@ def test_bench_needs_a_gpu():
 def test_bench_writes_its_figures(tmp_path):
     tilewright("bench", "--json", tmp_path / "figures.json")
     figures = json.loads((tmp_path / "figures.json").read_text())
-    assert figures.keys() >= {"matmul", "scaled_matmul", "quantise", "syrk"}
+    assert figures.keys() >= {"matmul", "scaled_matmul", "quantise", "syrk", "ladder", "sms", "driver_cuda"}
+    assert figures["ladder"]["lines"][-1]["tflops"] > figures["ladder"]["lines"][0]["tflops"]
     lines = figures["matmul"]["shapes"]["lines"]
     assert len(lines) >= 12
     assert all(line["error"] <= 1.1 * line["rival_error"] for line in lines[:4] + figures["syrk"]["full"]["lines"])

@@ -205,9 +205,8 @@ def bench_attention(torch: Any) -> dict[str, Any]:
             lines = sorted((line for job in table for line in timed(job)), key=lambda line: line.shape[:1:-1])
             name = "backward" if is_backward else "forward"
             title = f"attention {name}, the {target or native} program, as batch x heads x length x size"
-            figures[name + "_against_flash" * (rival == _FLASH)] = report(
-                title, rival, lines, mean_of=len(lines), errors_of=_FLASH if has_flash else rival
-            )
+            reported = report(title, rival, lines, mean_of=len(lines), errors_of=_FLASH if has_flash else rival)
+            figures[name + "_against_flash" * (rival == _FLASH)] = {"program": target or native.name} | reported
         figures["decoding"] = _report_decoding(timed(_Decoding()))
         long_causal = tables[*programs[0], True][-1]
         figures["extra_memory"] = _report_memory(workers[long_causal].submit(_then_freeing, _extra_memory).result())

@@ -79,4 +79,4 @@ def bench_quantise(torch: Any) -> dict[str, Any]:
     figures["torch's copy"] = 4 * x.numel() / copy_seconds / 1e12
     typer.echo("\nquantise, {} x {} in row-major {} to e4m3".format(*x.shape, dtype))
     print_table(["scales", "TB/s"], [(name, f"{speed:.2f}") for name, speed in figures.items()])
-    return {"terabytes_per_second": figures}
+    return {"shape": _QUANTISED_SHAPE, "terabytes_per_second": figures}

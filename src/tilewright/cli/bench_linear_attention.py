@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -18,17 +18,21 @@ FEW_HEADS = (1, 16384, 8, 128)
 Function = Callable[..., Any]  # on `[batch, length, heads, size]`, as fla and most models have their tensors
 
 
-def bench_linear_attention(torch: Any) -> dict[str, Any] | Skipped:
+def bench_linear_attention(torch: Any, tables: Sequence[str] = ("forward", "both")) -> dict[str, Any] | Skipped:
     try:
         peer = importlib.import_module("fla.ops.simple_gla").chunk_simple_gla
     except ImportError as error:
         return Skipped((), "linear_attention", f"its rival cannot be imported ({error}). Run: pip install fla-core")
     measure = partial(_measure, torch, lambda *inputs: peer(*inputs, scale=1.0)[0])
-    title = "linear_attention, as batch x length x heads x size; the work counted is the recurrence's"
-    return {
-        "forward": report(title, "fla", [measure(shape, False) for shape in (*SHAPES, FEW_HEADS)], mean_of=len(SHAPES)),
-        "both": report("the same with all four gradients", "fla", [measure(shape, True) for shape in SHAPES]),
-    }
+    title = "linear_attention{}, as batch x length x heads x size; the work counted is the recurrence's"
+    figures = {}
+    if "forward" in tables:
+        lines = [measure(shape, False) for shape in (*SHAPES, FEW_HEADS)]
+        figures["forward"] = report(title.format(""), "fla", lines, mean_of=len(SHAPES))
+    if "both" in tables:
+        lines = [measure(shape, True) for shape in SHAPES]
+        figures["both"] = report(title.format(" with all four gradients"), "fla", lines)
+    return figures
 
 
 def _on_tokens_first(function: Function) -> Function:

@@ -91,7 +91,8 @@ def report(title: str, rival: str, lines: Sequence[Line], *, mean_of: int = 0, e
     """
     typer.echo(f"\n{title}")
     rows = [line.cells() for line in lines if isinstance(line, Comparison)]
-    figures: dict[str, Any] = {"lines": [asdict(line) for line in lines]}
+    figures: dict[str, Any] = {"rival": rival, "errors_of": errors_of or rival, "mean_of": mean_of}
+    figures["lines"] = [asdict(line) for line in lines]
     if ratios := [line.ratio for line in lines[:mean_of] if isinstance(line, Comparison)]:
         figures["geometric_mean"] = geometric_mean(ratios)
         rows.insert(len(ratios), ["geometric mean", "", "", "", f"{figures['geometric_mean']:.3f}"])

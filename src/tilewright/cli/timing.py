@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Sequence
+from itertools import chain, repeat
 from statistics import median
 from typing import Any
 
@@ -12,6 +13,9 @@ from tilewright.errors import CudaError
 TURNS = 7
 _REST_SECONDS = 0.03  # lets the clock recover from the last turn's power draw
 _HOST_CALLS = 500
+# Untimed rounds before each comparison. The first in a process finds the GPU idle, and gets about a second of them.
+# They are counted, and not clocked, because ranks must all run as many.
+_warm_up_rounds = chain([15], repeat(1))
 
 
 def check_error(error: float, allowed: float, what: str) -> None:
@@ -63,7 +67,9 @@ def device_seconds(
 
         return turn
 
-    return _in_turns([turn_for(rival) for rival in rivals], rounds)
+    turns = [turn_for(rival) for rival in rivals]
+    _in_turns(turns, next(_warm_up_rounds))
+    return _in_turns(turns, rounds)
 
 
 def host_seconds(torch: Any, rivals: Sequence[Callable[[], object]]) -> list[float]:
