@@ -138,6 +138,19 @@ def collective_gradients(rank):
         assert_near(found, right[rank.number], rank.count)
 
 
+def one_element(rank):
+    """It counts as contiguous whatever its stride, which in the gradient of a sum is 0."""
+    x = torch.ones(rank.count, device=rank.device, requires_grad=True)
+    assert torch.equal(torch.autograd.grad(distributed.reduce_scatter(x).sum(), x)[0], x)
+
+
+def unsigned_words(rank):
+    every = [2**31 * (number % 2) + number + 1 for number in range(rank.count)]
+    x = torch.full((rank.count,), every[rank.number]).to(torch.uint32).to(rank.device)
+    assert distributed.all_reduce(x, "max").tolist() == [max(every)] * rank.count
+    assert distributed.reduce_scatter(x).tolist() == [sum(every) % 2**32]
+
+
 def nothing_to_send(rank):
     new, count = partial(torch.ones, dtype=torch.float16, device=rank.device), rank.count
     assert distributed.all_reduce(new(())).item() == count
@@ -182,4 +195,6 @@ VARIANTS = {
     "matmul_all_reduce float64": partial(product, name="matmul_all_reduce", dtype=torch.float64, calls=1),
     "matmul_all_reduce of one row": partial(product, name="matmul_all_reduce", sizes=(1, 264, 520)),
     "nothing to send": nothing_to_send,
+    "one element": one_element,
+    "unsigned words": unsigned_words,
 }

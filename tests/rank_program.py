@@ -35,6 +35,8 @@ def says_once_that_it_falls_back(rank):
     assert not distributed.maps_peers()
     with pytest.raises(tw.Error, match="cannot map each other's memory"):
         distributed.zeros(4, torch.float32)
+    with pytest.raises(tw.Error, match="`x` is sparse"):
+        distributed.all_reduce(torch.ones(3, device=rank.device).to_sparse())
 
 
 def maps_its_peers(rank):
@@ -66,6 +68,9 @@ def compiled(rank):
         out = function(*inputs, torch.distributed.group.WORLD)
         results.append([out, *torch.autograd.grad(out, inputs, out)])
     torch.testing.assert_close(*results)
+    q = rank.own(rank.data(1, rank.count, 4, 16))
+    attend = partial(distributed.ulysses_attention, q, q, q, scale=0.3, window=[5, None])
+    assert torch.equal(torch.compile(attend, fullgraph=True, backend=backend)(), attend())
 
 
 def as_torch_operators(rank):

@@ -100,7 +100,31 @@ def test_a_rank_that_never_arrives_is_named():
     assert "block 0 of rank 3, warps [0]: waiting for rank 2 to start this launch" in caught.value.hint
 
 
-Q = np.ones((1, 3, 8, 16), np.float16)
+Q, TWO, FOUR = (np.ones((1, heads, 8, 16), np.float16) for heads in (3, 2, 4))
+
+
+@pytest.mark.parametrize("setting", [{"is_causal": True}, {"scale": 0.5}, {"window": [2, 0]}])
+def test_ulysses_with_other_settings_on_one_rank(setting):
+    with tw.simulate("sm_80", devices=2, sms=1) as run, pytest.raises(RankError, match=r"same call.*is_causal="):
+        run.on_each_device(lambda rank: distributed.ulysses_attention(TWO, TWO, TWO, **(setting if rank else {})))
+
+
+def test_ranks_allocate_alike():
+    with tw.simulate("sm_80", devices=2) as run:
+        made = run.on_each_device(lambda _: distributed.zeros((np.int64(2), 4), tw.float32).local)
+        assert made[1].tolist() == [[0] * 4] * 2
+        with pytest.raises(RankError, match=r"Rank 1 allocates \(4, 2\) float32 .* rank 0 \(2, 4\) float32"):
+            run.on_each_device(lambda rank: distributed.zeros((4, 2) if rank else (2, 4), tw.float32))
+
+
+def test_room_of_more_than_two_gibibytes(monkeypatch):
+    """Nothing is launched, so the memory is never touched."""
+    x, launches = np.empty(2**29, np.float16), []
+    monkeypatch.setattr("tilewright.runtime.kernel.simulate_launch", lambda *given: launches.append(given[4]))
+    with tw.simulate("sm_80", devices=2, check=False) as run:
+        run.on_each_device(lambda rank: rank or distributed.all_reduce(x))
+    (shares,) = (each for each in launches[-1][2:] if each.peers)
+    assert shares.shape == (2, 1, 2**29)
 
 
 @pytest.mark.parametrize(
@@ -113,6 +137,7 @@ Q = np.ones((1, 3, 8, 16), np.float16)
         (lambda: distributed.all_reduce(ONES, group=3), TypeError, "group is a process group"),
         (lambda: distributed.all_gather(ONES, 2), ValueError, r"Shape \(8, 16\) has no axis 2"),
         (lambda: distributed.all_gather(ONES, None), TypeError, "An axis is an int, not None"),
+        (lambda: distributed.all_gather(ONES, torch.tensor(0.5)), TypeError, "An axis is an int, not tensor"),
         (lambda: distributed.reduce_scatter(ONES[:3]), ValueError, r"cannot cut axis 0 of shape \(3, 16\)"),
         (lambda: distributed.matmul_reduce_scatter(ONES[:3], ONES.T), ValueError, "cannot cut the 3 rows"),
         (lambda: distributed.matmul_all_reduce(ONES, ONES), ValueError, r"not \(8, 16\) by \(8, 16\)"),
@@ -121,9 +146,16 @@ Q = np.ones((1, 3, 8, 16), np.float16)
         (lambda: distributed.ring_attention(Q[:, :, :4], Q, Q, is_causal=True), ValueError, "as many queries as keys"),
         (lambda: distributed.ring_attention(Q, Q, Q, striped=1), TypeError, "striped is True or False"),
         (lambda: distributed.ulysses_attention(Q, Q, Q), ValueError, "cannot cut axis 1"),
+        (lambda: distributed.ulysses_attention(Q, None, Q), TypeError, "`k` must be .* not NoneType"),
+        (lambda: distributed.ulysses_attention(TWO, FOUR, FOUR), ValueError, "have 2, 4 and 4 heads"),
+        (lambda: distributed.ulysses_attention(FOUR, TWO, TWO), ValueError, "(?s)have 4, 2 and 2 heads.*enable_gqa"),
+        (lambda: distributed.ulysses_attention(FOUR, TWO, FOUR, enable_gqa=True), ValueError, "4, 2 and 4 heads"),
         (lambda: distributed.zeros((2, -1), tw.float32), ValueError, "none of them negative"),
+        (lambda: distributed.zeros(2.5, tw.float32), ValueError, "A shape is whole numbers"),
+        (lambda: distributed.zeros(True, tw.float32), ValueError, "A shape is whole numbers"),
         (lambda: distributed.signals(-1), ValueError, "slots is a whole number"),
         (lambda: distributed.set_time_limit(0), ValueError, "above 0"),
+        (lambda: distributed.set_time_limit(True), ValueError, "seconds, not True"),
     ],
 )
 def test_refusals(call, kind, message):

@@ -29,7 +29,8 @@ import tilewright as tw
 from tilewright import ops
 from tilewright.ops import row_configs
 from tilewright.ops.plans import View
-from tilewright.ops.row_plans import as_rows, row_launch
+from tilewright.ops.row_plans import row_launch
+from tilewright.ops.row_views import as_rows
 from tilewright.targets import as_target
 
 NAMES = ["layer_norm", "rms_norm", "softmax"]

@@ -34,14 +34,17 @@ class Atom:
 
     @property
     def m(self) -> int:
+        """The rows of A, C and D."""
         return self._instruction.m
 
     @property
     def n(self) -> int:
+        """The columns of B, C and D."""
         return self._instruction.n
 
     @property
     def k(self) -> int:
+        """The columns of A, and the rows of B."""
         return self._instruction.k
 
     @property
@@ -51,7 +54,7 @@ class Atom:
 
     @property
     def targets(self) -> tuple[str, ...]:
-        """Those that have it, the oldest first."""
+        """The names of the targets that have it, the oldest first."""
         return tuple(target.name for target in TARGETS.values() if target.has(self._instruction.needs))
 
     @property
@@ -62,7 +65,7 @@ class Atom:
         return np.zeros(self.warps * WARP, np.int64)
 
     def shape(self, operand: str) -> tuple[int, int]:
-        """Of "a", "b", "c" or "d"."""
+        """The rows and columns of "a", "b", "c" or "d"."""
         return operand_shape(self._instruction, _checked(operand))
 
     def dtype(self, operand: str) -> DType:

@@ -52,9 +52,9 @@ def _in_registers(tile: Tile, bound_for: TensorMemoryTile) -> Value:
     return tile if isinstance(tile, Value) else load(tile, like=register_layout(bound_for, by_rows=False))
 
 
-def _can_stay(tile: Tile) -> bool:
-    """A, or B transposed."""
-    return isinstance(tile, SharedTile) and is_readable(tile, tile.shape[0])
+def readable(tile: Tile) -> SharedTile | None:
+    """A, or B transposed, if a descriptor can point at it where it lies."""
+    return tile if isinstance(tile, SharedTile) and is_readable(tile, tile.shape[0]) else None
 
 
 def by_tcgen05(form: Tcgen05Form, a: Tile, b: Tile, c: Tile) -> Value:
@@ -63,13 +63,12 @@ def by_tcgen05(form: Tcgen05Form, a: Tile, b: Tile, c: Tile) -> Value:
     stored_a, total, done = place.own()
     start = _in_registers(c, total)
     tcgen05_store(total, start.view(dtypes.uint16).astype(total.dtype) if form.d is dtypes.float16 else start)
-    left = a if isinstance(a, SharedTile) and _can_stay(a) else stored_a
+    left = readable(a) or stored_a
     if left is stored_a:
         tcgen05_store(stored_a, _in_registers(a, stored_a))
     # B comes last, as A and C may have passed through the same scratch memory.
-    if isinstance(b, SharedTile) and _can_stay(b.T) and replace(form, b_mn_major=is_mn_major(b.T)).exists:
-        b_rows = b.T
-    else:
+    b_rows = readable(b.T)
+    if not (b_rows and replace(form, b_mn_major=is_mn_major(b_rows)).exists):
         b_rows = to_scratch(b.T if isinstance(b, Value) else load(b.T))
     cluster_sync() if allocation().group > 1 else sync()
     form = replace(form, a_mn_major=isinstance(left, SharedTile) and is_mn_major(left), b_mn_major=is_mn_major(b_rows))

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from tilewright import dtypes
-from tilewright.atoms.in_tensor_memory import Tile, by_tcgen05
+from tilewright.atoms.in_tensor_memory import Tile, by_tcgen05, readable
 from tilewright.dtypes import DType
 from tilewright.errors import Error, InvalidTypeError, InvalidValueError
 from tilewright.ir.nodes import MmaGroup
@@ -22,8 +22,7 @@ from tilewright.isa.tensor_core import accumulator_register, operand_register
 from tilewright.isa.wgmma import WARPGROUP, Wgmma, WgmmaFence
 from tilewright.language.conversions import bitcast
 from tilewright.language.copies import read
-from tilewright.language.descriptors import descriptors, is_mn_major, is_readable
-from tilewright.language.shared import SharedTile
+from tilewright.language.descriptors import descriptors, is_mn_major
 from tilewright.language.tiles import full, load, relaid, to_scratch
 from tilewright.language.trace import current
 from tilewright.language.values import Value, as_value, assign, snapshot
@@ -127,19 +126,14 @@ def _by_warp(mma: MmaSync, a: Tile, b: Tile, c: Tile) -> Operand:
     return current().compute(mma, word, count, _fragment(mma, "a", a), _fragment(mma, "b", b), _fragment(mma, "c", c))
 
 
-def _readable(tile: Tile) -> SharedTile | None:
-    """A, or B transposed, if a descriptor can point at it where it lies."""
-    return tile if isinstance(tile, SharedTile) and is_readable(tile, tile.shape[0]) else None
-
-
 def _by_warpgroup(wgmma: Wgmma, a: Tile, b: Tile, c: Tile) -> Operand:
     trace, start = current(), _fragment(wgmma, "c", c)
     total = trace.variable(start.dtype, start.count).whole
     assign(total, start)
-    a_rows = _readable(a)
+    a_rows = readable(a)
     words = [] if a_rows else [snapshot(_fragment(wgmma, "a", a))]
     # B comes last, as A and C may have passed through the same scratch memory.
-    b_rows = _readable(b.T) or to_scratch(b.T if isinstance(b, Value) else load(b.T))
+    b_rows = readable(b.T) or to_scratch(b.T if isinstance(b, Value) else load(b.T))
     operands = descriptors(a_rows, 0)((0, 0)) if a_rows else words[0], descriptors(b_rows, 0)((0, 0))
     buffers = tuple(rows.buffer for rows in (a_rows, b_rows) if rows)
     wgmma = replace(

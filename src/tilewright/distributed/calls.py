@@ -17,9 +17,10 @@ from tilewright.language.functions import cdiv
 from tilewright.layouts.memory import CHUNK
 from tilewright.layouts.thread import WARP
 from tilewright.ops.plans import Plan, View
+from tilewright.ops.powers_of_two import power_of_two
 from tilewright.ops.repacking import LINE_BYTES
-from tilewright.ops.row_plans import power_of_two
 
+ACCESSES_IN_FLIGHT = 8  # for each thread, over all the ranks' pieces
 # A guess, from the SMs that NCCL takes to fill NVLink: what one sends with plain stores, in a microsecond.
 _SENT_BY_ONE_SM = 16_000
 _LEAST_RANKS_FOR_THE_SWITCH = 3  # a rank's own share crosses its link too, which two ranks do not make up for

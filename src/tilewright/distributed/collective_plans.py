@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from itertools import pairwise
 from math import prod
+from numbers import Integral
 from typing import Any, NamedTuple
 
-from tilewright.distributed.calls import Call, described, slab
+from tilewright.distributed.calls import ACCESSES_IN_FLIGHT, Call, described, slab
 from tilewright.distributed.groups import Group
 from tilewright.errors import InvalidTypeError, InvalidValueError
 from tilewright.isa.atomics import ATOMIC_TYPES
@@ -15,12 +16,12 @@ from tilewright.language.functions import cdiv
 from tilewright.ops import views
 from tilewright.ops.arguments import check_choice, check_tensors, listed
 from tilewright.ops.plans import Plan, View
-from tilewright.ops.row_plans import power_of_two, with_merged
+from tilewright.ops.powers_of_two import power_of_two
+from tilewright.ops.repacking import with_merged
 from tilewright.runtime import arrays
 
 _REDUCTIONS = {"sum": "add", "min": "min", "max": "max"}
 _WARPS, _BLOCKS_PER_SM = 8, 2
-_ACCESSES_IN_FLIGHT = 8  # for each thread, over all the ranks' pieces
 RUN = 8  # tiles between two barriers
 ONE_STEP_BYTES = 2**19  # up to so much from all ranks together, an all-reduce saves a barrier by sending each rank all
 
@@ -32,6 +33,7 @@ class Exchange(NamedTuple):
     split_dim: Any
     join_dim: Any
     op: Any
+    settings: tuple[tuple[str, Any], ...] = ()  # of an op that it is a step of, for the ranks to compare
 
     def checked(self, x: Any, ranks: int) -> Exchange:
         """With its axes counted from the first."""
@@ -55,12 +57,12 @@ class Exchange(NamedTuple):
         return tuple(n * ranks if axis == self.join_dim else n for axis, n in enumerate(self.piece(shape, ranks)))
 
     def described(self, x: Any) -> str:
-        settings = {name: value for name, value in self._asdict().items() if value is not None and name != "name"}
-        return described(self.name, {"x": x}, **settings)
+        own = {name: getattr(self, name) for name in ("split_dim", "join_dim", "op") if getattr(self, name) is not None}
+        return described(self.name, {"x": x}, **own, **dict(self.settings))
 
 
 def _axis(dim: Any, shape: tuple[int, ...]) -> int:
-    if type(dim) is bool or not hasattr(dim, "__index__"):
+    if type(dim) is bool or not (isinstance(dim, Integral) or hasattr(dim, "node")):  # torch's symbols have a node
         raise InvalidTypeError(f"An axis is an int, not {dim!r}.")
     if not -len(shape) <= dim < len(shape):
         raise InvalidValueError(f"Shape {shape} has no axis {dim}.")
@@ -77,7 +79,7 @@ def plan_exchange(plan: Plan, given: dict[str, Any], group: Group, settings: tup
     cuts = sorted({0, *(axis + 1 for axis in (how.split_dim, how.join_dim) if axis is not None), len(x.shape) + 1})
     piece, runs = (1, *how.piece(x.shape, ranks)), [range(*ends) for ends in pairwise(cuts)][::-1]
     x, out = (with_merged(plan, views.with_axis(each, 0), *runs) for each in (x, out))
-    reduction, accesses = _REDUCTIONS.get(how.op), min(max(_ACCESSES_IN_FLIGHT // power_of_two(ranks), 1), 4)
+    reduction, accesses = _REDUCTIONS.get(how.op), min(max(ACCESSES_IN_FLIGHT // power_of_two(ranks), 1), 4)
 
     def by_rank(tensor: View, dim: int | None) -> View:
         if dim is None:

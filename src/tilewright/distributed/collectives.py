@@ -13,9 +13,13 @@ from tilewright.ops.arguments import outlined
 from tilewright.runtime import arrays
 from tilewright.runtime.op import op as torch_op
 
+# The exchanges that other ops are made of.
+GATHER_ROWS, SCATTER_ROWS = ("all_gather", None, 0, None), ("reduce_scatter", 0, None, "sum")
+SUM = "all_reduce", None, None, "sum"
+
 
 def all_reduce(x: Any, op: str = "sum", group: Any = None) -> Any:
-    """The "sum", "min" or "max" of the ranks' `x`. Every rank gets the same bits."""
+    """The "sum", "min" or "max" of the ranks' `x`, as a new tensor. Every rank gets the same bits."""
     return exchange(x, ("all_reduce", None, None, op), name_of(group))
 
 
@@ -38,7 +42,7 @@ _ADJOINTS = {"all_gather": "reduce_scatter", "reduce_scatter": "all_gather"}
 
 
 def _gradient(saved: Any, wanted: Any, gradient: Any) -> dict[str, Any]:
-    name, split_dim, join_dim, op = saved.how
+    name, split_dim, join_dim, op = saved.how[:4]
     if op not in (None, "sum"):
         raise UnsupportedError(f"{name} has no gradient with op={op!r}.")
     adjoint = _ADJOINTS.get(name, name)
@@ -57,5 +61,5 @@ def exchange(x: Any, how: tuple[Any, ...], group: str | None) -> Any:
     """`how` is an `Exchange`, as a plain tuple."""
     ranks = group_for(group, x)
     if ranks.why_no_peers:
-        return fallback.exchange(ranks, x, Exchange(*how).checked(outlined({"x": x})["x"], ranks.size))
+        return fallback.exchange(ranks, x, Exchange(*how))
     return ranks.run(how[0], plan_exchange, {"x": x}, how)[0]

@@ -22,7 +22,7 @@ HINT = "Every rank must make the same calls in the same order. distributed.set_t
 _LONGEST_SECONDS = 10**7
 _POLLING_SECONDS = 0.1
 
-calls: dict[int, str] = {}  # the ops' own, by their keys
+calls_by_key: dict[int, str] = {}  # the descriptions of the ops' calls
 _seconds = 600.0
 _signals: weakref.WeakSet[Symmetric] = weakref.WeakSet()
 _report: Any = None  # one word of pinned memory, once there are signals on a GPU
@@ -33,9 +33,9 @@ def time_limit() -> float:
 
 
 def set_time_limit(seconds: float) -> None:
-    """How long this process and its kernels wait for another rank, before that is an error. It starts as 600."""
+    """Sets how long this process and its kernels wait for another rank, before that is an error. It starts as 600."""
     global _seconds
-    if not isinstance(seconds, Real) or not 0 < seconds <= _LONGEST_SECONDS:
+    if isinstance(seconds, bool) or not isinstance(seconds, Real) or not 0 < seconds <= _LONGEST_SECONDS:
         raise InvalidValueError(f"The time limit is above 0 and at most {_LONGEST_SECONDS:,} seconds, not {seconds!r}.")
     _seconds = float(seconds)
     for signals in _signals:
@@ -63,7 +63,7 @@ def _log_failure() -> None:
 def error_for(report: int) -> RankError:
     rest, number = divmod(report, 1 << HALF_BITS)
     failure, sender = divmod(rest, 256)
-    call = calls.get(number, f"a launch with the key {number}")
+    call = calls_by_key.get(number, f"a launch with the key {number}")
     if failure == Failure.OTHER_KEY:
         return RankError(f"The ranks are not all in the same call. This one's is {call}, and rank {sender}'s is not.")
     awaited = f"to start {call}" if failure == Failure.NO_GREETING else f"to signal step {number}"

@@ -6,6 +6,8 @@ import sys
 from typing import Any
 
 from tilewright.distributed.collective_plans import Exchange
+from tilewright.ops.arguments import outlined
+from tilewright.runtime import arrays
 
 
 def agree(group: Any, like: Any, call: str) -> None:
@@ -15,28 +17,42 @@ def agree(group: Any, like: Any, call: str) -> None:
 
 
 def exchange(group: Any, x: Any, how: Exchange) -> Any:
+    arrays.describe(x, "x")  # refuses what the kernels would
+    how = how.checked(outlined({"x": x})["x"], group.size)
     agree(group, x, how.described(x))
-    torch, ranks, theirs = sys.modules["torch"], group.size, group.torch_group
-    distributed, piece, x = torch.distributed, how.piece(x.shape, ranks), x.detach()
+    piece, x = how.piece(x.shape, group.size), x.detach()
     if 0 in piece:
-        return x.new_empty(how.result(x.shape, ranks))
+        return x.new_empty(how.result(x.shape, group.size))
     if how.split_dim is not None:
-        x = x.unflatten(how.split_dim, (ranks, -1)).movedim(how.split_dim, 0)
-    if how.name == "all_reduce":
+        x = x.unflatten(how.split_dim, (group.size, -1)).movedim(how.split_dim, 0)
+    return (_reduced if how.op else _joined)(group, x, how, piece).detach()
+
+
+def _reduced(group: Any, x: Any, how: Exchange, piece: tuple[int, ...]) -> Any:
+    torch, dtype = sys.modules["torch"], x.dtype
+    # Backends lack unsigned words. Signed ones have the same sums, and with the top bit flipped the same order.
+    signed = {torch.uint32: torch.int32, torch.uint64: torch.int64}.get(dtype, dtype)
+    flipped = torch.iinfo(signed).min if signed != dtype and how.op != "sum" else 0
+    x, op = x.view(signed) ^ flipped if flipped else x.view(signed), getattr(torch.distributed.ReduceOp, how.op.upper())
+    if how.split_dim is None:
         out = x.clone(memory_format=torch.contiguous_format)
-        distributed.all_reduce(out, getattr(distributed.ReduceOp, how.op.upper()), theirs)
-        return out
-    x = x.contiguous().view(-1)
-    if how.name == "reduce_scatter":
-        out = x.new_empty(piece)
-        distributed.reduce_scatter(
-            out.view(-1), list(x.chunk(ranks)), getattr(distributed.ReduceOp, how.op.upper()), theirs
-        )
-        return out
-    # As bytes, since a backend may not know the type.
-    came, x = x.new_empty((ranks, *piece)), x.view(torch.uint8)
-    if how.name == "all_gather":
-        distributed.all_gather(list(came.view(-1).view(torch.uint8).chunk(ranks)), x, theirs)
+        torch.distributed.all_reduce(out, op, group.torch_group)
     else:
-        distributed.all_to_all_single(came.view(-1).view(torch.uint8), x, group=theirs)
-    return came.movedim(0, how.join_dim).flatten(how.join_dim, how.join_dim + 1).contiguous().detach()
+        out = x.new_empty(piece)
+        torch.distributed.reduce_scatter(out.view(-1), list(_flat(x).chunk(group.size)), op, group.torch_group)
+    return (out.bitwise_xor_(flipped) if flipped else out).view(dtype)
+
+
+def _joined(group: Any, x: Any, how: Exchange, piece: tuple[int, ...]) -> Any:
+    torch, came = sys.modules["torch"], x.new_empty((group.size, *piece))
+    sent, received = (_flat(each).view(torch.uint8) for each in (x, came))  # a backend may not know the type
+    if how.split_dim is None:
+        torch.distributed.all_gather(list(received.chunk(group.size)), sent, group.torch_group)
+    else:
+        torch.distributed.all_to_all_single(received, sent, group=group.torch_group)
+    return came.movedim(0, how.join_dim).flatten(how.join_dim, how.join_dim + 1).contiguous()
+
+
+def _flat(x: Any) -> Any:
+    """With a stride of 1, which torch does not give a lone element."""
+    return x.contiguous().as_strided((x.numel(),), (1,))

@@ -9,7 +9,9 @@ from typing import Any
 from tilewright import dtypes
 from tilewright.dtypes import DType
 from tilewright.isa.signals import FIRST_SLOT, MOST_RANKS
+from tilewright.language.functions import cdiv
 from tilewright.ops.plans import run_planned
+from tilewright.ops.repacking import LINE_BYTES
 from tilewright.runtime.symmetric import Symmetric
 
 SLOTS_PER_SM = 4  # one for each block that the ops can have there
@@ -23,8 +25,7 @@ class Group:
 
     def __init__(self, rank: int, size: int, sms: int) -> None:
         self.rank, self.size, self.sms = rank, size, sms
-        self._rooms: list[Symmetric] = []  # all are kept, since plans and captured graphs point into them
-        self._room_sizes: list[int] = []
+        self._rooms: dict[int, Symmetric] = {}  # by size. All are kept, since plans and graphs point into them
 
     def zeros(self, shape: tuple[int, ...], dtype: DType, *, as_torch: bool = False) -> Symmetric:
         raise NotImplementedError
@@ -41,12 +42,11 @@ class Group:
 
         Making one takes all the hosts, so `agree` first shows that all ranks are in this same call.
         """
-        if not self._rooms or self._room_sizes[-1] < size:
+        if (largest := max(self._rooms, default=0)) < size:
             agree()
-            larger = max(size, self.least_room, 2 * max(self._room_sizes, default=0))
-            self._rooms.append(self.zeros((larger,), dtypes.uint8))
-            self._room_sizes.append(larger)
-        return next(room for room, own in zip(self._rooms, self._room_sizes, strict=True) if own >= size)
+            lines = cdiv(max(size, self.least_room, 2 * largest), LINE_BYTES)  # one axis would end at 2 GiB
+            self._rooms[lines * LINE_BYTES] = self.zeros((lines, LINE_BYTES), dtypes.uint8)
+        return next(room for own, room in self._rooms.items() if own >= size)
 
     def describe(self, key: int, call: str) -> None:
         """For the error, should another rank not meet this one with the same key."""

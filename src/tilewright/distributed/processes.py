@@ -92,7 +92,7 @@ class ProcessGroup(Group):
         return super().room(size, agree_outside_graphs)
 
     def describe(self, key: int, call: str) -> None:
-        failures.calls[key] = call
+        failures.calls_by_key[key] = call
 
     def run(self, op: str, planner: Callable[..., None], given: dict[str, Any], *constants: Hashable) -> list[Any]:
         failures.check()

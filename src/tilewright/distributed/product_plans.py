@@ -6,10 +6,9 @@ from math import gcd, prod
 from operator import mul
 from typing import Any
 
-from tilewright.distributed.calls import Call, described, senders_for, slab
+from tilewright.distributed.calls import ACCESSES_IN_FLIGHT, Call, described, senders_for, slab
 from tilewright.distributed.groups import Group
 from tilewright.errors import InvalidTypeError, InvalidValueError
-from tilewright.kernels.attention_rows import convert_rows
 from tilewright.kernels.gemm_across_ranks import gather_and_multiply, multiply_and_reduce
 from tilewright.kernels.gemm_finishes import Finish
 from tilewright.kernels.gemm_loop import MainLoop
@@ -19,11 +18,11 @@ from tilewright.ops import views
 from tilewright.ops.gemm_configs import Arithmetic, Config, configs_for, l2_rate, peak_rate
 from tilewright.ops.gemm_costs import Choice, Problem, microseconds
 from tilewright.ops.plans import Plan, View
-from tilewright.ops.repacking import repacked
-from tilewright.ops.row_plans import check_floats, power_of_two, with_merged
+from tilewright.ops.powers_of_two import power_of_two
+from tilewright.ops.repacking import fill, repacked, with_merged
+from tilewright.ops.row_plans import check_floats
 
 GATHER, SCATTER, REDUCE = "all_gather_matmul", "matmul_reduce_scatter", "matmul_all_reduce"
-_ACCESSES_IN_FLIGHT = 8  # for each thread
 
 
 def checked_result(name: str, given: dict[str, Any], ranks: int) -> tuple[int, ...]:
@@ -64,7 +63,7 @@ def plan_product(plan: Plan, given: dict[str, Any], group: Group, name: str) -> 
         return call.meet()
     c = with_merged(plan, out, range(len(out.shape) - 1))
     if 0 in a.shape:
-        plan.launch(convert_rows, None, c)
+        fill(plan, c)
         return call.meet()
     a, dtype, (k, n) = with_merged(plan, a, range(len(a.shape) - 1)), a.dtype, b.shape
     parts, m = (1, c.shape[0]) if name == REDUCE else (ranks, min(a.shape[0], c.shape[0]))
@@ -84,13 +83,13 @@ def plan_product(plan: Plan, given: dict[str, Any], group: Group, name: str) -> 
         assert outbox.peers
         sent = m * k * dtype.size * (ranks if outbox.peers.multicast is None else 1)
         keywords["senders"] = senders_for(sent, ranks * m * n * k / rate, group.sms) * config.blocks_per_sm
-        keywords["slab"] = slab(min(k, 512), dtype, warps, _ACCESSES_IN_FLIGHT, gcd(config.m, 256))
+        keywords["slab"] = slab(min(k, 512), dtype, warps, ACCESSES_IN_FLIGHT, gcd(config.m, 256))
         by_rank = views.split(c, 0, m)
         return plan.launch(gather_and_multiply, call.signals, call.key, a, outbox, outbox, b, by_rank, **keywords)
     layout = (ranks, cdiv(tiles, ranks), config.m, config.n), dtype
     shares, results = call.room(layout, layout, multicast=True) if name == REDUCE else (*call.room(layout), None)
     assert shares and shares.peers
-    accesses = max(_ACCESSES_IN_FLIGHT // (power_of_two(ranks) if shares.peers.multicast is None else 1), 1)
+    accesses = max(ACCESSES_IN_FLIGHT // (power_of_two(ranks) if shares.peers.multicast is None else 1), 1)
     keywords["slab"] = slab(gcd(config.n, 256), dtype, warps, accesses, gcd(config.m, 256))
     keywords["grid"] = cdiv(tiles, cdiv(tiles, group.sms * config.blocks_per_sm))
     a = repacked(plan, a, False)

@@ -8,7 +8,7 @@ from typing import Any
 from tilewright import ops
 from tilewright.distributed import fallback
 from tilewright.distributed.calls import described
-from tilewright.distributed.collectives import exchange
+from tilewright.distributed.collectives import GATHER_ROWS, SCATTER_ROWS, SUM, exchange
 from tilewright.distributed.lookup import group_for, name_of, size_of
 from tilewright.distributed.product_plans import GATHER, REDUCE, SCATTER, checked_result, plan_product
 from tilewright.ops.arguments import outlined
@@ -16,22 +16,19 @@ from tilewright.ops.gradients import matmul_backward
 from tilewright.runtime import arrays
 from tilewright.runtime.op import op
 
-_GATHER, _SCATTER = ("all_gather", None, 0, None), ("reduce_scatter", 0, None, "sum")
-_REDUCE = ("all_reduce", None, None, "sum")
-
 
 def all_gather_matmul(a: Any, b: Any, group: Any = None) -> Any:
-    """`all_gather(a) @ b`, for `a` of `[rows, ..., k]` and `b` of `[k, n]`."""
+    """`all_gather(a) @ b` in one launch, for `a` of `[rows, ..., k]` and `b` of `[k, n]`, of one float type."""
     return product(a, b, GATHER, name_of(group))
 
 
 def matmul_reduce_scatter(a: Any, b: Any, group: Any = None) -> Any:
-    """`reduce_scatter(a @ b)`, for `a` of `[rows, ..., k]` and `b` of `[k, n]`."""
+    """`reduce_scatter(a @ b)` in one launch, for `a` of `[rows, ..., k]` and `b` of `[k, n]`, of one float type."""
     return product(a, b, SCATTER, name_of(group))
 
 
 def matmul_all_reduce(a: Any, b: Any, group: Any = None) -> Any:
-    """`all_reduce(a @ b)`, for `a` of `[rows, ..., k]` and `b` of `[k, n]`. Every rank gets the same bits."""
+    """`all_reduce(a @ b)` in one launch, for `a` of `[rows, ..., k]` and `b` of `[k, n]`. All get the same bits."""
     return product(a, b, REDUCE, name_of(group))
 
 
@@ -44,10 +41,10 @@ def _gradients(saved: Any, wanted: Any, gradient: Any) -> dict[str, Any]:
 
     if saved.name == GATHER:
         found = {"a": product(gradient, b.mT, SCATTER, group)} if wanted.a else {}
-        return found | (local(exchange(a, _GATHER, group), gradient, of_a=False) if wanted.b else {})
+        return found | (local(exchange(a, GATHER_ROWS, group), gradient, of_a=False) if wanted.b else {})
     if saved.name == SCATTER and not wanted.b:
         return {"a": product(gradient, b.mT, GATHER, group)}
-    return local(a, exchange(gradient, _GATHER if saved.name == SCATTER else _REDUCE, group), of_a=wanted.a)
+    return local(a, exchange(gradient, GATHER_ROWS if saved.name == SCATTER else SUM, group), of_a=wanted.a)
 
 
 def _fake(a: Any, b: Any, name: str, group: str | None) -> Any:
@@ -63,5 +60,5 @@ def product(a: Any, b: Any, name: str, group: str | None) -> Any:
     checked_result(name, outlined(given), ranks.size)
     fallback.agree(ranks, a, described(name, given))
     if name == GATHER:
-        return ops.matmul(exchange(a, _GATHER, group), b)
-    return exchange(ops.matmul(a, b), _SCATTER if name == SCATTER else _REDUCE, group)
+        return ops.matmul(exchange(a, GATHER_ROWS, group), b)
+    return exchange(ops.matmul(a, b), SCATTER_ROWS if name == SCATTER else SUM, group)

@@ -11,7 +11,7 @@ from tilewright import dtypes
 from tilewright.distributed.calls import Call, described, senders_for
 from tilewright.distributed.groups import Group
 from tilewright.errors import InvalidTypeError, InvalidValueError
-from tilewright.kernels.attention_rows import convert_rows, merge_two
+from tilewright.kernels.attention_rows import merge_two
 from tilewright.kernels.relay import Move, Relay, relay_alone
 from tilewright.ops import views
 from tilewright.ops.attention_checks import Settings, checked_sizes
@@ -21,7 +21,8 @@ from tilewright.ops.attention_shapes import checked_call, statistics_last
 from tilewright.ops.gemm_configs import Arithmetic, peak_rate
 from tilewright.ops.outlines import Outline
 from tilewright.ops.plans import Plan, View
-from tilewright.ops.row_plans import power_of_two
+from tilewright.ops.powers_of_two import power_of_two
+from tilewright.ops.repacking import fill
 
 _MERGED_ELEMENTS = 4096
 _SHARE_OF_PEAK = 0.6  # that attention reaches
@@ -114,8 +115,8 @@ def _from_gathered(given: dict[str, Any], source: int, call: Attention) -> Atten
     return replace(call, k=views.indexed(given["all_k"], source), v=views.indexed(given["all_v"], source))
 
 
-def _is_empty(plan: Plan, group: Group, ring: Ring) -> bool:
-    """The ranks then have nothing to pass on, and only meet."""
+def _meets_if_empty(plan: Plan, group: Group, ring: Ring) -> bool:
+    """Whether there are no queries or no keys. The ranks then have nothing to pass on, and only meet."""
     if (is_empty := 0 in (*ring.q.shape, *ring.k.shape)) and not group.why_no_peers:
         Call(plan, group, ring.described()).meet()
     return is_empty
@@ -125,33 +126,31 @@ def plan_ring(plan: Plan, given: dict[str, Any], group: Group, settings: tuple[A
     ring = Ring(given, *settings)
     out, statistics = (plan.result(*outline) for outline in ring.forward_outlines())
     own, statistics = ring.own_call(plan), statistics_last(plan, statistics, ring.sizes)
-    if _is_empty(plan, group, ring) or group.size == 1:
+    if _meets_if_empty(plan, group, ring) or group.size == 1:
         return plan_forward(plan, own, out, statistics)
     carrier = None if group.why_no_peers else _Carrier(plan, group, ring, with_sums=False)
     so_far, part = (plan.scratch(out.shape, dtypes.float32) for _ in range(2))
-    partial, width = (
-        statistics_last(plan, plan.scratch(*ring.forward_outlines()[1]), ring.sizes),
-        power_of_two(out.shape[3]),
-    )
+    partial = statistics_last(plan, plan.scratch(*ring.forward_outlines()[1]), ring.sizes)
+    width = max(power_of_two(out.shape[3]), 16)
     for hop, (source, call) in enumerate(ring.visits(own, group)):
         call = carrier.step(hop, call, []) if carrier else _from_gathered(given, source, call)
         plan_forward(plan, call, *((part, partial) if hop else (so_far, statistics)))
         if hop:
             tensors = so_far, statistics, part, partial, out if hop == group.size - 1 else so_far
-            plan.launch(merge_two, *tensors, own.exponent, m=_MERGED_ELEMENTS // max(width, 16), width=max(width, 16))
+            plan.launch(merge_two, *tensors, own.exponent, m=_MERGED_ELEMENTS // width, width=width)
     return None
 
 
 def plan_ring_gradients(plan: Plan, given: dict[str, Any], group: Group, settings: tuple[Any, ...]) -> None:
-    """With gathered keys, those of the keys and values have a first axis for the ranks, and are yet to be summed."""
+    """In the fallback, the keys' and values' gradients have a first axis for the ranks, and are yet to be summed."""
     ring, is_gathered = Ring(given, *settings), bool(group.why_no_peers)
     d_q = plan.result(ring.q.shape, ring.q.dtype)
     d_kv = [plan.result((group.size,) * is_gathered + x.shape, x.dtype) for x in (ring.k, ring.v)]
     own = ring.own_call(plan)
     results = given["out"], statistics_last(plan, given["statistics"], ring.sizes), given["d_out"], None
-    if _is_empty(plan, group, ring):
-        for gradient in (each for each in (d_q, *d_kv) if 0 not in each.shape):
-            plan.launch(convert_rows, None, gradient)
+    if _meets_if_empty(plan, group, ring):
+        for gradient in (d_q, *d_kv):
+            fill(plan, gradient)
         return
     backward = BackwardPass(plan, own, *results)
     if is_gathered:
@@ -180,4 +179,4 @@ def _pass_gradients_round(
     carrier.pass_on(sums_after(group.size - 1))
     carrier.call.meet()
     for sums, gradient in zip(carrier.sums[group.size % 2], d_kv, strict=True):
-        plan.launch(convert_rows, sums, gradient)
+        fill(plan, gradient, sums)

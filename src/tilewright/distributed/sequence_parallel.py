@@ -8,10 +8,10 @@ from typing import Any
 
 from tilewright import ops
 from tilewright.distributed import fallback
-from tilewright.distributed.collectives import exchange
+from tilewright.distributed.collectives import GATHER_ROWS, SCATTER_ROWS, exchange
 from tilewright.distributed.lookup import group_for, name_of
 from tilewright.distributed.ring_plans import Ring, plan_ring, plan_ring_gradients
-from tilewright.errors import InvalidValueError
+from tilewright.errors import InvalidTypeError, InvalidValueError
 from tilewright.ops.arguments import no_second_derivative, outlined
 from tilewright.ops.outlines import fakes
 from tilewright.runtime.op import op
@@ -33,15 +33,31 @@ def ulysses_attention(
 
     The ranks trade tokens for heads and back, so they must divide the heads of `q` and of `k`.
     """
-    for name, each in (("q", q), ("k", k), ("v", v)):
-        if getattr(each, "ndim", 4) != 4:
-            raise InvalidValueError(f"`{name}` is [batch, heads, tokens, size], not {tuple(each.shape)}.")
-    ranks, by_heads = name_of(group), ("all_to_all", 1, 2, None)
+    _check_heads(q, k, v, enable_gqa)
+    window = tuple(window) if isinstance(window, list) else window
+    settings = ("is_causal", is_causal), ("scale", scale), ("window", window)
+    ranks, by_heads = name_of(group), ("all_to_all", 1, 2, None, settings)
     q, k, v = exchange(q, by_heads, ranks), exchange(k, by_heads, ranks), exchange(v, by_heads, ranks)
     out = ops.attention(
         q, k, v, is_causal=is_causal, scale=scale, enable_gqa=enable_gqa, window=window, deterministic=deterministic
     )
     return exchange(out, ("all_to_all", 2, 1, None), ranks)
+
+
+def _check_heads(q: Any, k: Any, v: Any, enable_gqa: bool) -> None:
+    """Before the trade: a rank that is left with one head would broadcast it."""
+    for name, each in (("q", q), ("k", k), ("v", v)):
+        if not hasattr(each, "ndim"):
+            raise InvalidTypeError(f"`{name}` must be a torch tensor or a NumPy array, not {type(each).__name__}.")
+        if each.ndim != 4:
+            raise InvalidValueError(f"`{name}` is [batch, heads, tokens, size], not {tuple(each.shape)}.")
+    heads, key_heads = q.shape[1], k.shape[1]
+    is_grouped = (enable_gqa or key_heads == 1) and key_heads > 0 and heads % key_heads == 0
+    if v.shape[1] != key_heads or not (heads == key_heads or is_grouped):
+        raise InvalidValueError(
+            f"`q`, `k` and `v` have {heads}, {key_heads} and {v.shape[1]} heads.",
+            "`k` and `v` have as many as `q`, or with enable_gqa=True one number that divides those.",
+        )
 
 
 def ring_attention(
@@ -88,7 +104,7 @@ def _gathered(ranks: Any, given: dict[str, Any], settings: tuple[Any, ...], grou
     if not ranks.why_no_peers:
         return given | {"all_k": None, "all_v": None}
     fallback.agree(ranks, given["q"], Ring(outlined(given), *settings).described())
-    return given | {f"all_{name}": exchange(given[name][None], ("all_gather", None, 0, None), group) for name in "kv"}
+    return given | {f"all_{name}": exchange(given[name][None], GATHER_ROWS, group) for name in "kv"}
 
 
 @op(backward=_gradients, save=_saved, autocast=dict.fromkeys("qkv", "low"), fake=_fake_forward)
@@ -108,5 +124,5 @@ def ring_backward(
         "ring_attention", plan_ring_gradients, given | {"out": out, "statistics": statistics}, settings
     )
     if ranks.why_no_peers:
-        others = [exchange(each, ("reduce_scatter", 0, None, "sum"), group)[0].detach() for each in others]
+        others = [exchange(each, SCATTER_ROWS, group)[0].detach() for each in others]
     return d_q, *others

@@ -1,13 +1,18 @@
-"""The activations' derivatives, and a kernel that applies any such function to each element."""
+"""The activations, their derivatives, and a kernel that applies any such function to each element."""
 
 from collections.abc import Callable
 from math import pi, sqrt
 from typing import NamedTuple
 
 import tilewright as tw
-from tilewright.kernels.gemm_finishes import Epilogue, gelu, relu, silu
+from tilewright.kernels.common import LOG2_E
+from tilewright.kernels.gemm_finishes import Epilogue
 
 Derivative = Callable[[tw.Value, tw.Value], tw.Value]  # at its first argument, times its second
+
+
+def _relu(x: tw.Value) -> tw.Value:
+    return tw.where(x < 0, 0, x)  # maximum would lose a NaN
 
 
 def _relu_slope(x: tw.Value, factor: tw.Value) -> tw.Value:
@@ -16,6 +21,10 @@ def _relu_slope(x: tw.Value, factor: tw.Value) -> tw.Value:
 
 def _no_curvature(x: tw.Value, factor: tw.Value) -> tw.Value:
     return tw.zeros(x.shape, x.dtype, like=x)
+
+
+def _gelu(x: tw.Value) -> tw.Value:
+    return 0.5 * x * (1 + tw.erf(x * sqrt(0.5)))
 
 
 def _normal_density(x: tw.Value) -> tw.Value:
@@ -28,6 +37,10 @@ def _gelu_slope(x: tw.Value, factor: tw.Value) -> tw.Value:
 
 def _gelu_curvature(x: tw.Value, factor: tw.Value) -> tw.Value:
     return factor * _normal_density(x) * (2 - x * x)
+
+
+def _silu(x: tw.Value) -> tw.Value:
+    return x * tw.reciprocal(1 + tw.exp2(x * -LOG2_E, fast=True), fast=True)
 
 
 def _sigmoid(x: tw.Value) -> tw.Value:
@@ -51,9 +64,9 @@ class Activation(NamedTuple):
 
 
 ACTIVATIONS = {
-    "relu": Activation(relu, _relu_slope, _no_curvature),
-    "gelu": Activation(gelu, _gelu_slope, _gelu_curvature),
-    "silu": Activation(silu, _silu_slope, _silu_curvature),
+    "relu": Activation(_relu, _relu_slope, _no_curvature),
+    "gelu": Activation(_gelu, _gelu_slope, _gelu_curvature),
+    "silu": Activation(_silu, _silu_slope, _silu_curvature),
 }
 
 

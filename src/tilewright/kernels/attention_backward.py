@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import tilewright as tw
 from tilewright.kernels.attention_scores import Rules, ScoreFunction, Scoring
-from tilewright.kernels.attention_sequences import Batch, Dealer, Index
+from tilewright.kernels.attention_sequences import Batch, Dealer
+from tilewright.kernels.common import Index
 from tilewright.kernels.relay import Relay
 
 _WIDEST_QUERY_GRADIENT = 128  # that fits in registers beside the other two

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import tilewright as tw
 from tilewright.kernels.attention_scores import Rules, ScoreFunction, Scoring
-from tilewright.kernels.attention_sequences import Batch, Dealer, Index
+from tilewright.kernels.attention_sequences import Batch, Dealer
 from tilewright.kernels.attention_softmax import Softmax, rescale
+from tilewright.kernels.common import Index
 from tilewright.kernels.relay import Relay
 
 Loader = Callable[[tw.Value], tw.GlobalTile]

@@ -3,8 +3,9 @@
 from math import inf
 
 import tilewright as tw
-from tilewright.kernels.attention_sequences import Batch, Dealer, Index
+from tilewright.kernels.attention_sequences import Batch, Dealer
 from tilewright.kernels.attention_softmax import Softmax
+from tilewright.kernels.common import Index
 from tilewright.layouts import ThreadLayout
 
 
@@ -100,11 +101,3 @@ def merge_two(
         tw.store(out.tile((m, width), (*row, 0)), merged.astype(out.dtype))
         for n, values in enumerate(softmax.statistics(exponent)):
             tw.store(statistics.tile((m, 1), (*row, n)), values)
-
-
-@tw.kernel(warps=8)
-def convert_rows(source: tw.Tensor | None, destination: tw.Tensor) -> None:
-    """With no source, zeros."""
-    for place in tw.tasks(destination.grid(16, 256), band=1):
-        rows = tw.load(source.tile((16, 256), place)).astype(destination.dtype) if source else 0
-        tw.store(destination.tile((16, 256), place), rows)

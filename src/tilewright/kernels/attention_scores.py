@@ -2,22 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from math import e, inf, log2
+from math import inf
 from typing import Any, NamedTuple
 
 import tilewright as tw
 from tilewright.errors import InvalidTypeError
-from tilewright.kernels.attention_sequences import Index, Span
+from tilewright.kernels.attention_sequences import Span
+from tilewright.kernels.common import LOG2_E, Dropout, Index, Shape
 
-LOG2_E = log2(e)
-Shape = tuple[int, ...]
 ScoreFunction = Callable[..., tw.Value]
-
-
-class Dropout(NamedTuple):
-    seed: tw.Tensor
-    threshold: tw.Value  # a weight is kept if its random bits are at least this
-    gain: tw.Value
 
 
 class Applied(NamedTuple):

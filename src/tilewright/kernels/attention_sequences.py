@@ -4,8 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import tilewright as tw
-
-Index = tw.Value | int
+from tilewright.kernels.common import Index
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ from math import inf, log
 from typing import NamedTuple
 
 import tilewright as tw
+from tilewright.kernels.common import LOWEST
 
-_LOWEST = -3.4028234663852886e38  # finite, so that a row with nothing to see yet gives no NaN
 _SLACK = 8  # weights may reach 2 ** 8 before their reference moves, so the sums are seldom rescaled
 _LARGE = 1024  # past this exponent, rounding the reference's product would show in the weights
 
@@ -13,7 +13,7 @@ _LARGE = 1024  # past this exponent, rounding the reference's product would show
 class Softmax(NamedTuple):
     """For each row: `total` is the sum of `exp2(exponent * (scores - reference))` so far."""
 
-    reference: tw.Value | float = _LOWEST
+    reference: tw.Value | float = LOWEST[tw.float32]  # so that a row with nothing to see yet gives no NaN
     total: tw.Value | float = 0.0
 
     def step(self, scores: tw.Value, exponent: tw.Value | float) -> tuple["Softmax", tw.Value, tw.Value]:

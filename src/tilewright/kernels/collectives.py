@@ -7,19 +7,11 @@ from operator import add
 from typing import Literal
 
 import tilewright as tw
-from tilewright.kernels.gemm_schedules import Index, Shape
+from tilewright.kernels.common import Index, Shape, place_of
 from tilewright.layouts import ThreadLayout
 
 Reduction = Literal["add", "min", "max"]
 _COMBINATIONS = {"add": add, "min": tw.minimum, "max": tw.maximum}
-
-
-def place_of(number: Index, counts: Sequence[Index]) -> list[Index]:
-    place: list[Index] = []
-    for count in counts[:0:-1]:
-        number, index = divmod(tw.maximum(number, 0), tw.maximum(count, 0))
-        place.insert(0, index)
-    return [number, *place]
 
 
 def in_runs(shape: Shape, dtype: tw.DType) -> ThreadLayout:

@@ -8,9 +8,9 @@ All three are `[batch, channels, length]`, and `h[0]` is the first element of `h
 from math import prod
 
 import tilewright as tw
+from tilewright.kernels.common import Index
 from tilewright.kernels.fourier import Blocking, Fourier, Tables, shared_pair
 
-Index = tw.Value | int
 _RUN = 1024
 
 

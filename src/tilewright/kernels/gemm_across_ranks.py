@@ -2,9 +2,10 @@
 
 import tilewright as tw
 from tilewright.kernels.collectives import combined, in_runs, share_for
+from tilewright.kernels.common import Index, Shape
 from tilewright.kernels.gemm_finishes import Finish
 from tilewright.kernels.gemm_loop import MainLoop
-from tilewright.kernels.gemm_schedules import BAND, Index, Shape, in_bands
+from tilewright.kernels.gemm_schedules import BAND, in_bands
 
 
 def _place(number: Index, ranks: int, rows: Index, columns: Index) -> tuple[tw.Value, tw.Value]:

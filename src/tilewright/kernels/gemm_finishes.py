@@ -2,27 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from math import e, log2, sqrt
 from typing import Any
 
 import tilewright as tw
 from tilewright.errors import InvalidTypeError
-from tilewright.kernels.gemm_schedules import Place, Shape
+from tilewright.kernels.common import Shape
+from tilewright.kernels.gemm_schedules import Place
 
 Inputs = tuple[Any, ...]  # tensors and numbers
 Epilogue = Callable[..., tw.Value]
-
-
-def relu(x: tw.Value) -> tw.Value:
-    return tw.where(x < 0, 0, x)  # maximum would lose a NaN
-
-
-def gelu(x: tw.Value) -> tw.Value:
-    return 0.5 * x * (1 + tw.erf(x * sqrt(0.5)))
-
-
-def silu(x: tw.Value) -> tw.Value:
-    return x * tw.reciprocal(1 + tw.exp2(x * -log2(e), fast=True), fast=True)
 
 
 def add(x: tw.Value, bias: tw.Value) -> tw.Value:

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import tilewright as tw
+from tilewright.kernels.common import Index
 from tilewright.kernels.gemm_finishes import Inputs
-from tilewright.kernels.gemm_schedules import Index, Place
+from tilewright.kernels.gemm_schedules import Place
 from tilewright.kernels.gemm_steps import Step
 
 

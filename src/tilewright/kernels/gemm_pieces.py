@@ -3,8 +3,9 @@
 from typing import Any
 
 import tilewright as tw
+from tilewright.kernels.common import Shape
 from tilewright.kernels.gemm_finishes import Finish, Inputs
-from tilewright.kernels.gemm_schedules import Portion, Schedule, Shape
+from tilewright.kernels.gemm_schedules import Portion, Schedule
 from tilewright.layouts import Factor, ThreadLayout
 
 _IN_FLIGHT = 8

@@ -10,11 +10,10 @@ from operator import mul
 from typing import Any, NamedTuple
 
 import tilewright as tw
+from tilewright.kernels.common import Index, Shape
 
-Index = tw.Value | int
 Place = tuple[Index, ...]  # the batch indices, then the tile's row and column
 Task = tuple[tw.Value, ...]  # a number, then the block's row and column in its cluster
-Shape = tuple[int, ...]
 
 BAND = 8
 

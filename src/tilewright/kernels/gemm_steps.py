@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 import tilewright as tw
+from tilewright.kernels.common import Index, Shape
 from tilewright.kernels.gemm_finishes import Inputs
-from tilewright.kernels.gemm_schedules import Index, Place, Shape
+from tilewright.kernels.gemm_schedules import Place
 
 SCALE_BLOCK = 128
 

@@ -1,7 +1,7 @@
 """How much of a state is left between any two places in a chunk of linear attention."""
 
 import tilewright as tw
-from tilewright.kernels.attention_scores import LOG2_E
+from tilewright.kernels.common import LOG2_E
 
 _RESET = -65536  # an exponent that leaves nothing; float32 holds the sum of 256 of them exactly
 

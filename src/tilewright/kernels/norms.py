@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import tilewright as tw
-from tilewright.kernels.attention_scores import Dropout
-from tilewright.kernels.rows import Band, Figures, Index, Tiling, band_numbers
+from tilewright.kernels.common import Dropout, Index
+from tilewright.kernels.rows import Band, Figures, Tiling, band_numbers
 
 
 class Statistics(NamedTuple):

@@ -4,7 +4,7 @@ from math import prod
 from typing import NamedTuple
 
 import tilewright as tw
-from tilewright.kernels.collectives import place_of
+from tilewright.kernels.common import place_of
 
 
 class Move(NamedTuple):

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import tilewright as tw
-from tilewright.kernels.rows import Index
+from tilewright.kernels.common import Index
 from tilewright.layouts import ThreadLayout
 
 

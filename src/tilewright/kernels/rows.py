@@ -9,9 +9,9 @@ from math import prod
 from typing import Any, NamedTuple, TypeVar
 
 import tilewright as tw
+from tilewright.kernels.common import Index
 from tilewright.layouts import ThreadLayout
 
-Index = tw.Value | int
 Figures = tuple[Any, ...]  # what is known of each row: columns, or numbers that hold for all rows
 T = TypeVar("T")
 

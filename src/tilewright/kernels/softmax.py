@@ -5,10 +5,8 @@ from functools import reduce
 from math import inf
 
 import tilewright as tw
-from tilewright.kernels.attention_scores import LOG2_E
-from tilewright.kernels.rows import Band, Figures, Index, Tiling, band_numbers
-
-_LOWEST = {tw.float32: -3.4028234663852886e38, tw.float64: -1.7976931348623157e308}
+from tilewright.kernels.common import LOG2_E, LOWEST, Index
+from tilewright.kernels.rows import Band, Figures, Tiling, band_numbers
 
 
 @tw.kernel
@@ -26,7 +24,7 @@ def softmax_forward(x: tw.Tensor, out: tw.Tensor, *, tiling: Tiling) -> None:
 
         def measure(part: Index) -> Figures:
             values = read(part)
-            top = tw.maximum(values.max(1, keepdims=True), _LOWEST[tiling.working])  # a part may be all -inf
+            top = tw.maximum(values.max(1, keepdims=True), LOWEST[tiling.working])  # a part may be all -inf
             return top, exp(values - top).sum(1, keepdims=True)
 
         own = band.in_block(measure, merged)

@@ -14,8 +14,8 @@ from tilewright.errors import InvalidTypeError, InvalidValueError, UnsupportedEr
 from tilewright.ops.arguments import NARROW_RESULTS, as_float, broadcasts_to, check_choice, check_tensors, listed
 from tilewright.ops.attention_configs import LARGEST_HEAD
 from tilewright.ops.attention_plans import MOST_TOKENS
-from tilewright.ops.matrix_product import check_function
 from tilewright.ops.plans import View
+from tilewright.ops.user_functions import check_function
 
 REALS = (int, float, np.integer, np.floating)
 MOST_PACKED_SEQUENCES = 2**20  # each starts a new tile of the backward pass's scratch memory

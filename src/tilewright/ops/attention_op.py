@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
-from tilewright.errors import InvalidTypeError, UnsupportedError
+from tilewright.errors import UnsupportedError
 from tilewright.kernels.attention_scores import ScoreFunction
 from tilewright.ops import attention_shapes
 from tilewright.ops.arguments import no_second_derivative, outlined, refuse_gradients
@@ -17,6 +17,7 @@ from tilewright.ops.dropout import new_seed
 from tilewright.ops.gradients import summed_to
 from tilewright.ops.outlines import fakes
 from tilewright.ops.plans import run_planned
+from tilewright.ops.user_functions import numbered
 from tilewright.runtime.op import op
 
 Extras = tuple[Any, ...]  # the tensors that have no gradient: key lengths, both offsets, seed, then score inputs
@@ -51,8 +52,7 @@ def attention(
     `return_lse` also gives each row's log-sum-exp. `deterministic` makes gradients repeat bit for bit.
     `score_function(scores, batch, head, query_index, key_index, *score_inputs)` changes the scaled scores.
     """
-    if type(score_inputs) is not tuple and not isinstance(score_inputs, (tuple, list)):
-        raise InvalidTypeError(f"score_inputs is a tuple or list, not {type(score_inputs).__name__}.")
+    inputs = numbered("score_inputs", score_inputs) if type(score_inputs) is not tuple or score_inputs else None
     torch, keeps_statistics = sys.modules.get("torch"), return_lse is not False
     if torch is not None:
         if deterministic is False:
@@ -60,8 +60,8 @@ def attention(
         if torch.is_grad_enabled():
             for tensor in (q, k, v, attn_mask):
                 keeps_statistics = keeps_statistics or getattr(tensor, "requires_grad", False)
-            if score_inputs:
-                refuse_gradients("a score function's input", _numbered(score_inputs))
+            if inputs:
+                refuse_gradients("a score function's input", inputs)
     seed = new_seed(q) if isinstance(dropout_p, REALS) and dropout_p > 0 else None
     window = tuple(window) if isinstance(window, list) else window
     # Plain tuples, since a call with a named one takes the slow way through `op`.
@@ -71,15 +71,11 @@ def attention(
     return (results[0], results[1][0]) if return_lse else results[0]
 
 
-def _numbered(score_inputs: Sequence[Any]) -> dict[str, Any]:
-    return {f"score_inputs[{number}]": each for number, each in enumerate(score_inputs)}
-
-
 def named(q: Any, k: Any, v: Any, attn_mask: Any = None, extras: Extras = NO_EXTRAS) -> dict[str, Any]:
     """As the planners take them."""
     given = {"q": q, "k": k, "v": v, "attn_mask": attn_mask}
     given["key_lengths"], given["query_offsets"], given["key_offsets"], given["seed"] = extras[:4]
-    return given | _numbered(extras[4:]) if len(extras) > 4 else given
+    return given | numbered("score_inputs", extras[4:]) if len(extras) > 4 else given
 
 
 def _fake_forward(q: Any, k: Any, v: Any, attn_mask: Any, extras: Extras, settings: Any, keeps_statistics: bool) -> Any:

@@ -8,13 +8,14 @@ from typing import Any
 from tilewright import dtypes
 from tilewright.kernels.attention_backward import Gradients, attention_backward
 from tilewright.kernels.attention_forward import attention_forward
-from tilewright.kernels.attention_rows import convert_rows, finish_query_gradient, merge_parts, prepare_rows
-from tilewright.kernels.attention_scores import LOG2_E, ScoreFunction, rescales
+from tilewright.kernels.attention_rows import finish_query_gradient, merge_parts, prepare_rows
+from tilewright.kernels.attention_scores import ScoreFunction, rescales
+from tilewright.kernels.common import LOG2_E
 from tilewright.language.functions import cdiv
 from tilewright.ops import views
 from tilewright.ops.attention_configs import Forward, backward_config, forward_configs
 from tilewright.ops.plans import Plan, View
-from tilewright.ops.repacking import repacked
+from tilewright.ops.repacking import fill, repacked
 from tilewright.targets import Feature
 
 MOST_TOKENS = 2**29  # positions and windows are added in 32 bits
@@ -159,17 +160,16 @@ def plan_backward(
     """
     d_q, d_k, d_v, d_mask = gradients
     mask_sums = d_mask and (d_mask if d_mask.dtype is dtypes.float32 else plan.scratch(d_mask.shape, dtypes.float32))
-    if d_mask:
-        plan.launch(convert_rows, None, mask_sums)
+    fill(plan, mask_sums)
     if 0 in call.q.shape[:2]:
         for gradient in (d_k, d_v):
-            plan.launch(convert_rows, None, gradient)
+            fill(plan, gradient)
         return
     backward = BackwardPass(plan, call, out, statistics, d_out, d_log_sum_exp)
     backward.add(call, d_k, d_v, mask_sums and views.broadcast_to(mask_sums, call.rules.mask.shape))
     backward.finish(d_q)
     if mask_sums is not d_mask:
-        plan.launch(convert_rows, mask_sums, d_mask)
+        fill(plan, d_mask, mask_sums)
 
 
 class BackwardPass:

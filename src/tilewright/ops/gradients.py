@@ -10,6 +10,7 @@ from tilewright.dtypes import as_dtype
 from tilewright.errors import UnsupportedError
 from tilewright.kernels.activations import ACTIVATIONS, activate
 from tilewright.ops.arguments import RESULT_TYPES, records_gradients, refuse_gradients
+from tilewright.ops.user_functions import numbered
 from tilewright.runtime.arrays import LONGEST_AXIS
 from tilewright.runtime.op import op
 
@@ -40,9 +41,8 @@ def _activated(x: Any, factors: tuple[Any, ...], activation: str) -> Any:
 def matmul_in_steps(a: Any, b: Any, *, activation: Any, out: Any, epilogue: Any, **others: Any) -> Any:
     """Where that makes the backward pass quicker, the activation is a step of its own, which keeps its input."""
     if epilogue is not None and out is None:
-        inputs = others["epilogue_inputs"] if isinstance(others["epilogue_inputs"], tuple | list) else ()
-        named = {f"epilogue_inputs[{number}]": each for number, each in enumerate(inputs)}
-        refuse_gradients("matmul with an epilogue", {"a": a, "b": b, "bias": others["bias"]} | named)
+        inputs = numbered("epilogue_inputs", others["epilogue_inputs"])
+        refuse_gradients("matmul with an epilogue", {"a": a, "b": b, "bias": others["bias"]} | inputs)
     is_costly = getattr(a, "ndim", 0) > 0 and (a.itemsize > 2 or a.shape[-1] > DEEPEST_RECOMPUTED)
     if out is None and is_costly and isinstance(activation, str) and activation in ("gelu", "silu"):
         return _activated(ops.matmul(a, b, **others), (), activation)

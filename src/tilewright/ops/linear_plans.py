@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from tilewright import dtypes
-from tilewright.kernels.attention_rows import convert_rows
 from tilewright.kernels.linear_attention import States, linear_attention
 from tilewright.kernels.linear_decay_gradient import decay_gradient
 from tilewright.kernels.linear_spans import join_spans
@@ -13,7 +12,7 @@ from tilewright.language.functions import cdiv
 from tilewright.ops import linear_configs, views
 from tilewright.ops.linear_configs import LARGEST_CHUNK
 from tilewright.ops.plans import Plan, View
-from tilewright.ops.repacking import padded_scratch, repacked
+from tilewright.ops.repacking import fill, padded_scratch, repacked
 
 
 class Scan(NamedTuple):
@@ -49,8 +48,8 @@ def _plan_scan(
     """`entering` gets the state before each chunk, and `final` the one after the last."""
     q, k, v, log_decay, initial, reverse = scan
     if 0 in k.shape + v.shape:
-        _fill(plan, out, None)
-        _fill(plan, final, initial)
+        fill(plan, out)
+        fill(plan, final, initial)
         return
     if not (out or final or entering):
         return
@@ -74,11 +73,6 @@ def _plan_scan(
 
 def _states(first: View | None, last: View | None, entering: View | None = None) -> States:
     return States._make((first, last, entering))
-
-
-def _fill(plan: Plan, result: View | None, source: View | None) -> None:
-    if result and 0 not in result.shape:
-        plan.launch(convert_rows, source, result)
 
 
 def plan_backward(plan: Plan, scan: Scan, d_out: View, d_final: View | None, gradients: dict[str, View]) -> None:
@@ -107,4 +101,4 @@ def plan_backward(plan: Plan, scan: Scan, d_out: View, d_final: View | None, gra
             decay_gradient, q, k, v, log_decay, d_out, views.transposed(states), d_states, d_log_decay, **keywords
         )
     else:
-        _fill(plan, d_log_decay, None)
+        fill(plan, d_log_decay)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Sequence
 from itertools import zip_longest
 from typing import Any, NamedTuple
@@ -22,6 +21,7 @@ from tilewright.ops.arguments import RESULT_TYPES, check_choice, check_tensors, 
 from tilewright.ops.gemm_plans import Product, plan_product
 from tilewright.ops.outputs import apart_from, check_output
 from tilewright.ops.plans import Plan, View, run_planned
+from tilewright.ops.user_functions import check_function, numbered
 from tilewright.runtime import arrays
 from tilewright.runtime.op import op
 
@@ -35,7 +35,7 @@ class _Settings(NamedTuple):
 
 
 def _fake(a: Any, b: Any, bias: Any, out: Any, epilogue_inputs: Any, **settings: Any) -> Any:
-    given = {"a": a, "b": b, "bias": bias, "out": out} | _named(epilogue_inputs)
+    given = {"a": a, "b": b, "bias": bias, "out": out} | numbered("epilogue_inputs", epilogue_inputs)
     shape, dtype = _checked_result(arguments.outlined(given), _Settings(**settings))
     return arrays.empty(a, shape, dtype) if out is None else out
 
@@ -68,18 +68,12 @@ def matmul(
     """
     given = {"a": a, "b": b, "bias": bias, "out": None}
     if type(epilogue_inputs) is not tuple or epilogue_inputs:
-        given |= _named(epilogue_inputs)
+        given |= numbered("epilogue_inputs", epilogue_inputs)
     if out is not None:
         given = apart_from(out, "out", given)
         given["out"] = out
     results = run_planned("matmul", plan_matmul, given, activation, out_dtype, precision, epilogue, schedule)
     return results[0] if out is None else out
-
-
-def _named(epilogue_inputs: object) -> dict[str, Any]:
-    if not isinstance(epilogue_inputs, tuple | list):
-        raise InvalidTypeError(f"epilogue_inputs is a tuple or list, not {type(epilogue_inputs).__name__}.")
-    return {f"epilogue_inputs[{number}]": each for number, each in enumerate(epilogue_inputs)}
 
 
 def plan_matmul(plan: Plan, given: dict[str, Any], *constants: Any) -> None:
@@ -154,21 +148,6 @@ def _check_settings(settings: _Settings, operand: DType, inputs: int) -> None:
         raise InvalidValueError("There are epilogue_inputs, but no epilogue to take them.")
     if settings.schedule is not None:
         check_function("schedule", settings.schedule, 3, "a number, rows and columns")
-
-
-def check_function(name: str, function: Any, count: int, takes: str) -> None:
-    if not callable(function):
-        raise InvalidTypeError(f"{name} must be a function, not {type(function).__name__}.")
-    try:
-        hash(function)
-    except TypeError as error:
-        raise InvalidTypeError(f"{name} is a constant of the kernel, so it must be hashable ({error}).") from None
-    try:
-        inspect.signature(function).bind(*range(count))
-    except TypeError as error:
-        raise InvalidTypeError(f"{name} is called with {takes}: {error}.") from None
-    except ValueError:
-        pass  # a built-in function that shows no signature
 
 
 def _result_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:

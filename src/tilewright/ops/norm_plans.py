@@ -17,17 +17,11 @@ from tilewright.layouts.thread import ThreadLayout
 from tilewright.ops.dropout import dropout_rule
 from tilewright.ops.outlines import Outline
 from tilewright.ops.plans import Plan, View
-from tilewright.ops.repacking import padded_scratch
+from tilewright.ops.powers_of_two import power_of_two
+from tilewright.ops.repacking import padded_scratch, with_merged
 from tilewright.ops.row_configs import CONFIGS
-from tilewright.ops.row_plans import (
-    as_rows,
-    check_floats,
-    power_of_two,
-    row_launch,
-    vector_length,
-    with_merged,
-    working_type,
-)
+from tilewright.ops.row_plans import check_floats, row_launch, vector_length, working_type
+from tilewright.ops.row_views import as_rows
 
 _ADDED_AT_ONCE = 4096
 _REGISTERS_FOR_WEIGHTS = 32
@@ -144,10 +138,8 @@ def _plan_pass(
             return wanted
         launch = row_launch(plan, CONFIGS["weights_backward"], [total, d_out], working, reduces=False)
         d_x = d_residual = d_total = weight = dropout = None
-    outlines = [
-        each and View(0, (2, width), (CHUNK * width, 1), working, 0) for each in wanted
-    ]  # only their type counts
-    down = launch.blocks_down(norm_backward, *arguments(d_x, d_residual, *outlines))
+    stand_in = View(0, (2, width), (CHUNK * width, 1), working, 0)  # for a part, of which only the type counts
+    down = launch.blocks_down(norm_backward, *arguments(d_x, d_residual, *(each and stand_in for each in wanted)))
     parts = [each and padded_scratch(plan, (down, width), working) for each in wanted]
     launch(norm_backward, *arguments(d_x, d_residual, *parts), down=down)
     return parts

@@ -17,6 +17,7 @@ from tilewright.ops import arguments, views
 from tilewright.ops.arguments import NARROW_RESULTS, QUANTISED, check_choice, check_tensors, listed
 from tilewright.ops.outlines import Outline, fakes
 from tilewright.ops.plans import Plan, View, run_planned
+from tilewright.ops.powers_of_two import power_of_two
 from tilewright.runtime import arrays
 from tilewright.runtime.op import op
 from tilewright.targets import Feature
@@ -77,7 +78,7 @@ def plan_quantise(
         launch = {"blocks_per_sm": blocks} if rows == 1 else {"blocks_per_sm": blocks - 1, "warps": 16}
         plan.launch(kernels.quantise_blocks, x, out, scales, tile=tile, along=along, by_rows=rows == 1, **launch)
     elif rows and x.strides[1] == along == 1 and 0 < x.shape[1] <= _TILE_ELEMENTS:  # a row fits in registers
-        width = max(1 << (x.shape[1] - 1).bit_length(), 256)
+        width = max(power_of_two(x.shape[1]), 256)
         tile = _TILE_ELEMENTS // width, width
         plan.launch(kernels.quantise_blocks, x, out, scales, tile=tile, along=1, by_rows=True, blocks_per_sm=blocks)
     elif rows:

@@ -1,11 +1,12 @@
-"""Copies of operands that cannot be loaded quickly as they lie."""
+"""Copies of operands whose strides do not suit a kernel."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 
 from tilewright.dtypes import DType
-from tilewright.kernels.repack import repack
+from tilewright.errors import InvalidValueError
+from tilewright.kernels.repack import convert_rows, repack
 from tilewright.language.functions import cdiv
 from tilewright.ops import views
 from tilewright.ops.plans import Plan, View
@@ -31,3 +32,25 @@ def repacked(plan: Plan, operand: View, needs_rows: bool) -> View:
     copy = padded_scratch(plan, distinct.shape, operand.dtype)
     plan.launch(repack, distinct, copy)
     return views.broadcast_to(copy, operand.shape)
+
+
+def with_merged(plan: Plan, tensor: View, *groups: range) -> View:
+    """With each run of axes as one, the last run first. It is copied if its strides do not allow that."""
+    result = tensor
+    for axis in (axis for group in groups for axis in group[-2::-1]):
+        if not views.can_merge(result, axis):
+            copy = plan.scratch(tensor.shape, tensor.dtype)
+            plan.launch(repack, tensor, copy)
+            return with_merged(plan, copy, *groups)
+        result = views.merged(result, axis)
+    if max(result.shape) > arrays.LONGEST_AXIS:
+        raise InvalidValueError(
+            f"Shape {tensor.shape} is taken as {result.shape}, and an axis may have {arrays.LONGEST_AXIS:,} elements."
+        )
+    return result
+
+
+def fill(plan: Plan, result: View | None, source: View | None = None) -> None:
+    """With `source` in the result's type, or with zeros."""
+    if result and 0 not in result.shape:
+        plan.launch(convert_rows, source, result)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from functools import partial
 from math import prod
 from types import SimpleNamespace
@@ -16,7 +15,8 @@ from tilewright.layouts.thread import WARP, ThreadLayout
 from tilewright.ops import row_configs, views
 from tilewright.ops.arguments import check_choice, no_second_derivative, outlined
 from tilewright.ops.plans import Plan, View, run_planned
-from tilewright.ops.row_plans import check_floats, grid_layout, power_of_two, vector_length
+from tilewright.ops.powers_of_two import power_of_two
+from tilewright.ops.row_plans import check_floats, grid_layout, vector_length
 from tilewright.runtime.op import op
 
 _MOST_BLOCKS = 2**31 - 1
@@ -98,11 +98,6 @@ def _layout(parts: list[Any], threads: int, rows: int | None = None, least_vecto
     return grid_layout((rows, threads // rows * vector * repeats), (rows, threads // rows), 1, vector)
 
 
-def _swapped(tensor: View) -> View:
-    shape, strides = (tuple(sizes[axis] for axis in (0, 2, 1, 3)) for sizes in (tensor.shape, tensor.strides))
-    return replace(tensor, shape=shape, strides=strides)
-
-
 def plan_rotary(plan: Plan, given: dict[str, Any], interleaved: bool = False, back: bool = False) -> None:
     config, (x, cos, sin) = row_configs.ROTARY, given.values()
     order = _checked_order(x, cos, sin)
@@ -112,7 +107,7 @@ def plan_rotary(plan: Plan, given: dict[str, Any], interleaved: bool = False, ba
     tables = (views.with_axis(table, len(table.shape) - 2) for table in (cos, sin))
     tensors = [x, out, *(views.broadcast_to(table, (*x.shape[:3], pairs)) for table in tables)]
     is_decoding = x.shape[2] < min(x.shape[1], WARP)  # a tile then runs down the heads
-    x, out, cos, sin = map(_swapped, tensors) if is_decoding else tensors
+    x, out, cos, sin = [views.permuted(each, 0, 2, 1, 3) for each in tensors] if is_decoding else tensors
     source, result = _parts(x, pairs, interleaved), _parts(out, pairs, interleaved)
     layouts = [_layout(source[:2] + result[:2], config.warps * WARP, least_vector=1 + interleaved)]
     if source[2]:

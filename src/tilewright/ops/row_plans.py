@@ -1,25 +1,25 @@
-"""What the planners of the norms and softmax share: seeing tensors as rows, and cutting those into tiles."""
+"""How the norms and softmax cut rows into tiles, and share those among threads, blocks and clusters."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import prod
 from typing import Any, NamedTuple
 
 from tilewright import dtypes
 from tilewright.dtypes import DType
-from tilewright.errors import InvalidTypeError, InvalidValueError
-from tilewright.kernels.repack import repack
+from tilewright.errors import InvalidTypeError
 from tilewright.kernels.rows import Tiling
 from tilewright.language.functions import cdiv
 from tilewright.layouts.memory import CHUNK
 from tilewright.layouts.thread import WARP, Factor, ThreadLayout, prime_factors
-from tilewright.ops import views
 from tilewright.ops.arguments import check_tensors, listed
 from tilewright.ops.plans import Plan, View
-from tilewright.ops.repacking import LINE_BYTES, repacked
+from tilewright.ops.powers_of_two import floor_power_of_two, power_of_two
+from tilewright.ops.repacking import LINE_BYTES
 from tilewright.ops.row_configs import RowConfig
+from tilewright.ops.row_views import runs_down
 from tilewright.runtime import arrays
 from tilewright.runtime.kernel import Kernel
 from tilewright.targets import Feature, Target
@@ -31,7 +31,6 @@ _LARGEST_CLUSTER = 8
 _MOST_BLOCKS_DOWN = 65535
 _MOST_BLOCKS_PER_SM = 16
 _MOST_ROWS_IN_A_THREAD = 4
-_FEWEST_CONTIGUOUS_ROWS = 8
 _MOST_BYTES = 128  # that a thread loads of one operand. An element that is loaded alone takes a whole register
 
 
@@ -44,63 +43,6 @@ def check_floats(op: str, **given: Any) -> None:
 
 def working_type(*tensors: View | None) -> DType:
     return dtypes.float64 if any(each and each.dtype is dtypes.float64 for each in tensors) else dtypes.float32
-
-
-def power_of_two(least: int) -> int:
-    return 1 << max(least - 1, 0).bit_length()
-
-
-def with_merged(plan: Plan, tensor: View, *groups: range) -> View:
-    """With each run of axes as one, the last run first. It is copied if its strides do not allow that."""
-    result = tensor
-    for axis in (axis for group in groups for axis in group[-2::-1]):
-        if not views.can_merge(result, axis):
-            copy = plan.scratch(tensor.shape, tensor.dtype)
-            plan.launch(repack, tensor, copy)
-            return with_merged(plan, copy, *groups)
-        result = views.merged(result, axis)
-    if max(result.shape) > arrays.LONGEST_AXIS:
-        raise InvalidValueError(
-            f"Shape {tensor.shape} is taken as {result.shape}, and an axis may have {arrays.LONGEST_AXIS:,} elements."
-        )
-    return result
-
-
-def as_rows(plan: Plan, tensors: Sequence[View | None], axes: range, *, flat: bool = False) -> list[Any]:
-    """Each as `[..., rows, width]`, where the width is `axes`. The first is contiguous, and sets the tiles' order.
-
-    With `flat` they are matrices, so a row's index does not depend on anything's strides.
-    """
-    axes = range(axes.start + 1, axes.stop + 1)
-    groups = (axes, range(axes.start)) if flat else (axes,)
-    found = [with_merged(plan, views.with_axis(each, 0), *groups) for each in tensors if each]
-    found = found if flat else [_moved_last(each, axes.start) for each in found]
-    for axis in reversed(range(len(found[0].shape) - 2)):
-        fits = prod(found[0].shape[axis : axis + 2]) <= arrays.LONGEST_AXIS
-        if fits and all(views.can_merge(each, axis) for each in found):
-            found = [views.merged(each, axis) for each in found]
-    if not _runs_down(found[0]):
-        sizes = found[0].shape[:-1]
-        found = [views.transposed(_moved_last(each, sizes.index(max(sizes)))) for each in found]
-    remaining = (_coalesced(plan, each, found[0]) for each in found)
-    return [each and next(remaining) for each in tensors]
-
-
-def _moved_last(tensor: View, axis: int) -> View:
-    shape, strides = ((*sizes[:axis], *sizes[axis + 1 :], sizes[axis]) for sizes in (tensor.shape, tensor.strides))
-    return replace(tensor, shape=shape, strides=strides)
-
-
-def _runs_down(rows: View) -> bool:
-    """Whether it is neighbouring rows that lie together, as for a softmax along a leading axis."""
-    return rows.strides[-2] == 1 and rows.shape[-1] > 1 and rows.shape[-2] >= _FEWEST_CONTIGUOUS_ROWS
-
-
-def _coalesced(plan: Plan, rows: View, model: View) -> View:
-    if _runs_down(model):
-        return views.transposed(_coalesced(plan, views.transposed(rows), views.transposed(model)))
-    is_crosswise = model.strides[-1] == 1 and rows.shape[-1] > 1 and abs(rows.strides[-1]) > 1
-    return repacked(plan, rows, needs_rows=True) if is_crosswise else rows
 
 
 def vector_length(tensors: Sequence[View], axis: int = -1) -> int:
@@ -148,10 +90,6 @@ class RowLaunch:
         self.plan.launch(kernel, *arguments, grid=grid, **self._keywords(constants))
 
 
-def _floor_power_of_two(most: int) -> int:
-    return 1 << most.bit_length() - 1
-
-
 class _Access(NamedTuple):
     """How threads must stand on a tile, for their loads to coalesce."""
 
@@ -168,7 +106,7 @@ class _Access(NamedTuple):
 
 
 def _access(tensors: list[View], elements: int) -> _Access:
-    (rows, width), along = tensors[0].shape[-2:], int(not _runs_down(tensors[0]))
+    (rows, width), along = tensors[0].shape[-2:], int(not runs_down(tensors[0]))
     vector = min(vector_length(tensors, along - 2), elements if along else 2)
     sizes = [each.dtype.size for each in tensors] + [4] * (vector == 1 or not along)
     elements = min(elements, _MOST_BYTES // max(sizes))
@@ -185,7 +123,7 @@ def _layout(access: _Access, warps: int, rows: int, width: int) -> ThreadLayout:
     unit = max(access.vector // access.rows, power_of_two(cdiv(width, across)) // 4)
     in_thread = cdiv(width, across * unit) * unit
     down = max(warps * WARP // across, access.least_down)
-    repeats = min(_floor_power_of_two(most // in_thread), _MOST_ROWS_IN_A_THREAD)
+    repeats = min(floor_power_of_two(most // in_thread), _MOST_ROWS_IN_A_THREAD)
     if not access.along:  # the rows are then an inner axis, which may be short
         down = max(min(down, power_of_two(cdiv(rows, access.rows))), WARP // across)
         repeats = min(repeats, power_of_two(cdiv(rows, down * access.rows)))
@@ -218,7 +156,7 @@ def _parked(target: Target, config: RowConfig, access: _Access, tensors: list[Vi
 def _in_registers(target: Target, config: RowConfig, access: _Access, rows: int, width: int, reduces: bool) -> _Cut:
     # The columns that a block takes if it can choose, and the most that its registers hold.
     usual = access.elements // access.rows * max(config.most_warps * WARP // access.least_down, 1)
-    widest = access.elements * _floor_power_of_two(_REGISTER_FILE // config.registers) if access.along else usual
+    widest = access.elements * floor_power_of_two(_REGISTER_FILE // config.registers) if access.along else usual
     blocks = cdiv(width, usual)
     if reduces:
         blocks = min(power_of_two(blocks), _LARGEST_CLUSTER if target.has(Feature.CLUSTERS) else 1)

@@ -13,7 +13,8 @@ from tilewright.ops import views
 from tilewright.ops.arguments import check_tensors, listed, no_second_derivative, outlined
 from tilewright.ops.plans import Plan, View, run_planned
 from tilewright.ops.row_configs import CONFIGS
-from tilewright.ops.row_plans import FLOATS, as_rows, check_floats, row_launch
+from tilewright.ops.row_plans import FLOATS, check_floats, row_launch
+from tilewright.ops.row_views import as_rows
 from tilewright.runtime import arrays
 from tilewright.runtime.op import op
 
