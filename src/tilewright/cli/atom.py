@@ -12,11 +12,14 @@ from tilewright.atoms import Atom
 from tilewright.errors import InvalidValueError
 from tilewright.layouts.pictures import save_picture
 from tilewright.layouts.thread import ThreadLayout
+from tilewright.targets import TARGETS
 
 
 def _targets(instruction: Atom) -> str:
-    first, *others = instruction.targets
-    return f"{first} and later" if len(others) > 1 else f"{' and '.join(instruction.targets)} only"
+    *others, last = having = instruction.targets
+    if others and having == tuple(target.name for target in TARGETS.values())[-len(having) :]:
+        return f"{others[0]} and later"
+    return f"{', '.join(others)}{' and ' * bool(others)}{last} only"
 
 
 def _title(instruction: Atom, operands: str) -> str:

@@ -16,17 +16,12 @@ _MULTIPLIES = {
 }
 _LOADS = {Feature.TMA: "TMA", Feature.CP_ASYNC: "cp.async", Feature.NONE: "registers"}
 _EXTRAS = {Feature.BF16: "bf16", Feature.FP8: "fp8", Feature.CLUSTERS: "clusters", Feature.MULTICAST: "multicast"}
-
-
-def _verified(target: Target) -> str:
-    """The project's GPU is an H100. Every target also runs in the simulator, and builds."""
-    if target.capability == 90:
-        return "natively"
-    if target.capability < 90:
-        return "on a newer GPU (H100)"
-    if target.has(Feature.TCGEN05):
-        return "in the simulator only"
-    return "its program on an H100; never natively"
+# Every target runs in the simulator, and builds. These have also run on the project's H100.
+_RUN_ON_A_GPU = {
+    **dict.fromkeys((60, 61, 70, 75, 80, 86, 89), "on a newer GPU (H100)"),
+    90: "natively",
+    120: "its program on an H100; never natively",
+}
 
 
 def row(target: Target) -> list[str]:
@@ -41,7 +36,7 @@ def row(target: Target) -> list[str]:
         loads,
         multiplies,
         extras,
-        _verified(target),
+        _RUN_ON_A_GPU.get(target.capability, "in the simulator only"),
     ]
 
 
