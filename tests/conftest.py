@@ -4,6 +4,7 @@ import os
 import pytest
 from hypothesis import settings
 from machines import has_gpu
+from stand_in_driver import install  # noqa: F401 (a fixture)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")

@@ -11,15 +11,16 @@ CHECKED_ELSEWHERE = ("atoms", "layouts", "debugging")  # by what their snippets 
 MANUAL = sorted((ROOT / "docs").glob("*.md"))
 PAGES = ["README.md", *(f"docs/{page.name}" for page in MANUAL if page.stem not in CHECKED_ELSEWHERE)]
 SNIPPETS = [
-    pytest.param(code, id=f"{page}-{number}", marks=[pytest.mark.gpu] if '"cuda"' in code else [])
+    pytest.param(code, id=f"{page}-{number}", marks=[pytest.mark.gpu] if re.search('"cuda"|import cupy', code) else [])
     for page in PAGES
     for number, code in enumerate(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL))
 ]
 
 
 @pytest.mark.parametrize("code", SNIPPETS)
-def test_snippet_runs_and_checks_itself(code, tmp_path):
+def test_snippet_runs_and_checks_itself(code, tmp_path, monkeypatch):
     assert "assert" in code
+    monkeypatch.chdir(tmp_path)
     (tmp_path / "snippet.py").write_text(code)
     runpy.run_path(str(tmp_path / "snippet.py"))
 

@@ -1,6 +1,5 @@
 """Streams, graphs, devices and threads: on the GPU, and for several devices against a stand-in driver."""
 
-import ctypes
 import os
 import subprocess
 import sys
@@ -9,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from cuda.bindings import driver as bindings
 from machines import has_gpu
 
 import tilewright as tw
@@ -131,70 +129,6 @@ def test_wrong_places_are_named():
     ops.matmul(a, a)
     with tw.simulate(), pytest.raises(tw.Error, match="these are on GPU 0"):
         ops.matmul(a, a)
-
-
-class TwoGpus:
-    """As much of the driver as loading and launching use. Like the real one, it ties a kernel to its context."""
-
-    def __init__(self, capability=(8, 0), cuda=13000):
-        self.stack, self.launches, self.limits, self.refuse = [100], [], {}, False
-        self.attributes = {"MAJOR": capability[0], "MINOR": capability[1], "COUNT": 10, "OPTIN": 99 * 1024}
-        answers = {
-            "cuDriverGetVersion": lambda: cuda,
-            "cuDeviceGet": lambda index: index,
-            "cuDeviceGetName": lambda length, handle: b"Stand-in\0",
-            "cuDeviceGetAttribute": lambda attribute, handle: self.attributes[attribute.name.rsplit("_")[-1]],
-            "cuDevicePrimaryCtxRetain": lambda handle: 100 + handle,
-            "cuCtxGetCurrent": lambda: self.stack[-1],
-            "cuCtxPushCurrent": self.stack.append,
-            "cuCtxPopCurrent": self.stack.pop,
-            "cuModuleLoadData": lambda cubin: self.stack[-1],
-            "cuModuleGetFunction": lambda module, name: module,
-            "cuFuncSetAttribute": lambda function, attribute, size: self.limits.update({function: size}),
-            "cuOccupancyMaxActiveBlocksPerMultiprocessor": lambda *arguments: 1,
-            "cuGetErrorString": lambda status: b"refused",
-        }
-        for name, answer in answers.items():
-            setattr(self, name, lambda *arguments, answer=answer: (0, answer(*arguments)))
-
-    def __getattr__(self, name):
-        return getattr(bindings, name)
-
-    def cuLaunchKernelEx(self, config, function, parameters, extra):
-        shared_bytes, stream = config.sharedMemBytes, int(config.hStream)
-        if self.refuse or function != self.stack[-1] or shared_bytes > self.limits.get(function, 48 * 1024):
-            return (bindings.CUresult.CUDA_ERROR_INVALID_VALUE,)
-        first = ctypes.c_uint64.from_address(ctypes.c_void_p.from_address(parameters).value).value
-        self.launches.append((function, stream, first))
-        self.parameters, self.launch_attributes = parameters, config.numAttrs
-        return (0,)
-
-    def cuTensorMapEncodeTiled(self, *arguments):
-        encoded = bindings.CUtensorMap()
-        ctypes.memset(encoded.getPtr(), 0xFF, 128)
-        return 0, encoded
-
-    def cuTensorMapReplaceAddress(self, encoded, address):
-        """At its worst, it sets the other bits anew."""
-        ctypes.memset(encoded.getPtr(), 0xFF, 128)
-        ctypes.c_uint64.from_address(encoded.getPtr()).value = address
-        return (0,)
-
-    def bits_of_parameter(self, index):
-        return int.from_bytes(
-            ctypes.string_at(ctypes.c_void_p.from_address(self.parameters + 8 * index), 128), "little"
-        )
-
-
-@pytest.fixture
-def install(monkeypatch):
-    def install(**options):
-        stand_in = TwoGpus(**options)
-        monkeypatch.setattr(driver, "library", lambda: stand_in)
-        monkeypatch.setattr(driver, "device", driver.device.__wrapped__)
-        return stand_in
-
-    return install
 
 
 def prepare(device, rows=256):

@@ -124,6 +124,8 @@ from tilewright.language.values import Value
 from tilewright.runtime.kernel import Kernel, kernel
 from tilewright.runtime.op import Op, op
 from tilewright.runtime.places import simulate, target
+from tilewright.runtime.tuning import TunedKernel, autotune
+from tilewright.runtime.tuning.search import Trial
 from tilewright.simulator.run import Run
 
 __version__ = "0.1.0"
@@ -147,6 +149,8 @@ __all__ = [
     "Stream",
     "Tensor",
     "TensorMemoryTile",
+    "Trial",
+    "TunedKernel",
     "Value",
     "accumulator",
     "any_in_warp",
@@ -160,6 +164,7 @@ __all__ = [
     "atomic_or",
     "atomic_swap",
     "atomic_xor",
+    "autotune",
     "barrier",
     "bfloat16",
     "block_count",

@@ -53,7 +53,7 @@ def run_on_arrays(mma: Mma, a: Any, b: Any, c: Any) -> Any:
     place_for(devices).target.require(mma.needs, mma.opcode)
     d = arrays.empty(a, (*batch, mma.m, mma.n), mma.d)
     if count := prod(batch):
-        operands = (None if array is None else _broadcast(array, batch) for array in (a, b, c))
+        operands = (None if x is None else arrays.broadcast_to(x, (*batch, *x.shape[-2:])) for x in (a, b, c))
         grid = cdiv(count * warps_of(mma), _WARPS) * blocks_of(mma)
         one_instruction_each(*operands, d, count, mma=mma, grid=grid, cluster=(blocks_of(mma), 1))
     return d
@@ -79,8 +79,3 @@ def _batch_shape(given: dict[OperandName, Any]) -> tuple[int, ...]:
     except ValueError:
         described = ", ".join(f"`{name}` has {batch}" for name, batch in batches.items())
         raise InvalidValueError(f"The batch shapes do not broadcast: {described}.") from None
-
-
-def _broadcast(array: Any, batch: tuple[int, ...]) -> Any:
-    shape = (*batch, *array.shape[-2:])
-    return array.expand(shape) if arrays.is_torch(array) else np.broadcast_to(array, shape)

@@ -121,6 +121,12 @@ def _run_compiler(program: Program, source: str, options: list[str]) -> bytes:
 
 def compile_program(program: Program, capability: int) -> Binary:
     """Builds the program for a chip of `capability`, which may be newer than the program's target."""
+    binary = compile_quietly(program, capability)
+    _warn_of_slow_code(program, binary)
+    return binary
+
+
+def compile_quietly(program: Program, capability: int) -> Binary:
     _check_supported(capability)
     source = cuda_source(program)
     options = [f"--gpu-architecture={architecture(capability)}", "--std=c++17", "-lineinfo", "--ptxas-options=-v"]
@@ -133,9 +139,7 @@ def compile_program(program: Program, capability: int) -> Binary:
         entry = _run_compiler(program, source, options)
         disk.write(path, entry)
     log, _, cubin = entry.partition(b"\0")
-    binary = Binary(entry_name(program), source, cubin, log.decode(), program.shared_bytes)
-    _warn_of_slow_code(program, binary)
-    return binary
+    return Binary(entry_name(program), source, cubin, log.decode(), program.shared_bytes)
 
 
 def _warn_of_slow_code(program: Program, binary: Binary) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections import Counter, defaultdict
+from typing import NamedTuple
 
 import numpy as np
 
@@ -26,27 +27,45 @@ def entry_name(program: Program) -> str:
     return "tw_" + re.sub(r"[^A-Za-z0-9_]", "_", program.name)
 
 
-def cuda_source(program: Program) -> str:
+class Parts(NamedTuple):
+    """A program's CUDA, but for how the kernel is named and linked."""
+
+    helpers: list[str]
+    attributes: str
+    parameters: str
+    body: list[str]
+
+
+def parts_of(program: Program) -> Parts:
     parameters = program.parameters()
     helpers = dict.fromkeys(helper for op in ops(program.body) for helper in op.instruction.helpers)
     if any(parameter.kind == "map" for parameter in parameters):
         helpers[_TENSOR_MAP] = None
     if any(parameter.ranks for parameter in parameters):
         helpers[_TENSOR_MAPS] = None
-    bounds = f"__launch_bounds__({program.threads}, {program.blocks_per_sm})"
+    attributes = f"__launch_bounds__({program.threads}, {program.blocks_per_sm})"
     if program.cluster_size > 1:
-        bounds += " __cluster_dims__({}, {}, 1)".format(*program.cluster)
+        attributes += " __cluster_dims__({}, {}, 1)".format(*program.cluster)
     declared = ",".join(f"\n    {_declaration(parameter)}" for parameter in parameters)
+    return Parts(list(helpers), attributes, declared, _Printer(program.body).rows)
+
+
+def cuda_source(program: Program) -> str:
+    parts = parts_of(program)
     return "\n".join(
         [
             f"// Written by Tilewright for {program.target}. "
             f"Launch with {program.threads} threads and {program.shared_bytes} bytes of dynamic shared memory.",
-            *helpers,
-            f'extern "C" __global__ void {bounds} {entry_name(program)}({declared}) {{',
-            *_Printer(program.body).rows,
+            *parts.helpers,
+            f'extern "C" __global__ void {parts.attributes} {entry_name(program)}({parts.parameters}) {{',
+            *parts.body,
             "}\n",
         ]
     )
+
+
+def without_line_marks(source: str) -> str:
+    return re.sub(r"(?m)^#line .*\n", "", source)
 
 
 def _declaration(parameter: Parameter) -> str:
@@ -55,7 +74,7 @@ def _declaration(parameter: Parameter) -> str:
     return f"{parameter.dtype.c_type} {parameter.name}"
 
 
-def _literal(value: bool | int | float, dtype: DType) -> str:
+def literal(value: bool | int | float, dtype: DType) -> str:
     if dtype is dtypes.bool_:
         return "true" if value else "false"
     suffix = _SUFFIX.get(dtype, "")
@@ -172,7 +191,7 @@ class _Printer:
 
     def _element(self, operand: Operand, index: int) -> str:
         if isinstance(operand, Constant):
-            return _literal(operand.values[index], operand.dtype)
+            return literal(operand.values[index], operand.dtype)
         name = self._names[operand.variable]
         return f"{name}[{operand.indices[index]}]" if operand.variable.count > 1 else name
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilewright.cuda import driver
+from tilewright.dtypes import DType
 from tilewright.isa.resources import TensorArgument, TensorMap
 
 _MAP_BYTES = 128
@@ -44,12 +45,19 @@ class EncodedMap:
         return first, room
 
 
+def enumerators(layout: TensorMap, dtype: DType) -> tuple[str, str]:
+    """The driver's names for the element type and the swizzle."""
+    element = dtype.name.upper() if layout.reduction else f"UINT{8 * dtype.size}"
+    swizzle = f"{layout.swizzle}B" if layout.swizzle else "NONE"
+    return f"CU_TENSOR_MAP_DATA_TYPE_{element}", f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"
+
+
 def _encode(layout: TensorMap, seen: TensorArgument) -> Any:
     cu, dtype = driver.library(), seen.dtype
-    element = dtype.name.upper() if layout.reduction else f"UINT{8 * dtype.size}"
+    element, swizzle = enumerators(layout, dtype)
     return driver.call(
         "cuTensorMapEncodeTiled",
-        getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}"),
+        getattr(cu.CUtensorMapDataType, element),
         len(seen.shape),
         seen.address,
         [cu.cuuint64_t(size) for size in seen.shape],
@@ -57,7 +65,7 @@ def _encode(layout: TensorMap, seen: TensorArgument) -> Any:
         [cu.cuuint32_t(side) for side in layout.box],
         [cu.cuuint32_t(1)] * len(seen.shape),
         cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        getattr(cu.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{f'{layout.swizzle}B' if layout.swizzle else 'NONE'}"),
+        getattr(cu.CUtensorMapSwizzle, swizzle),
         cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
         cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )

@@ -1,18 +1,27 @@
-"""How many blocks a persistent kernel is launched with."""
+"""How many blocks a kernel is launched with."""
 
 from __future__ import annotations
 
 import numpy as np
 
+from tilewright.ir.nodes import Op, ops
 from tilewright.ir.program import Program
 from tilewright.ir.values import Constant, Operand, Variable
 from tilewright.isa.arithmetic import Elementwise
 from tilewright.isa.convert import Cast
 from tilewright.isa.machine import Array
 from tilewright.isa.resources import Argument
-from tilewright.isa.special import ReadParameter
+from tilewright.isa.special import ReadParameter, SpecialRegister
 
 Grid = tuple[int, int, int]
+
+
+def asks_for_its_block(program: Program) -> Op | None:
+    """Where it first does."""
+    for op in ops(program.body):
+        if isinstance(op.instruction, SpecialRegister) and op.instruction.name.startswith("ctaid"):
+            return op
+    return None
 
 
 def _evaluate(operand: Operand, arguments: list[Argument], known: dict[Variable, Array | None]) -> Array | None:

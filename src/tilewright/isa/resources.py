@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
@@ -52,6 +52,10 @@ class TensorArgument:
         reaches = [(size - 1) * stride * self.dtype.size for size, stride in zip(self.shape, self.strides, strict=True)]
         low = self.address + sum(min(reach, 0) for reach in reaches)
         return (self.address,) * 2 if 0 in self.shape else (low, low + sum(map(abs, reaches)) + self.dtype.size)
+
+    def broadcast_to(self, shape: tuple[int, ...]) -> Self:
+        kept = (stride if size > 1 else 0 for size, stride in zip(self.shape, self.strides, strict=True))
+        return replace(self, shape=shape, strides=(*[0] * (len(shape) - len(self.shape)), *kept))
 
 
 Argument = TensorArgument | bool | int | float | np.generic | None

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import ast
+import inspect
 import linecache
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from types import CodeType, FunctionType
 
@@ -12,11 +14,32 @@ from tilewright.errors import SourceLine, UnsupportedError
 
 Definition = ast.FunctionDef | ast.Lambda
 _OWN_SCOPE = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
+_unreadable: set[str] = set()
 
 
 def source_of(function: FunctionType) -> str:
-    """The whole file that defines it; empty if that cannot be read."""
-    return "".join(linecache.getlines(function.__code__.co_filename, function.__globals__))
+    """The whole file, notebook cell or input at a prompt that defines it; empty if that cannot be read."""
+    file = function.__code__.co_filename
+    if lines := linecache.getlines(file, function.__globals__):
+        return "".join(lines)
+    with suppress(OSError):  # it knows Python's own prompt, but would read an edited file anew
+        return "".join(inspect.findsource(function)[0])
+    _unreadable.add(file)
+    return ""
+
+
+@contextmanager
+def blaming_missing_source() -> Iterator[None]:
+    """Without source, control flow is not rewritten, and the error that follows would point elsewhere."""
+    try:
+        yield
+    except UnsupportedError as error:
+        if error.line and error.line.code.co_filename in _unreadable:
+            error.hint = (
+                f"`{error.line.code.co_name}` has no source to read, which control flow on the GPU needs. "
+                "Define it in a file or a notebook's cell, and not under %%time or in exec."
+            )
+        raise
 
 
 @lru_cache(maxsize=32)

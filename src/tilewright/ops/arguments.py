@@ -32,7 +32,7 @@ def listed(choices: Iterable[object]) -> str:
 def check_tensors(**given: object) -> None:
     for name, each in given.items():
         if not isinstance(each, View):
-            raise InvalidTypeError(f"`{name}` must be a torch tensor or a NumPy array, not {type(each).__name__}.")
+            raise arrays.no_array(name, each)
 
 
 def check_choice(name: str, value: object, choices: Collection[object]) -> None:

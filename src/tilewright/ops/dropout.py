@@ -9,7 +9,7 @@ import numpy as np
 
 from tilewright import dtypes
 from tilewright.dtypes import DType
-from tilewright.kernels.attention_scores import Dropout
+from tilewright.kernels.common import Dropout
 from tilewright.runtime import arrays
 
 _SEEDS = 2**62
@@ -20,7 +20,8 @@ def new_seed(like: Any) -> Any:
     if arrays.is_torch(like):
         torch = sys.modules["torch"]
         return torch.randint(_SEEDS, (1,), dtype=torch.int64, device=like.device)
-    return np.random.randint(_SEEDS, size=1, dtype=np.int64)
+    seed = np.random.randint(_SEEDS, size=1, dtype=np.int64)
+    return arrays.held(like, "the input").holding(seed) if arrays.is_foreign(like) else seed
 
 
 def dropout_rule(seed: Any, probability: float, working: DType = dtypes.float32) -> Any:

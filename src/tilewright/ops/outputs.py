@@ -27,7 +27,7 @@ def apart_from(out: Any, name: str, inputs: dict[str, Any]) -> dict[str, Any]:
     written = arrays.describe(out, name).tensor
 
     def kept(key: str, each: Any) -> Any:
-        is_array = arrays.is_torch(each) or isinstance(each, np.ndarray)
+        is_array = arrays.is_torch(each) or isinstance(each, np.ndarray) or arrays.is_foreign(each)
         if not is_array or not views.may_overlap(written, arrays.describe(each, key).tensor):
             return each
         return each.clone() if arrays.is_torch(each) else each.copy()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from operator import itemgetter
 from typing import Any
 
@@ -14,12 +15,13 @@ from tilewright.dtypes import DType
 from tilewright.errors import InvalidTypeError
 from tilewright.isa.resources import TensorArgument
 from tilewright.runtime import arrays
+from tilewright.runtime.calls import NUMBERS
+from tilewright.runtime.dlpack import Borrowed
 from tilewright.runtime.kernel import REMEMBERED_SHAPES, Kernel, Prepared
 from tilewright.runtime.nesting import flattened
 from tilewright.runtime.places import chosen, place_for
 from tilewright.runtime.symmetric import Symmetric
 
-_NUMBERS = (bool, int, float, np.generic)
 Picker = Callable[[list[int]], tuple[int, ...]]  # a launch's addresses, from those of the plan's arrays
 
 
@@ -35,14 +37,17 @@ class Plan:
 
     def __init__(self, op: str, given: dict[str, Any]) -> None:
         if not given:
-            raise InvalidTypeError(f"{op} takes torch tensors or NumPy arrays, and was given none.")
+            raise InvalidTypeError(f"{op} takes arrays, and was given none.")
         if symmetric := [name for name, array in given.items() if isinstance(array, Symmetric)]:
             raise InvalidTypeError(
                 f"{op} takes ordinary tensors, and `{symmetric[0]}` has a copy on each rank.", "Pass its .local."
             )
+        given = {name: arrays.held(array, name) for name, array in given.items()}
         described = {name: arrays.describe(array, name) for name, array in given.items()}
-        if len({arrays.is_torch(array) for array in given.values()}) > 1:
-            raise InvalidTypeError(f"{op} takes all torch tensors or all NumPy arrays, not some of each.")
+        if len(libraries := {arrays.library_of(array) for array in given.values()}) > 1:
+            raise InvalidTypeError(
+                f"{op} takes arrays of one library, not some of each: {', '.join(sorted(libraries))}."
+            )
         self.place = place_for({name: each.device for name, each in described.items()})
         self.views = {
             name: View(tensor.address, tensor.shape, tensor.strides, tensor.dtype, slot)
@@ -52,33 +57,46 @@ class Plan:
         self._device = next(iter(described.values())).device
         self._names, self._first_arrays = list(given), list(given.values())
         self._addresses = [view.address for view in self.views.values()]
-        self._allocators: list[Callable[[], Any]] = []
+        self._allocators: list[Callable[[Any], Any]] = []  # each takes the call's first array
         self._results: list[int] = []
         self._written: set[int] = set()
         self._launches: list[tuple[Prepared, Picker]] = []
 
     def scratch(self, shape: Sequence[int], dtype: DType, order: Sequence[int] | None = None) -> View:
-        """New memory that holds garbage. It is torch's, so it is safe on any stream and in a CUDA graph.
+        """New memory that holds garbage. It is the caller's library's, so it is safe on any stream and in a graph.
 
         `order` lists the axes from the outermost in memory to the contiguous one.
         """
-        self._first_arrays.append(_empty(self._first_arrays[0], tuple(shape), dtype, order))
-        if self._device is not None:  # a simulated plan runs only once
-            self._allocators.append(_allocator(self._first_arrays[-1]))
-        tensor = arrays.describe(self._first_arrays[-1], "scratch").tensor
-        self._addresses.append(tensor.address)
-        return View(tensor.address, tensor.shape, tensor.strides, dtype, len(self._addresses) - 1)
+        return self._allocated(tuple(shape), dtype, order, Borrowed.scratch)
 
     def result(self, shape: Sequence[int], dtype: DType, order: Sequence[int] | None = None) -> View:
         """As `scratch`, but the call returns it."""
         self._results.append(len(self._addresses))
-        return self.scratch(shape, dtype, order)
+        return self._allocated(tuple(shape), dtype, order, Borrowed.empty)
+
+    def _allocated(
+        self, shape: tuple[int, ...], dtype: DType, order: Sequence[int] | None, borrow: Callable[..., Borrowed]
+    ) -> View:
+        like, back = self._first_arrays[0], None
+        if order is not None and list(order) != sorted(order):
+            shape, back = tuple(shape[axis] for axis in order), tuple(np.argsort(order).tolist())
+        if isinstance(like, Borrowed):
+            self._allocators.append(partial(borrow, shape=shape, dtype=dtype, axes=back))
+            array = self._allocators[-1](like)
+        else:
+            array = _empty(like, shape, dtype, back)
+            if self._device is not None:  # a simulated plan runs only once
+                self._allocators.append(_allocator(array))
+        tensor = arrays.describe(array, "scratch").tensor
+        self._first_arrays.append(array)
+        self._addresses.append(tensor.address)
+        return View(tensor.address, tensor.shape, tensor.strides, dtype, len(self._addresses) - 1)
 
     def kept(self, memory: Symmetric) -> View:
         """Memory that outlasts the call, and is the same in each."""
         array, tensor = arrays.own_copy(memory), arrays.describe(memory, "memory").tensor
         self._first_arrays.append(array)
-        self._allocators.append(lambda: array)
+        self._allocators.append(lambda like: array)
         self._addresses.append(tensor.address)
         slot = len(self._addresses) - 1
         return View(tensor.address, tensor.shape, tensor.strides, tensor.dtype, slot, peers=tensor.peers)
@@ -100,36 +118,40 @@ class Plan:
 
     def repeat(self, given: list[Any], addresses: list[int]) -> list[Any]:
         for allocate in self._allocators:
-            given.append(allocate())
+            given.append(allocate(given[0]))
             addresses.append(given[-1].data_ptr())
         return self._run(given, addresses)
 
     def _run(self, held: list[Any], addresses: list[int]) -> list[Any]:
         for slot in self._written:
             arrays.note_write(held[slot], self._names[slot])
-        stream = arrays.current_stream(self._device)
-        for prepared, pick in self._launches:
-            prepared.launch(pick(addresses), stream)
+        if type(held[0]) is Borrowed:
+            held[0].run(partial(self._launch_all, addresses))
+            return [held[slot].returned() for slot in self._results]
+        self._launch_all(addresses, arrays.current_stream(self._device))
         return [held[slot] for slot in self._results]
 
-
-def _empty(like: Any, shape: tuple[int, ...], dtype: DType, order: Sequence[int] | None) -> Any:
-    if order is None:
-        return arrays.empty(like, shape, dtype)
-    permuted, back = arrays.empty(like, tuple(shape[axis] for axis in order), dtype), np.argsort(order).tolist()
-    if not arrays.is_torch(like):
-        return permuted.transpose(back)
-    return permuted.permute(back).detach()  # to autograd it is then no view
+    def _launch_all(self, addresses: list[int], stream: int) -> None:
+        for prepared, pick in self._launches:
+            prepared.launch(pick(addresses), stream)
 
 
-def _allocator(first: Any) -> Callable[[], Any]:
+def _empty(like: Any, shape: tuple[int, ...], dtype: DType, axes: tuple[int, ...] | None) -> Any:
+    array = arrays.empty(like, shape, dtype)
+    if axes is None:
+        return array
+    # Detached, it is no view to autograd.
+    return array.permute(axes).detach() if arrays.is_torch(like) else array.transpose(axes)
+
+
+def _allocator(first: Any) -> Callable[[Any], Any]:
     """Makes more CUDA tensors like `first`. Inductor's function takes half the time of torch's public ones."""
     torch = sys.modules["torch"]
     quick = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
     current_device, device = torch._C._cuda_getDevice, first.get_device()
     shape, strides, dtype = tuple(first.shape), first.stride(), first.dtype
 
-    def allocate() -> Any:
+    def allocate(like: Any) -> Any:
         if quick and current_device() == device:
             return quick(shape, strides, dtype)
         return torch.empty_strided(shape, strides, dtype=dtype, device=device)
@@ -142,6 +164,11 @@ def _picker(places: list[tuple[int, int]]) -> Picker:
     if len(places) > 1 and not any(offset for _, offset in places):
         return itemgetter(*(slot for slot, _ in places))
     return lambda addresses: tuple([addresses[slot] + offset for slot, offset in places])
+
+
+def _borrowed_on_gpu(array: object) -> Borrowed | None:
+    held = arrays.held(array, "")
+    return held if isinstance(held, Borrowed) and held.device is not None else None
 
 
 _plans: dict[Hashable, Plan] = {}
@@ -166,17 +193,22 @@ def run_planned(op: str, planner: Callable[..., None], given: dict[str, Any], *c
                 tensors.append(each)
                 addresses.append(address)
                 parts += each.shape, each.stride(), each.dtype, address & 15, each.get_device(), each.is_neg()
-            elif isinstance(each, _NUMBERS):
+            elif isinstance(each, NUMBERS):
                 parts.append(repr(each))
+            elif (each := _borrowed_on_gpu(each)) is not None:
+                tensor = each.tensor
+                tensors.append(each)
+                addresses.append(tensor.address)
+                parts += tensor.shape, tensor.strides, tensor.dtype, tensor.address & 15, each.device, type(each.array)
             else:
                 break  # the simulator's time hides the planner's
         else:
             plan = _plans.get(key := tuple(parts))
-    except (RuntimeError, TypeError):  # a sparse or nested tensor, or an unhashable constant: the checks will name it
+    except (RuntimeError, TypeError, ValueError):  # a tensor or constant that cannot be used: the checks will name it
         key = None
     if plan and not (plan.runs_users_code and plan.is_stale()):
         return plan.repeat(tensors, addresses)
-    plan = Plan(op, {name: each for name, each in given.items() if not (each is None or isinstance(each, _NUMBERS))})
+    plan = Plan(op, {name: each for name, each in given.items() if not (each is None or isinstance(each, NUMBERS))})
     planner(plan, given | plan.views, *constants)
     results = plan.run_first()
     if key:

@@ -1,4 +1,4 @@
-"""NumPy's and torch's arrays, as kernels see them. torch is used only if the caller has imported it."""
+"""The callers' arrays, as kernels see them. torch is used only if the caller has imported it."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from tilewright.errors import InvalidTypeError, InvalidValueError
 from tilewright.isa.resources import TensorArgument
 from tilewright.language.sources import TensorType
 from tilewright.layouts.memory import CHUNK
+from tilewright.runtime import dlpack
+from tilewright.runtime.dlpack import Borrowed
 from tilewright.runtime.symmetric import Symmetric
 
 LONGEST_AXIS = 2**31 - 2**16  # positions are 32-bit, and a tile may stick out past the end
@@ -28,8 +30,30 @@ def is_torch(array: object) -> bool:
     return torch is not None and isinstance(array, torch.Tensor)
 
 
+def is_foreign(array: object) -> bool:
+    """Whether it is read through DLPack."""
+    return not is_torch(array) and not isinstance(array, np.ndarray) and hasattr(array, "__dlpack__")
+
+
+def held(array: Any, name: str) -> Any:
+    """What to keep of an array while a call lasts."""
+    return dlpack.borrow(array, name) if is_foreign(array) else array
+
+
+def library_of(array: object) -> str:
+    array = array.array if isinstance(array, Borrowed) else own_copy(array)
+    return "torch" if is_torch(array) else "NumPy" if isinstance(array, np.ndarray) else dlpack.library_of(array)
+
+
 def own_copy(array: Any) -> Any:
     return array._array if isinstance(array, Symmetric) else array
+
+
+def no_array(name: str, given: object) -> InvalidTypeError:
+    return InvalidTypeError(
+        f"`{name}` must be a torch tensor or a NumPy array, not {type(given).__name__}.",
+        "Other libraries' arrays are taken if they have __dlpack__.",
+    )
 
 
 def describe(array: Any, name: str) -> Described:
@@ -50,13 +74,17 @@ def describe(array: Any, name: str) -> Described:
             )
         dtype, device = as_dtype(array.dtype), array.get_device() if array.is_cuda else None
         address, strides = array.data_ptr(), array.stride()
+    elif isinstance(borrowed := held(array, name), Borrowed):
+        return _within_limits(Described(borrowed.tensor, borrowed.device), name)
     else:
-        raise InvalidTypeError(f"`{name}` must be a torch tensor or a NumPy array, not {type(array).__name__}.")
-    if max(array.shape, default=0) > LONGEST_AXIS:
-        raise InvalidValueError(
-            f"`{name}` has shape {tuple(array.shape)}; an axis may have {LONGEST_AXIS:,} elements at most."
-        )
-    return Described(TensorArgument(address, tuple(array.shape), strides, dtype), device)
+        raise no_array(name, array)
+    return _within_limits(Described(TensorArgument(address, tuple(array.shape), strides, dtype), device), name)
+
+
+def _within_limits(described: Described, name: str) -> Described:
+    if max(shape := described.tensor.shape or (0,)) > LONGEST_AXIS:
+        raise InvalidValueError(f"`{name}` has shape {shape}; an axis may have {LONGEST_AXIS:,} elements at most.")
+    return described
 
 
 def type_of(tensor: TensorArgument) -> TensorType:
@@ -75,7 +103,15 @@ def empty(like: Any, shape: tuple[int, ...], dtype: DType) -> Any:
     """A new array of the same kind, on the same device."""
     if is_torch(like):
         return like.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype.name))
-    return np.empty(shape, dtype.numpy)
+    return held(like, "like").empty(shape, dtype).array if is_foreign(like) else np.empty(shape, dtype.numpy)
+
+
+def broadcast_to(array: Any, shape: tuple[int, ...]) -> Any:
+    """A view, for a kernel to read."""
+    if not is_foreign(array):
+        return array.expand(shape) if is_torch(array) else np.broadcast_to(array, shape)
+    borrowed = dlpack.borrow(array, "array")
+    return replace(borrowed, tensor=borrowed.tensor.broadcast_to(shape))
 
 
 def note_write(array: Any, name: str) -> None:
@@ -83,7 +119,7 @@ def note_write(array: Any, name: str) -> None:
     array = own_copy(array)
     if is_torch(array):
         sys.modules["torch"].autograd.graph.increment_version(array)
-    elif not array.flags.writeable:
+    elif array.is_read_only if isinstance(array, Borrowed) else not array.flags.writeable:
         raise InvalidValueError(f"`{name}` is written to, but it is read-only.")
 
 

@@ -5,10 +5,12 @@ from __future__ import annotations
 import functools
 import inspect
 import linecache
+import os
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from types import FunctionType
 from typing import Any, NamedTuple, overload
 
@@ -18,34 +20,38 @@ from tilewright import dtypes
 from tilewright.cuda.driver import Device
 from tilewright.cuda.launch import Launch, LoadedKernel
 from tilewright.cuda.nvrtc import Binary, compile_program
-from tilewright.errors import InvalidTypeError, InvalidValueError, SourceLine, UnsupportedError
+from tilewright.errors import FileError, InvalidTypeError, InvalidValueError, SourceLine, UnsupportedError
 from tilewright.ir.finish import finish
-from tilewright.ir.grid import Grid, persistent_grid
-from tilewright.ir.nodes import ops
+from tilewright.ir.grid import Grid, asks_for_its_block, persistent_grid
 from tilewright.ir.program import Program
 from tilewright.isa.resources import Argument, TensorArgument
-from tilewright.isa.special import SpecialRegister
 from tilewright.language import control
 from tilewright.language.rewriter import rewritten
-from tilewright.language.source import check_supported, source_of
+from tilewright.language.source import blaming_missing_source, check_supported, source_of
 from tilewright.language.trace import active
 from tilewright.language.tracing import ArgumentType, trace_kernel
 from tilewright.language.watch import Watch
 from tilewright.runtime import arrays
-from tilewright.runtime.nesting import Nesting, flattened, identifiers, leaf_names, nested, taking_leaves
-from tilewright.runtime.options import LAUNCH_KEYWORDS, Shape, checked_grid, compiled_keywords, launch_shape
-from tilewright.runtime.places import Place, chosen, place_for
+from tilewright.runtime.calls import Call, NestedArgument, exactly
+from tilewright.runtime.export import header
+from tilewright.runtime.nesting import Nesting, flattened, identifiers, leaf_names, taking_leaves
+from tilewright.runtime.options import (
+    LAUNCH_KEYWORDS,
+    Shape,
+    checked_grid,
+    checked_starts_early,
+    compiled_keywords,
+    launch_shape,
+)
+from tilewright.runtime.places import Place, place_for
 from tilewright.simulator.code import Step, flatten
 from tilewright.simulator.run import Run
 from tilewright.simulator.scheduler import resident_clusters, simulate_launch
 from tilewright.targets import Feature, Target, TargetName, as_target
 
 REMEMBERED_SHAPES = 4096
-_NUMBERS = (bool, int, float, np.generic)
 # Set by an op while torch traces it. It is shown each call's arguments, and says whether to leave the launch out.
 skips_launch: ContextVar[Callable[[list[Any]], bool] | None] = ContextVar("skips_launch", default=None)
-
-NestedArgument = Argument | tuple["NestedArgument", ...]
 
 
 @dataclass
@@ -72,18 +78,13 @@ class Prepared(NamedTuple):
     resident_clusters: int  # how many run at once
 
 
-def _exactly(value: object) -> Hashable:
-    """A key under which 1, 1.0 and True differ, as do 0.0 and -0.0."""
-    if isinstance(value, tuple | list):
-        return type(value), *map(_exactly, value)
-    return type(value), repr(value) if isinstance(value, float) else value
-
-
 class Kernel:
     """A function that runs on the GPU. Positional arguments are run-time values; keyword-only ones are constants.
 
     A call also takes `grid`, `starts_early`, `warps`, `cluster` and `blocks_per_sm`.
     """
+
+    __name__: str
 
     def __init__(self, function: Callable[..., None], defaults: dict[str, Any]) -> None:
         if not isinstance(function, FunctionType) or inspect.iscoroutinefunction(function):
@@ -107,44 +108,59 @@ class Kernel:
         self._lock = threading.RLock()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> None:
-        if active.get(None):
-            raise UnsupportedError("A kernel cannot launch another.", "A helper is a plain function.")
+        call, keywords = self._call_to_launch(args, kwargs)
+        if call:
+            self._launch(call, keywords)
+
+    def build(self, target: TargetName, /, *args: Any, **kwargs: Any) -> Binary:
+        """Compiles for `target` without running, and with no GPU. The arguments only show their types."""
+        call, keywords = self._call(args, kwargs)
+        program = self.program(call.nested(), as_target(target), **keywords)
+        return compile_program(program, program.target.capability)
+
+    def export(self, path: str | os.PathLike[str], target: TargetName, /, *args: Any, **kwargs: Any) -> None:
+        """Writes a CUDA C++ header with the kernel and a function that launches it. It needs no GPU.
+
+        The arguments only show their types. For `gemm.cuh`, the function is `tw_gemm::launch`.
+        """
+        call, keywords = self._call(args, kwargs)
+        if "grid" in keywords:
+            raise InvalidValueError("export takes no grid=.", "The header works it out, or takes it at each launch.")
+        starts_early = checked_starts_early(keywords.get("starts_early", True))
+        specialisation, arguments = self._specialised(call.nested(), as_target(target), compiled_keywords(keywords))
+        types = dict(zip(identifiers(specialisation.names), map(_type_of, arguments), strict=True))
+        try:
+            Path(path).write_text(header(Path(path).stem, specialisation.program, types, starts_early))
+        except OSError as error:
+            raise FileError(f"{path} cannot be written: {error.strerror}.") from error
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Call, dict[str, Any]]:
         values, keywords = self._bound(args, kwargs)
         leaves: list[Any] = []
-        nesting = flattened(values, leaves)
-        if (skips := skips_launch.get()) and skips(leaves):
-            return
-        names = leaf_names(self._names, nesting) if any(nesting) else self._names
-        arguments, devices = _described(names, leaves)
-        key = (
-            chosen.get(),
-            nesting,
-            *devices.values(),
-            *(
-                (a.shape, a.strides, a.dtype, a.address % 16, a.peers) if isinstance(a, TensorArgument) else _exactly(a)
-                for a in arguments
-            ),
-            self._key_of(keywords),
-        )
+        return Call(self._names, flattened(values, leaves), leaves), keywords
+
+    def _call_to_launch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Call | None, dict[str, Any]]:
+        """No call if torch is only tracing an op."""
+        if active.get(None):
+            raise UnsupportedError("A kernel cannot launch another.", "A helper is a plain function.")
+        if skips := skips_launch.get():
+            leaves: list[Any] = []
+            flattened(self._bound(args, kwargs)[0], leaves)
+            if skips(leaves):
+                return None, kwargs
+        return self._call(args, kwargs)
+
+    def _launch(self, call: Call, keywords: dict[str, Any]) -> None:
+        key = call.key(), self._key_of(keywords)
         prepared = self._prepared.get(key)
         if prepared is None or prepared.specialisation.watch.changed():
-            prepared = self.prepare(nested(nesting, iter(arguments)), place_for(devices), **keywords)
+            prepared = self.prepare(call.nested(), place_for(call.devices), **keywords)
             if len(self._prepared) >= REMEMBERED_SHAPES:
                 self._prepared.clear()
             self._prepared[key] = prepared
         for number in prepared.specialisation.written:
-            arrays.note_write(leaves[number], names[number])
-        addresses = tuple(a.address for a in arguments if isinstance(a, TensorArgument))
-        prepared.launch(addresses, arrays.current_stream(next(iter(devices.values()), None)))
-
-    def build(self, target: TargetName, /, *args: Any, **kwargs: Any) -> Binary:
-        """Compiles for `target` without running, and with no GPU. The arguments only show their types."""
-        values, keywords = self._bound(args, kwargs)
-        leaves: list[Any] = []
-        nesting = flattened(values, leaves)
-        arguments, _ = _described(leaf_names(self._names, nesting), leaves)
-        program = self.program(nested(nesting, iter(arguments)), as_target(target), **keywords)
-        return compile_program(program, program.target.capability)
+            arrays.note_write(call.leaves[number], call.names[number])
+        call.run(functools.partial(prepared.launch, call.addresses()))
 
     def _bound(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         if len(args) == len(self._names):
@@ -163,7 +179,7 @@ class Kernel:
 
     def _key_of(self, keywords: dict[str, Any]) -> Hashable:
         try:
-            return frozenset((name, _exactly(value)) for name, value in keywords.items())
+            return frozenset((name, exactly(value)) for name, value in keywords.items())
         except TypeError as error:
             raise InvalidTypeError(
                 f"The keyword arguments of {self._function.__name__} are constants, and must be hashable ({error})."
@@ -181,8 +197,7 @@ class Kernel:
         starts_early: object = True,
         **keywords: Any,
     ) -> Prepared:
-        if not isinstance(starts_early, bool):
-            raise InvalidTypeError(f"starts_early is True or False, not {starts_early!r}.")
+        starts_early = checked_starts_early(starts_early)
         specialisation, arguments = self._specialised(given, place.target, keywords)
         program, machine = specialisation.program, place.machine
         if isinstance(machine, Run):
@@ -205,11 +220,10 @@ class Kernel:
         if grid is None and program.task_counts:
             return persistent_grid(program, arguments, resident)
         if grid is None:
-            for op in ops(program.body):
-                if isinstance(op.instruction, SpecialRegister) and op.instruction.name.startswith("ctaid"):
-                    raise InvalidValueError(
-                        f"{program.name} asks which block it is, so its call needs grid=.", line=op.line
-                    )
+            if op := asks_for_its_block(program):
+                raise InvalidValueError(
+                    f"{program.name} asks which block it is, so its call needs grid=.", line=op.line
+                )
             return *program.cluster, 1
         blocks = checked_grid(grid, program.cluster)
         if program.task_counts and blocks[1:] != (program.cluster[1], 1):
@@ -249,25 +263,13 @@ class Kernel:
         if self._function.__code__.co_name == "<lambda>":
             function = functools.partial(control.lambda_kernel, function)
         names = leaf_names(self._names, nesting)
-        return finish(
-            trace_kernel(
+        with blaming_missing_source():
+            program = trace_kernel(
                 taking_leaves(function, nesting, names),
                 dict(zip(identifiers(names), types, strict=True)),
                 lambda: Program(self._function.__name__, target, *shape, self._line),
             )
-        )
-
-
-def _described(names: tuple[str, ...], leaves: list[Any]) -> tuple[list[Argument], dict[str, int | None]]:
-    arguments: list[Argument] = []
-    devices = {}
-    for name, leaf in zip(names, leaves, strict=True):
-        if leaf is None or isinstance(leaf, _NUMBERS):
-            arguments.append(leaf)
-        else:
-            tensor, devices[name] = arrays.describe(leaf, name)
-            arguments.append(tensor)
-    return arguments, devices
+        return finish(program)
 
 
 def _type_of(argument: Argument) -> ArgumentType:

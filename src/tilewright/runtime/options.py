@@ -48,6 +48,12 @@ def launch_shape(warps: object, cluster: object, blocks_per_sm: object) -> Shape
     return Shape(count, (x, y), blocks)
 
 
+def checked_starts_early(given: object) -> bool:
+    if not isinstance(given, bool):
+        raise InvalidTypeError(f"starts_early is True or False, not {given!r}.")
+    return given
+
+
 def checked_grid(grid: object, cluster: tuple[int, int]) -> Grid:
     x, y, z = _whole_numbers(grid, "grid", 3)
     if any(not 0 <= blocks <= most for blocks, most in zip((x, y, z), _MOST_BLOCKS, strict=True)):

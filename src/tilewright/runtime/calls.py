@@ -1,0 +1,82 @@
+"""One call of a kernel, as the kernel object and the autotuner see it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+
+from tilewright.errors import InvalidTypeError
+from tilewright.isa.resources import Argument, TensorArgument
+from tilewright.runtime import arrays
+from tilewright.runtime.dlpack import Borrowed
+from tilewright.runtime.nesting import Nesting, leaf_names, nested
+from tilewright.runtime.places import chosen
+
+NUMBERS = (bool, int, float, np.generic)
+NestedArgument = Argument | tuple["NestedArgument", ...]
+
+
+def exactly(value: object) -> Hashable:
+    """A key under which 1, 1.0 and True differ, as do 0.0 and -0.0."""
+    if isinstance(value, tuple | list):
+        return type(value), *map(exactly, value)
+    return type(value), repr(value) if isinstance(value, float) else value
+
+
+class Call:
+    """The positional arguments, with tuples taken apart."""
+
+    __slots__ = ("arguments", "borrowed", "devices", "leaves", "names", "nesting")
+
+    def __init__(self, names: tuple[str, ...], nesting: Nesting, leaves: list[Any]) -> None:
+        self.names = leaf_names(names, nesting) if any(nesting) else names
+        self.nesting, self.leaves = nesting, leaves
+        self.arguments: list[Argument] = []
+        self.devices: dict[str, int | None] = {}
+        self.borrowed: Borrowed | None = None  # one of the arrays, if they came through DLPack
+        for number, (name, leaf) in enumerate(zip(self.names, leaves, strict=True)):
+            if leaf is None or isinstance(leaf, NUMBERS):
+                self.arguments.append(leaf)
+                continue
+            if arrays.is_foreign(leaf):
+                leaf = leaves[number] = self.borrowed = arrays.held(leaf, name)
+            tensor, self.devices[name] = arrays.describe(leaf, name)
+            self.arguments.append(tensor)
+        if self.borrowed and len(libraries := {arrays.library_of(leaf) for leaf in self.tensors().values()}) > 1:
+            raise InvalidTypeError(
+                f"A kernel's arrays must be of one library, and these are of {' and '.join(sorted(libraries))}.",
+                "Each orders its work on streams of its own. Its from_dlpack takes another's array with no copy.",
+            )
+
+    def tensors(self) -> dict[int, Any]:
+        return {i: leaf for i, leaf in enumerate(self.leaves) if isinstance(self.arguments[i], TensorArgument)}
+
+    def nested(self) -> list[NestedArgument]:
+        return nested(self.nesting, iter(self.arguments))
+
+    def as_given(self) -> list[Any]:
+        return nested(self.nesting, (leaf.array if isinstance(leaf, Borrowed) else leaf for leaf in self.leaves))
+
+    def key(self) -> Hashable:
+        """Equal for calls that differ only in their tensors' addresses, and are as aligned."""
+        return (
+            chosen.get(),
+            self.nesting,
+            *self.devices.values(),
+            *(
+                (a.shape, a.strides, a.dtype, a.address % 16, a.peers) if isinstance(a, TensorArgument) else exactly(a)
+                for a in self.arguments
+            ),
+        )
+
+    def addresses(self) -> tuple[int, ...]:
+        return tuple(a.address for a in self.arguments if isinstance(a, TensorArgument))
+
+    def run(self, launches: Callable[[int], None]) -> None:
+        """Gives `launches` the stream that the arrays' library is on."""
+        if self.borrowed:
+            self.borrowed.run(launches)
+        else:
+            launches(arrays.current_stream(next(iter(self.devices.values()), None)))

@@ -1,0 +1,70 @@
+"""A kernel as one CUDA C++ header, with a host function that does what the Python launch does."""
+
+from __future__ import annotations
+
+import re
+from importlib.resources import files
+
+from tilewright.cuda.printer import parts_of, without_line_marks
+from tilewright.ir.program import Program
+from tilewright.language.tracing import ArgumentType
+from tilewright.runtime.export.launcher import launcher
+from tilewright.targets import Target, architecture
+
+_HEADER = """\
+// Written by Tilewright for {target}. It needs CUDA 12.6 or later, C++17, and
+//   nvcc -gencode arch=compute_{architecture},code=sm_{architecture}
+// Call {namespace}::launch, at the end of this file.
+#pragma once
+
+{support}
+namespace {namespace} {{
+
+#ifdef __NVCC_DIAG_PRAGMA_SUPPORT__
+#pragma nv_diagnostic push
+#pragma nv_diag_suppress 177, 186, 550
+#endif
+
+{helpers}
+
+#if {is_for_target}
+static __global__ void {attributes} kernel({parameters}) {{
+{body}
+}}
+#else
+// The host tells this one by its bound, and refuses to launch it.
+static __global__ void __launch_bounds__(1) kernel({parameters}) {{}}
+#endif
+
+#ifdef __NVCC_DIAG_PRAGMA_SUPPORT__
+#pragma nv_diagnostic pop
+#endif
+
+{launcher}
+
+}}  // namespace {namespace}
+"""
+
+
+def _is_for(target: Target) -> str:
+    """A project may compile each file for several GPUs, and nvcc adds plain PTX unasked."""
+    if architecture(target.capability).endswith("a"):
+        return f"defined(__CUDA_ARCH_FEAT_SM{target.capability}_ALL)"
+    return f"defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= {10 * target.capability}"
+
+
+def header(name: str, program: Program, types: dict[str, ArgumentType], starts_early: bool) -> str:
+    parts = parts_of(program)
+    text = _HEADER.format(
+        target=program.target,
+        architecture=architecture(program.target.capability).removeprefix("sm_"),
+        namespace="tw_" + re.sub(r"\W", "_", name, flags=re.ASCII),
+        support=files(__name__).joinpath("support.h").read_text(),
+        helpers="\n".join(parts.helpers),
+        is_for_target=_is_for(program.target),
+        attributes=parts.attributes,
+        parameters=parts.parameters,
+        body="\n".join(parts.body),
+        launcher=launcher(program, types, starts_early),
+    )
+    return without_line_marks(text)

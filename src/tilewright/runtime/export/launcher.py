@@ -1,0 +1,126 @@
+"""The C++ function `launch`: it checks what the program was specialised on, and works out the parameters."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+
+from tilewright import dtypes
+from tilewright.cuda.tensor_maps import enumerators
+from tilewright.dtypes import DType
+from tilewright.ir.grid import asks_for_its_block
+from tilewright.ir.program import Program
+from tilewright.isa.resources import Parameter
+from tilewright.language.sources import TensorType
+from tilewright.language.tracing import ArgumentType
+from tilewright.runtime.arrays import LONGEST_AXIS
+from tilewright.runtime.export.task_counts import task_counts
+from tilewright.targets import Feature
+
+_HOST_TYPES = {
+    dtypes.int64: "std::int64_t",
+    dtypes.uint64: "std::uint64_t",
+    dtypes.float16: "__half",
+    dtypes.bfloat16: "__nv_bfloat16",
+    dtypes.float8_e4m3fn: "__nv_fp8_e4m3",
+    dtypes.float8_e5m2: "__nv_fp8_e5m2",
+}
+
+
+def launcher(program: Program, types: dict[str, ArgumentType], starts_early: bool) -> str:
+    # The underscore keeps a name apart from C++'s keywords and from the function's own variables.
+    names = [
+        f"{name}_" if re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII) else f"argument{number}"
+        for number, name in enumerate(types)
+    ]
+    kinds, written, parameters = list(types.values()), program.written_tensors(), program.parameters()
+    declared = [f"{_host_type(kind, i in written)} {names[i]}" for i, kind in enumerate(kinds) if kind is not None]
+    takes_grid = not program.task_counts and asks_for_its_block(program)
+    declared += ["dim3 grid"] * bool(takes_grid) + ["cudaStream_t stream = nullptr"]
+    rows = ["namespace host = tilewright::host;"]
+    for name, kind in zip(names, kinds, strict=True):
+        if isinstance(kind, TensorType):
+            rows += _checks(name, kind)
+    early = str(starts_early and program.target.has(Feature.DEPENDENT_LAUNCH)).lower()
+    shape = program.threads, program.shared_bytes, *program.cluster, early
+    rows += [
+        f"static thread_local host::Kernel ready{{(const void*)kernel, {_listed(shape)}}};",
+        "if (auto status = ready.on_current_device(); !status) return status;",
+    ]
+    for parameter in parameters:
+        rows += _parameter(parameter, names[parameter.argument])
+    if program.task_counts:
+        rows += _persistent_grid(program, names)
+    elif not takes_grid:
+        rows.append(f"dim3 grid({_listed(program.cluster)});")
+    rows += [
+        f"void* parameters[] = {{{_listed([*(f'&{parameter.name}' for parameter in parameters), 'nullptr'])}}};",
+        "return ready.launch(grid, parameters, stream);",
+    ]
+    arguments = ",".join(f"\n    {each}" for each in declared)
+    return "\n".join([f"static inline tilewright::Status launch({arguments}) {{", *(f"  {row}" for row in rows), "}"])
+
+
+def _listed(items: Iterable[object]) -> str:
+    return ", ".join(map(str, items))
+
+
+def _host_type(kind: TensorType | DType, is_written: bool) -> str:
+    if isinstance(kind, DType):
+        return f"[[maybe_unused]] {_HOST_TYPES.get(kind, kind.c_type)}"
+    element = ("" if is_written else "const ") + _HOST_TYPES.get(kind.dtype, kind.dtype.c_type)
+    if kind.ranks:
+        return f"const tilewright::Symmetric<{element}, {kind.rank}, {kind.ranks}>&"
+    return f"const tilewright::Tensor<{element}, {kind.rank}>&"
+
+
+def _checks(name: str, kind: TensorType) -> list[str]:
+    """The opposite of `arrays.type_of`."""
+    unit, rules = -1 if kind.unit_axis is None else kind.unit_axis, {}
+    rules[f"host::sizes_within({name}, {LONGEST_AXIS})"] = f"have sizes from 0 to {LONGEST_AXIS}"
+    if kind.unit_axis is not None:
+        rules[f"{name}.shape[{unit}] <= 1 || {name}.strides[{unit}] == 1"] = f"have a stride of 1 along axis {unit}"
+    if kind.aligned:
+        rules[f"!host::is_empty({name})"] = "not be empty"
+        rules[f"host::is_aligned({name}, {unit})"] = "have its address and its other strides in multiples of 16 bytes"
+    if kind.ends_aligned:
+        rules[f"{name}.shape[{unit}] * {kind.dtype.size} % 16 == 0"] = f"have a multiple of 16 bytes along axis {unit}"
+    if kind.ranks:
+        rules[f"host::has_copies({name})"] = "have every rank's copy, each aligned as its own is"
+    if kind.has_multicast:
+        rules[f"{name}.multicast"] = "have a multicast address"
+    refusal = 'if (!({})) return {{cudaErrorInvalidValue, "{} must {}."}};'
+    return [refusal.format(holds, name.removesuffix("_"), rule) for holds, rule in rules.items()]
+
+
+def _value(parameter: Parameter, name: str) -> str:
+    return {
+        "number": name,
+        "address": f"(long long){name}.data",
+        "size": f"(int){name}.shape[{parameter.axis}]",
+        "stride": f"(long long){name}.strides[{parameter.axis}]",
+        "rank": f"{name}.own_rank",
+        "offset": f"(long long){name}.copies[{parameter.axis}] - (long long){name}.data",
+        "multicast": f"(long long){name}.multicast",
+    }[parameter.kind]
+
+
+def _parameter(parameter: Parameter, name: str) -> list[str]:
+    if not (layout := parameter.tensor_map):
+        return [f"auto {parameter.name} = {_value(parameter, name)};"]
+    how = _listed([f"{{{_listed(layout.axes)}}}", f"{{{_listed(layout.box)}}}", *enumerators(layout, parameter.dtype)])
+    addresses = [f"{name}.copies[{rank}]" for rank in range(parameter.ranks)] or [f"{name}.data"]
+    return [
+        f"CUtensorMap {parameter.name}[{len(addresses)}];",
+        *(
+            f"if (auto status = ready.encode({parameter.name}[{number}], {address}, {name}, {how}); !status) "
+            "return status;"
+            for number, address in enumerate(addresses)
+        ),
+    ]
+
+
+def _persistent_grid(program: Program, names: list[str]) -> list[str]:
+    rows, counts = task_counts(program, lambda parameter: _value(parameter, names[parameter.argument]))
+    tasks = f"std::max<long long>({{{_listed(['1', *(f'(long long){count}' for count in counts)])}}})" if counts else 0
+    return [*rows, f"dim3 grid = ready.persistent_grid({tasks}, {program.idle_clusters});"]

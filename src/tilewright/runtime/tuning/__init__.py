@@ -1,0 +1,128 @@
+"""`@tw.autotune`."""
+
+from __future__ import annotations
+
+import functools
+import json
+import re
+import threading
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from tilewright.cuda import cache, nvrtc
+from tilewright.cuda.driver import Device
+from tilewright.cuda.printer import cuda_source, without_line_marks
+from tilewright.errors import InvalidTypeError, InvalidValueError, UnsupportedError
+from tilewright.isa.resources import TensorArgument
+from tilewright.runtime.calls import Call
+from tilewright.runtime.kernel import REMEMBERED_SHAPES, Kernel
+from tilewright.runtime.options import LAUNCH_KEYWORDS
+from tilewright.runtime.places import place_for
+from tilewright.runtime.tuning.search import Search, Trial, with_config
+
+
+class TunedKernel:
+    """A kernel that is called as before, and uses the fastest of some configurations. `kernel` is the plain one."""
+
+    __name__: str
+
+    def __init__(
+        self, kernel: Kernel, configs: list[dict[str, Any]], key: Callable[..., Hashable] | None, progress: bool
+    ) -> None:
+        if not isinstance(kernel, Kernel):
+            raise InvalidTypeError(f"autotune takes a kernel, not {kernel!r}.", "It stands above @tw.kernel.")
+        functools.update_wrapper(self, kernel, updated=())
+        self._tuned = {name for config in configs for name in config}
+        parameters = kernel._signature.parameters.values()
+        constants = {each.name for each in parameters if each.kind is each.KEYWORD_ONLY}
+        if unknown := sorted(map(str, self._tuned - constants - {*LAUNCH_KEYWORDS})):
+            raise InvalidTypeError(f"{self.__name__}{kernel._signature} has no keyword-only parameter `{unknown[0]}`.")
+        kernel._key_of({f"{i}.{name}": value for i, config in enumerate(configs) for name, value in config.items()})
+        self.kernel: Kernel = kernel
+        self._configs, self._key, self._progress = configs, key, progress
+        self._by_call: dict[Hashable, int] = {}
+        self._by_file: dict[Path, int] = {}
+        self._lock = threading.RLock()
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> None:
+        call, keywords = self.kernel._call_to_launch(args, kwargs)
+        if call:
+            self.kernel._launch(call, with_config(keywords, self._choice(call, keywords)))
+
+    def config(self, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """The configuration that a call with these arguments uses. It tunes if it must."""
+        return dict(self._choice(*self.kernel._call(args, kwargs)))
+
+    def tune(self, /, *args: Any, **kwargs: Any) -> list[Trial]:
+        """Times the configurations anew, and remembers the fastest. It comes first, and the skipped ones last."""
+        call, keywords = self.kernel._call(args, kwargs)
+        search = self._search(call, keywords)
+        if not isinstance(search.place.machine, Device):
+            raise UnsupportedError("The simulator does not tell how fast a kernel is, so tune needs a GPU.")
+        with self._lock:
+            self._by_call.clear()
+            return self._measure(search, self._file(search, search.place.machine))
+
+    def _search(self, call: Call, keywords: dict[str, Any]) -> Search:
+        if fixed := sorted(self._tuned & keywords.keys()):
+            raise InvalidTypeError(f"`{fixed[0]}` is tuned, so a call cannot give it.", "Call the .kernel for that.")
+        if any(isinstance(argument, TensorArgument) and argument.peers for argument in call.arguments):
+            raise UnsupportedError("A kernel that spans GPUs cannot be tuned: the ranks might choose differently.")
+        return Search(self.kernel, call, keywords, self._configs, place_for(call.devices))
+
+    def _choice(self, call: Call, keywords: dict[str, Any]) -> dict[str, Any]:
+        key = call.key(), self.kernel._key_of({name: value for name, value in keywords.items() if name != "grid"})
+        if (number := self._by_call.get(key)) is None:
+            with self._lock:
+                if len(self._by_call) >= REMEMBERED_SHAPES:
+                    self._by_call.clear()
+                number = self._by_call[key] = self._remembered_or_measured(self._search(call, keywords))
+        return self._configs[number]
+
+    def _remembered_or_measured(self, search: Search) -> int:
+        if not isinstance(search.place.machine, Device):
+            return search.first_that_fits()[0]
+        path = self._file(search, search.place.machine)
+        if path not in self._by_file:
+            if stored := cache.read(path):
+                self._by_file[path] = json.loads(stored)
+            else:
+                self._measure(search, path)
+        return self._by_file[path]
+
+    def _measure(self, search: Search, path: Path) -> list[Trial]:
+        trials = search.trials(self._progress)
+        fastest = self._by_file[path] = next(iter(trials))
+        cache.write(path, json.dumps(fastest).encode())
+        return list(trials.values())
+
+    def _file(self, search: Search, device: Device) -> Path:
+        """One program's CUDA stands for the kernel, its helpers, its constants and its arguments' types."""
+        arguments = search.call.arguments
+        if self._key:
+            sizes: object = self._key(*search.call.as_given())
+        else:
+            sizes = [[(n - 1).bit_length() for n in a.shape] for a in arguments if isinstance(a, TensorArgument)]
+        source = without_line_marks(cuda_source(search.first_that_fits()[1]))
+        configs = re.sub(r" at 0x\w+", "", repr(self._configs))  # a function's address differs between processes
+        gpu = device.name, device.sms, nvrtc.version()
+        return cache.path_for(source, configs, repr(sizes), repr(gpu)).with_suffix(".tuning")
+
+
+def autotune(
+    configs: Iterable[Mapping[str, Any]], *, key: Callable[..., Hashable] | None = None, progress: bool = True
+) -> Callable[[Kernel], TunedKernel]:
+    """Makes a kernel choose among `configs`, which are dicts of its constants and launch keywords, by timing them.
+
+    A choice holds for one GPU model and for all sizes that round up to the same powers of two, or else for all
+    positional arguments of which `key` gives the same. `progress=False` prints nothing.
+    """
+    given = list(configs) if isinstance(configs, Iterable) and not isinstance(configs, Mapping) else [None]
+    if not all(isinstance(config, Mapping) for config in given):
+        raise InvalidTypeError(f"autotune takes a list of dicts, one for each configuration; got {configs!r}.")
+    if not given:
+        raise InvalidValueError("autotune needs at least one configuration.")
+    if key is not None and not callable(key):
+        raise InvalidTypeError(f"key is a function of the kernel's positional arguments, not {key!r}.")
+    return lambda kernel: TunedKernel(kernel, [dict(config or {}) for config in given], key, progress)

@@ -1,0 +1,46 @@
+import subprocess
+import sys
+
+CELLS = [
+    "import asyncio, numpy as np, tilewright as tw",
+    "def changed(x):\n    return 2 * x if x > 2 else x",
+    """%env UNUSED=1
+await asyncio.sleep(0)
+
+@tw.kernel(warps=1)
+def positives(x, out):
+    for i in range(x.shape[0]):
+        if x[i] > 0:
+            out[i] = changed(x[i])
+
+def show():
+    out = np.zeros(3, np.int32)
+    try:
+        with tw.simulate():
+            positives(np.array([1, -1, 3], np.int32), out)
+    except tw.Error as error:
+        out = error
+    print("shown:", out)
+
+show()
+""",
+    "def changed(x):\n    return 5 * x if x > 2 else x\nshow()",
+    "def changed(x):\n    return [1, 2][x]\nshow()",
+    "%%time\ndef changed(x):\n    return x if x > 2 else 0",
+    "show()",
+]
+SESSION = f"""
+from IPython.core.interactiveshell import InteractiveShell
+shell = InteractiveShell()
+for cell in {CELLS!r}:
+    shell.run_cell(cell, store_history=True).raise_error()
+"""
+
+
+def test_kernels_and_their_helpers_in_cells(tmp_path, monkeypatch):
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
+    printed = subprocess.run([sys.executable, "-c", SESSION], capture_output=True, text=True, check=True).stdout
+    first, redefined, wrong, timed = printed.split("shown: ")[1:]
+    assert (first, redefined) == ("[1 0 6]\n", "[ 1  0 15]\n")
+    assert "    return [1, 2][x]\n" in wrong
+    assert "`changed` has no source to read" in timed
