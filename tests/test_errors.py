@@ -557,3 +557,25 @@ def test_kernels_from_a_notebook_cell(monkeypatch, capsys):
     names = {}
     exec(compile(WITHOUT_SOURCE, "<cell 1>", "exec"), names)
     assert names["x"].tolist() == [7, 1]
+
+
+@pytest.mark.parametrize(
+    ("fault", "kind", "words"),
+    [
+        (lambda x: x.shape[0] + tw.indices(tw.zeros(32)), tw.Error, "(?s)not tuple.*Take its one item"),
+        (lambda x: x[::2], tw.Error, "(?s)cannot have a step.*Pass a view"),
+        (lambda x: x.no_such_thing, AttributeError, "no_such_thing"),
+    ],
+)
+def test_a_traceback_from_nested_loops_leaves_out_the_compiler(fault, kind, words):
+    @tw.kernel
+    def nested(x):
+        for _ in tw.tasks(x.shape[0]):
+            for _ in range(x.shape[0]):
+                fault(x)
+
+    with tw.simulate("sm_80"), pytest.raises(kind, match=words) as caught:
+        nested(np.zeros(4, np.float32))
+    files = [entry.path.name for entry in caught.traceback]
+    assert set(files[files.index("tracing.py") + 1 :]) == {"test_errors.py"}
+    assert "lambda x" in str(caught.traceback[-1].statement)

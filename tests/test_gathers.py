@@ -8,6 +8,11 @@ from machines import on, poisoned, random
 from scopes import SCOPES, sampled
 
 import tilewright as tw
+from tilewright.isa.copy_async import ArriveAfterCopies
+from tilewright.language import rings_loader
+from tilewright.language.copies import start_copy
+from tilewright.language.rings_loader import LoaderRing
+from tilewright.language.trace import current
 
 
 def taken(x, indices, axis=0):
@@ -73,6 +78,55 @@ def test_gathered_rows_stream_into_a_product_and_are_scattered_again(machine):
     np.testing.assert_array_equal(out, np.einsum("tk,tkn->tn", x.astype(np.float64), weights[expert]))
 
 
+def gathered_product(target):
+    """Seven steps for two stages. Of three tiles, one goes by TMA, one is gathered, and one is not aligned."""
+
+    @tw.kernel
+    def product(x, rows, weights, odd, out):
+        def operands(step):
+            return x[rows].tile((256, 64), (0, step)), *(w.tile((64, 16), (step, 0)) for w in (weights, odd))
+
+        total = tw.accumulator((256, 16))
+        for a, b, c in tw.stream(operands, tw.cdiv(x.shape[1], 64), stages=2):
+            tw.mma(total, a, b)
+            tw.mma(total, a, c)
+        tw.store(out.tile((256, 16), (0, 0)), total)
+
+    x, weights = random((30, 400)).round().astype(np.float16), random((400, 24), seed=1).round().astype(np.float16)
+    rows, out = some_indices(250, 30), poisoned((250, 16))
+    with tw.simulate(target) as run:
+        product(x[:, :395], rows, weights[:395, :16], weights[:395, 1:17], out)
+    exact = taken(x, rows)[:, :395].astype(np.float64) @ (weights[:395, :16] + weights[:395, 1:17])
+    np.testing.assert_array_equal(out, exact)
+    return run
+
+
+@pytest.mark.parametrize(
+    "target", ["sm_90", *(pytest.param(target, marks=pytest.mark.exhaustive) for target in ("sm_100", "sm_120"))]
+)
+def test_a_loader_gathers_without_waiting_for_the_rows(target):
+    run = gathered_product(target)
+    assert run.instructions["cp.async.cg.shared.global"] == 7 * 256 * 64 * 2 // (32 * 16)
+    assert run.instructions["cp.async.mbarrier.arrive.noinc.shared.b64"] == 7 * 4
+
+
+def test_gathered_rows_need_their_fence(monkeypatch):
+    monkeypatch.setattr(LoaderRing, "_await_full", lambda ring, slot, parity: ring._full[slot].await_parity(parity))
+    with pytest.raises(tw.Error, match=r"(?s)a cp.async of .*proxy fence"):
+        gathered_product("sm_90")
+
+
+def test_an_arrival_covers_only_the_copies_before_it(monkeypatch):
+    def arrive_first(pairs, full):
+        current().run(ArriveAfterCopies(), full.address.operand)
+        for shared, tile in pairs:
+            start_copy(shared, tile)
+
+    monkeypatch.setattr(rings_loader, "_gather", arrive_first)
+    with pytest.raises(tw.Error, match=r"Race on .*a cp.async of "):
+        gathered_product("sm_90")
+
+
 @tw.kernel
 def scatter(x, indices, out, *, reduce):
     tw.store(out[indices].tile((32, 16), (0, 0)), tw.load(x.tile((32, 16), (0, 0))), reduce=reduce)
@@ -128,6 +182,7 @@ def test_pages_that_are_missing_stream_as_zeros_and_are_not_stored(machine):
     ("body", "message"),
     [
         (lambda x, i: x[x[0]], "a vector of int32 or int64, and `x` is not"),
+        (lambda x, i: x[tw.load(i.tile(8, 0))], "gathered by a vector in global memory, and not by a tile"),
         (lambda x, i: x[i, i], "Only one axis"),
         (lambda x, i: x[i[i]], "by plain indices"),
         (lambda x, i: x[i][0, 0], "Index 8 is out of bounds for axis 0 of `x`"),

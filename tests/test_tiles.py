@@ -366,3 +366,57 @@ def test_update_in_place_where_threads_hold_copies(machine, size):
     machine(doubled, x, out, size=size)
     assert (x == 8).all()
     assert (out == 8 * size).all()
+
+
+@on("sm_80")
+@pytest.mark.parametrize(("dtype", "width"), [(np.float16, 24), (np.float16, 21), (np.int8, 16), (np.float64, 5)])
+def test_a_load_fills_what_it_does_not_read(machine, dtype, width):
+    @tw.kernel(warps=1)
+    def padded(x, rows, out):
+        tile = x.tile((16, 32), at=(-2, 0))
+        plain = tw.load(tile, fill=-7)
+        staged, is_odd = tw.shared((16, 32), x.dtype), tw.indices(plain)[1] % 2 == 1
+        tw.store(staged, plain)
+        tw.sync()
+        loads = plain, tw.load(tile, like=plain, mask=is_odd, fill=5), tw.load(staged, like=plain, mask=is_odd, fill=3)
+        for i, loaded in enumerate((*loads, tw.load(x[rows].tile((16, 32), (0, 0)), fill=9))):
+            tw.store(out.tile((16, 32), (i, 0, 0)), loaded)
+
+    x, out = (10 * random((11, 32))).astype(dtype)[:, :width], np.zeros((4, 16, 32), dtype)
+    machine(padded, x, np.array([4, -1, 11]), out)
+    is_odd, edges = np.arange(32) % 2, [(2, 3), (0, 32 - width)]
+    np.testing.assert_array_equal(out[0], np.pad(x, edges, constant_values=-7))
+    np.testing.assert_array_equal(out[1], np.where(is_odd, np.pad(x, edges, constant_values=5), 5))
+    np.testing.assert_array_equal(out[2], np.where(is_odd, out[0], 3))
+    np.testing.assert_array_equal(out[3], np.pad(x[4:5], [(0, 15), edges[1]], constant_values=9))
+
+
+def test_a_complex_load_fills_each_part():
+    @tw.kernel(warps=1)
+    def padded(x, out):
+        for i, fill in enumerate((2, 3 - 4j)):
+            z = tw.load(tw.Complex(x[0], x[1]).tile(32, 0), fill=fill)
+            tw.store(tw.Complex(out[i, 0], out[i, 1]).tile(32, 0), z)
+
+    x, out = random((2, 31)), np.zeros((2, 2, 32), np.float32)
+    with tw.simulate("sm_80"):
+        padded(x, out)
+    assert (out[..., :31] == x).all()
+    assert out[..., 31].tolist() == [[2, 0], [3, -4]]
+
+
+@pytest.mark.parametrize("start", [0, 1])
+def test_a_tile_of_a_tensor_gives_the_layout_that_coalesces(start):
+    @tw.kernel(warps=1)
+    def move(x, out):
+        tile = x.tile(256, 0)
+        tw.store(out.tile(256, 0), tw.load(tile, like=tile))
+
+    x, out = random((2, 320), np.float16)
+    x, out = (row[-row.ctypes.data % 32 // 2 + start :][:256] for row in (x, out))
+    with tw.simulate("sm_80") as run:
+        move(x, out)
+    np.testing.assert_array_equal(out, x)
+    accesses = sum(count for name, count in run.instructions.items() if ".global" in name)
+    assert accesses == (16 if start else 2)
+    assert sum(line.extra_sectors for line in run.profile.values()) <= start * accesses

@@ -1,5 +1,6 @@
 """Each operation on tiles and vectors against NumPy: over types, scopes, sizes, and both kinds of memory."""
 
+import inspect
 import math
 import operator
 from itertools import product
@@ -260,3 +261,13 @@ def test_bad_calls(body, message):
 
     with tw.simulate("sm_80"), pytest.raises(tw.Error, match=message):
         kernel()
+
+
+@pytest.mark.parametrize("module", [tw, tw.layouts])
+def test_public_names_have_their_own_name_and_docstring(module):
+    for name in module.__all__:
+        thing = getattr(module, name)
+        assert inspect.getdoc(thing) not in (None, inspect.getdoc(type(thing))), name
+        assert getattr(thing, "__name__", name) == name
+        if inspect.isfunction(thing):
+            assert "keywords" not in inspect.signature(thing).parameters, name

@@ -28,28 +28,31 @@ class DType:
 
     @property
     def is_float(self) -> bool:
+        """Whether it is a floating-point type with arithmetic, which packed fp4 is not."""
         return self.kind == "float"
 
     @property
     def is_integer(self) -> bool:
+        """Whether it is a signed or unsigned integer, which bool is not."""
         return self.kind in ("signed", "unsigned")
 
     @property
     def is_narrow_float(self) -> bool:
-        """Held as bits, with its arithmetic done in float32."""
+        """Whether it is a float of under 32 bits, whose arithmetic is done in float32."""
         return self.is_float and self.size < 4
 
     @property
     def is_packed(self) -> bool:
-        """Each element is a byte that holds several numbers. It can be moved, but has no arithmetic."""
+        """Whether each element is a byte that holds several numbers. It can be moved, but has no arithmetic."""
         return self.kind == "packed"
 
     @property
     def numbers(self) -> int:
-        """How many one element holds."""
+        """How many numbers one element holds."""
         return 2 if self.is_packed else 1
 
     def holds(self, number: int) -> bool:
+        """Whether an integer type's range has that number."""
         bits = 8 * self.size
         return 0 <= number + (2 ** (bits - 1) if self.kind == "signed" else 0) < 2**bits
 
@@ -57,24 +60,41 @@ class DType:
         return self.name
 
 
-bool_ = DType("bool", "pred", "bool", np.dtype(np.bool_), "bool")
-int8 = DType("int8", "s8", "signed", np.dtype(np.int8), "signed char")
-int16 = DType("int16", "s16", "signed", np.dtype(np.int16), "short")
-int32 = DType("int32", "s32", "signed", np.dtype(np.int32), "int")
-int64 = DType("int64", "s64", "signed", np.dtype(np.int64), "long long")
-uint8 = DType("uint8", "u8", "unsigned", np.dtype(np.uint8), "unsigned char")
-uint16 = DType("uint16", "u16", "unsigned", np.dtype(np.uint16), "unsigned short")
-uint32 = DType("uint32", "u32", "unsigned", np.dtype(np.uint32), "unsigned")
-uint64 = DType("uint64", "u64", "unsigned", np.dtype(np.uint64), "unsigned long long")
-float8_e4m3fn = DType("float8_e4m3fn", "e4m3", "float", np.dtype(ml_dtypes.float8_e4m3fn), "unsigned char")
-float8_e5m2 = DType("float8_e5m2", "e5m2", "float", np.dtype(ml_dtypes.float8_e5m2), "unsigned char")
-float8_e8m0fnu = DType("float8_e8m0fnu", "e8m0", "float", np.dtype(ml_dtypes.float8_e8m0fnu), "unsigned char")
-# The first of its two numbers is in the low four bits. NumPy has no such type.
-float4_e2m1fn_x2 = DType("float4_e2m1fn_x2", "e2m1", "packed", np.dtype(np.uint8), "unsigned char")
-float16 = DType("float16", "f16", "float", np.dtype(np.float16), "unsigned short")
-bfloat16 = DType("bfloat16", "bf16", "float", np.dtype(ml_dtypes.bfloat16), "unsigned short")
-float32 = DType("float32", "f32", "float", np.dtype(np.float32), "float")
-float64 = DType("float64", "f64", "float", np.dtype(np.float64), "double")
+def _documented(dtype: DType, summary: str) -> DType:
+    vars(dtype)["__doc__"] = summary
+    return dtype
+
+
+def _integer(name: str, short: str, c_type: str) -> DType:
+    kind: Literal["signed", "unsigned"] = "unsigned" if short.startswith("u") else "signed"
+    summary = f"{kind.capitalize()} integers of {short[1:]} bits."
+    return _documented(DType(name, short, kind, np.dtype(name), c_type), summary)
+
+
+def _float(name: str, short: str, c_type: str, summary: str) -> DType:
+    return _documented(DType(name, short, "float", np.dtype(getattr(ml_dtypes, name, name)), c_type), summary)
+
+
+bool_ = _documented(DType("bool", "pred", "bool", np.dtype(np.bool_), "bool"), "True or false; a byte in memory.")
+int8 = _integer("int8", "s8", "signed char")
+int16 = _integer("int16", "s16", "short")
+int32 = _integer("int32", "s32", "int")
+int64 = _integer("int64", "s64", "long long")
+uint8 = _integer("uint8", "u8", "unsigned char")
+uint16 = _integer("uint16", "u16", "unsigned short")
+uint32 = _integer("uint32", "u32", "unsigned")
+uint64 = _integer("uint64", "u64", "unsigned long long")
+float8_e4m3fn = _float("float8_e4m3fn", "e4m3", "unsigned char", "8-bit floats up to 448, with NaN but no infinity.")
+float8_e5m2 = _float("float8_e5m2", "e5m2", "unsigned char", "8-bit floats up to 57,344, with NaN and infinities.")
+float8_e8m0fnu = _float("float8_e8m0fnu", "e8m0", "unsigned char", "Block scales: 2^-127 to 2^127, or NaN, in a byte.")
+float4_e2m1fn_x2 = _documented(
+    DType("float4_e2m1fn_x2", "e2m1", "packed", np.dtype(np.uint8), "unsigned char"),
+    "A byte of two 4-bit floats up to 6, the first in the low bits. It has no arithmetic, and is uint8 in NumPy.",
+)
+float16 = _float("float16", "f16", "unsigned short", "IEEE half precision: 11 significant bits, up to 65,504.")
+bfloat16 = _float("bfloat16", "bf16", "unsigned short", "16-bit floats with float32's range, and 8 significant bits.")
+float32 = _float("float32", "f32", "float", "IEEE single precision.")
+float64 = _float("float64", "f64", "double", "IEEE double precision.")
 
 SIGNED = {dtype.size: dtype for dtype in (int8, int16, int32, int64)}
 UNSIGNED = {dtype.size: dtype for dtype in (uint8, uint16, uint32, uint64)}

@@ -44,3 +44,18 @@ class CopyAsync(Instruction):
             data |= machine.load(Space.GLOBAL, sources[..., None] + offsets, 1, wanted)[..., 0]
         machine.count_bank_conflicts(destinations, CHUNK)
         machine.store(Space.SHARED, destinations, data)
+
+
+@dataclass(frozen=True)
+class ArriveAfterCopies(Instruction):
+    """Input: an mbarrier's address. The thread goes on, and arrives there once all its cp.asyncs have landed."""
+
+    traits = Traits(needs=Feature.MBARRIER)
+    opcode = "cp.async.mbarrier.arrive.noinc.shared.b64"
+
+    def cuda(self, outputs: Operands, inputs: Operands) -> str:
+        asm = Asm()
+        return asm.statement(f"{self.opcode} [{asm.read('r', inputs[0])}];")
+
+    def execute(self, machine: Machine, *inputs: Array) -> None:
+        machine.arrive_after_copies(inputs[0][:, 0])

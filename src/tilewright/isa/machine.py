@@ -98,6 +98,9 @@ class Machine(Protocol):
     def update_mbarrier(self, address: int, row: int, *, arrivals: int = 0, expected_bytes: int = 0) -> None:
         """For the thread in `row`: adds to the bytes awaited (a finished copy subtracts), then arrives."""
 
+    def arrive_after_copies(self, addresses: Array) -> None:
+        """One arrival at an mbarrier from each thread, which comes after its cp.asyncs."""
+
     def held_at_mbarrier(self, addresses: Array, parities: Array) -> Array: ...
 
     def copies(self, addresses: Array) -> list[Array]:

@@ -13,19 +13,9 @@ from tilewright.ir.values import Registers, Variable
 from tilewright.isa.mma_sync import MmaSync, OperandName, accumulator_fragment
 from tilewright.isa.tensor_memory import LANES
 from tilewright.isa.wgmma import WARPGROUP
+from tilewright.language.elementwise import apply, in_registers
 from tilewright.language.trace import current
-from tilewright.language.values import (
-    Numeric,
-    Value,
-    apply,
-    as_value,
-    assign,
-    in_registers,
-    pin,
-    registers_of_part,
-    snapshot,
-    spread_over,
-)
+from tilewright.language.values import Numeric, Value, as_value, assign, pin, registers_of_part, snapshot, spread_over
 from tilewright.layouts.thread import WARP, Factor, ThreadLayout
 from tilewright.targets import Feature
 
@@ -75,6 +65,7 @@ class Accumulator(Value):
         return part
 
     def set(self, value: Numeric) -> None:
+        """Overwrites it with a number or a tile, which is broadcast and converted to its type."""
         self.check_may_change()
         assign(self.registers, spread_over(as_value(in_registers([self, value])[1], self.dtype), self.layout))
         if current().target.has(Feature.WGMMA):

@@ -30,7 +30,7 @@ from tilewright.targets import Feature
 
 @dataclass(frozen=True, eq=False)
 class Barrier:
-    """Its phases are numbered from 0. One ends when all its arrivals and all its expected bytes are in."""
+    """An mbarrier, from `tw.barrier`. A phase ends when all its arrivals and expected bytes are in; the first is 0."""
 
     address: Value
 
@@ -76,7 +76,7 @@ class Barrier:
 
 
 class Barriers:
-    """Several barriers. The index may be a run-time value."""
+    """Several barriers, from `tw.barrier(count=)`. The index may be a run-time value."""
 
     def __init__(self, count: int, arrivals: Callable[[], int]) -> None:
         trace = current()
@@ -89,6 +89,7 @@ class Barriers:
         return self._buffer.copies
 
     def __getitem__(self, index: Index) -> Barrier:
+        """One of them, by an index that may be a run-time value."""
         return self.unchecked(checked_index(as_index(index, "An index"), len(self), "these barriers"))
 
     def unchecked(self, index: Index) -> Barrier:

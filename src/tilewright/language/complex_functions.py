@@ -8,7 +8,7 @@ from typing import Any, ParamSpec, Protocol, TypeVar, cast, overload
 
 from tilewright import dtypes
 from tilewright.errors import InvalidTypeError
-from tilewright.language import copies, functions, tiles, values
+from tilewright.language import copies, elementwise, functions, tiles
 from tilewright.language import mma as products
 from tilewright.language.complex_mma import complex_dot, complex_mma
 from tilewright.language.complex_tiles import Complex, ComplexNumeric, as_complex, is_complex
@@ -67,6 +67,11 @@ def _with_parts(thing: Any) -> Any:
     return thing if is_complex(thing) else complex(thing) if isinstance(thing, int | float) else as_complex(thing)
 
 
+def _load(tile: Any, *, fill: Any = None, **keywords: Any) -> Complex[Value]:
+    _check_complex("This load", tile)
+    return Complex(*_on_parts(tiles.load, tile, fill=None if fill is None else _with_parts(fill), **keywords))
+
+
 def _store(tile: Any, value: Any, **keywords: Any) -> None:
     _check_complex("This store", tile)
     if keywords.get("reduce") not in (None, "add"):
@@ -87,8 +92,8 @@ def where(condition: Numeric, if_true: ComplexNumeric, if_false: ComplexNumeric)
 def where(condition: Any, if_true: Any, if_false: Any) -> Any:
     """Chooses element by element. Both sides are worked out; `a if c else b` works out only one."""
     if not (is_complex(if_true) or is_complex(if_false)):
-        return values.where(condition, if_true, if_false)
-    return Complex(*_on_parts(partial(values.where, condition), _with_parts(if_true), _with_parts(if_false)))
+        return elementwise.where(condition, if_true, if_false)
+    return Complex(*_on_parts(partial(elementwise.where, condition), _with_parts(if_true), _with_parts(if_false)))
 
 
 def _exp(x: Any) -> Complex[Value]:
@@ -98,7 +103,7 @@ def _exp(x: Any) -> Complex[Value]:
     return result.astype(z.dtype) if z.dtype.is_narrow_float else result
 
 
-load, convert = _by_parts(tiles.load), _by_parts(tiles.convert)
+load, convert = _extended(tiles.load, _load), _by_parts(tiles.convert)
 store, copy = _extended(tiles.store, _store), _extended(copies.copy, _copy)
 exp = _extended(functions.exp, _exp)
 mma, dot = _extended(products.mma, complex_mma), _extended(products.dot, complex_dot)

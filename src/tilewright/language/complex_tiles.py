@@ -12,20 +12,11 @@ from tilewright import dtypes
 from tilewright.dtypes import DType
 from tilewright.errors import InvalidTypeError, InvalidValueError
 from tilewright.language.accumulators import Accumulator
+from tilewright.language.elementwise import aligned, common_dtype, in_registers, where
 from tilewright.language.functions import maximum, sqrt
 from tilewright.language.shared import SharedTile, SharedTiles
 from tilewright.language.tensors import GlobalTile, Tensor
-from tilewright.language.values import (
-    ComplexElements,
-    Elements,
-    Value,
-    aligned,
-    as_value,
-    common_dtype,
-    in_registers,
-    plain,
-    where,
-)
+from tilewright.language.values import ComplexElements, Elements, Value, as_value, plain
 
 Part = TypeVar("Part", covariant=True)
 ComplexNumeric: TypeAlias = "Complex[Elements] | Elements | complex"
@@ -98,9 +89,10 @@ def _operators(name: str) -> tuple[_Method, _Method, _Method]:
 
 @dataclass(frozen=True, eq=False, init=False)
 class Complex(ComplexElements, Generic[Part]):
-    """Two values, accumulators, shared tiles, tiles of tensors or tensors, of one shape and type.
+    """A `real` and an `imag` part of one shape and type: values, accumulators, tiles in memory or tensors.
 
-    Values and numbers are broadcast against each other, so `Complex(0, angles)` works.
+    Values and numbers are broadcast against each other, so `Complex(0, angles)` works. It has arithmetic, and
+    `load`, `store`, `copy`, `convert`, `reshape`, `where`, `exp`, `mma` and `dot` take it.
     """
 
     real: Part
@@ -125,11 +117,12 @@ class Complex(ComplexElements, Generic[Part]):
 
     @property
     def shape(self: Complex[Any]) -> Any:
+        """The shape of each part."""
         return self.real.shape
 
     @property
     def dtype(self: Complex[Any]) -> DType:
-        """That of each part."""
+        """The element type of each part."""
         dtype: DType = self.real.dtype
         return dtype
 
@@ -142,27 +135,32 @@ class Complex(ComplexElements, Generic[Part]):
         return self.each(lambda part: part.T)
 
     def tile(self: Complex[Any], *place: Any, **keywords: Any) -> Complex[Any]:
+        """The same tile of both parts. It takes what their own `tile` takes."""
         return self.each(lambda part: part.tile(*place, **keywords))
 
     def __getitem__(self: Complex[Any], key: Any) -> Complex[Any]:
+        """Indexes both parts alike."""
         return self.each(lambda part: part[key])
 
     def __setitem__(self: Complex[Any], key: Any, value: ComplexNumeric) -> None:
+        """Writes one element of both parts, from each thread."""
         self.real[key], self.imag[key] = _both_parts(value)
 
     def astype(self, dtype: object) -> Complex[Value]:
-        """`dtype` is that of each part."""
+        """Converts both parts by value, to `dtype`."""
         return as_complex(self).each(lambda part: part.astype(dtype))
 
     def conj(self) -> Complex[Value]:
+        """The complex conjugate."""
         z = as_complex(self)
         return Complex(z.real, -z.imag)
 
     def sum(self, axis: int | None = None, *, keepdims: bool = False) -> Complex[Value]:
+        """The sum of each part along `axis`, as `Value.sum` takes it."""
         return as_complex(self).each(lambda part: part.sum(axis, keepdims=keepdims))
 
     def set(self: Complex[Any], value: ComplexNumeric) -> None:
-        """Changes a pair of accumulators."""
+        """Overwrites a pair of accumulators with a complex or real value."""
         if not self.is_accumulator:
             raise InvalidTypeError(
                 f"Only a pair of accumulators changes in place, not {self!r}.", "tw.store writes to memory."

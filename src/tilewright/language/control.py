@@ -14,6 +14,7 @@ from tilewright.errors import InvalidTypeError, ResourceError, UnsupportedError
 from tilewright.ir.nodes import If, Loop
 from tilewright.ir.values import Registers
 from tilewright.language import rewriter
+from tilewright.language.elementwise import where
 from tilewright.language.joins import (
     Join,
     Unreachable,
@@ -28,7 +29,7 @@ from tilewright.language.loops import Carried, Enumerated, Range, RunTimeIterabl
 from tilewright.language.scopes import RoleBlock
 from tilewright.language.shared import SharedTile, SharedTiles
 from tilewright.language.trace import MOST_NODES, current
-from tilewright.language.values import Cell, Value, at_least_32_bits, where
+from tilewright.language.values import Cell, Value, at_least_32_bits
 from tilewright.language.watch import is_authors
 
 Thunk = Callable[[], Any]

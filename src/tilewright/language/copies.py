@@ -12,7 +12,9 @@ from tilewright.isa.copy_async import CopyAsync
 from tilewright.isa.groups import Commit, WaitGroups
 from tilewright.isa.machine import Unit
 from tilewright.isa.resources import Buffer
+from tilewright.isa.warp import SyncWarp
 from tilewright.language.all_ranks import write_to_all
+from tilewright.language.elementwise import where
 from tilewright.language.functions import minimum
 from tilewright.language.global_access import global_places, read_global, write_global
 from tilewright.language.loops import counting_to, when
@@ -21,7 +23,7 @@ from tilewright.language.shared import SharedTile
 from tilewright.language.shared_access import read_shared, shared_addresses, write_shared
 from tilewright.language.tensors import GlobalTile
 from tilewright.language.trace import current
-from tilewright.language.values import Index, Value, where
+from tilewright.language.values import Index, Value
 from tilewright.language.vectors import runs_layout, widest_vectors
 from tilewright.layouts.memory import CHUNK
 from tilewright.layouts.thread import WARP, ThreadLayout
@@ -123,6 +125,8 @@ def start_copy(destination: SharedTile, source: GlobalTile, wanted: Value | bool
             return copy(destination, source)
     vectors = widest_vectors(chunk_layout(source), source.contiguous_axis, source.dtype)
     addresses, inside, room = global_places(source, vectors)
+    if source.source.lookup and current().target.has(Feature.TMA):
+        current().run(SyncWarp())  # or ptxas puts each index's load just before its copy, and they wait one by one
     sizes, whole_chunks = inside & wanted, source.source.type.ends_aligned
     if not whole_chunks:
         sizes = where(sizes, minimum(room, vectors.length) * source.dtype.size, 0)
@@ -139,15 +143,21 @@ def start_copy(destination: SharedTile, source: GlobalTile, wanted: Value | bool
     return None
 
 
-def copy_in_slabs(destination: SharedTile, source: GlobalTile) -> None:
-    """By cp.async, in a loop that needs few registers. It has landed on return."""
-    trace, cut = current(), len(source.shape) - 1 - source.contiguous_axis
+def start_copy_in_slabs(destination: SharedTile, source: GlobalTile, chunks: int) -> None:
+    """By cp.async, in a loop that needs few registers: each turn takes about `chunks` from each thread."""
+    cut = len(source.shape) - 1 - source.contiguous_axis
     line = source.shape[source.contiguous_axis] * source.dtype.size
-    lines = gcd(source.shape[cut], 1 << (warp_count() * WARP * CHUNK // line // 2).bit_length())
+    lines = gcd(source.shape[cut], 1 << (chunks * warp_count() * WARP * CHUNK // line // 2).bit_length())
     shape = tuple(lines if axis == cut else side for axis, side in enumerate(source.shape))
     with counting_to(source.shape[cut] // lines) as slab:
         index: list[Index] = [slab if axis == cut else 0 for axis in range(len(shape))]
         start_copy(destination.tile(shape, index), _global_slab(source, shape, index))
+
+
+def copy_in_slabs(destination: SharedTile, source: GlobalTile) -> None:
+    """With the fewest registers. It has landed on return."""
+    trace = current()
+    start_copy_in_slabs(destination, source, 1)
     trace.run(Commit(Unit.CP_ASYNC))
     trace.run(WaitGroups(Unit.CP_ASYNC, 0))
     trace.add(Publish(destination.buffer))

@@ -23,7 +23,10 @@ def _wait() -> None:
 
 
 def wait_for_previous_kernel() -> None:
-    """Moves that wait from the kernel's start to here. Before it, read only what the previous kernel does not write."""
+    """Waits here, and not at the kernel's start, for the kernel before it to end. It matters from sm_90 on.
+
+    Every thread must reach it. Before it, write no tensor, and read only what that kernel does not write.
+    """
     trace = current()
     if not is_sure_to_run() or _waits_by_hand():
         raise UnsupportedError("wait_for_previous_kernel must stand once, where every thread is sure to reach it.")

@@ -11,8 +11,9 @@ from tilewright.ir.values import Operand, Registers, Variable
 from tilewright.isa.approximate import Approximate
 from tilewright.isa.arithmetic import Elementwise
 from tilewright.isa.convert import Bitcast, Cast, Narrow, Widen
+from tilewright.language.elementwise import apply, where
 from tilewright.language.trace import current
-from tilewright.language.values import Numeric, Value, apply, as_value, constants, repeated, where
+from tilewright.language.values import Numeric, Value, as_value, constants, repeated
 
 # For each function, given its result and its inputs: its derivative by each input.
 _SLOPES: dict[str, Callable[..., tuple[Numeric, ...]]] = {

@@ -8,10 +8,11 @@ from tilewright import dtypes
 from tilewright.errors import InvalidTypeError, InvalidValueError
 from tilewright.ir.values import Operand
 from tilewright.isa.fp4 import PackFp4, UnpackFp4
+from tilewright.language.elementwise import aligned
 from tilewright.language.interleaving import halved_layout, in_turn, with_pairs
 from tilewright.language.tiles import relaid
 from tilewright.language.trace import current
-from tilewright.language.values import Numeric, Value, aligned, as_value
+from tilewright.language.values import Numeric, Value, as_value
 from tilewright.layouts.arguments import axis_number
 from tilewright.layouts.thread import ThreadLayout
 from tilewright.targets import Feature

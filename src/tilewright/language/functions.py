@@ -8,8 +8,9 @@ from typing import Protocol, overload
 
 from tilewright import dtypes
 from tilewright.isa.approximate import Approximate
+from tilewright.language.elementwise import apply, in_registers, where
 from tilewright.language.trace import current
-from tilewright.language.values import Index, Numeric, Value, apply, as_value, at_least_32_bits, in_registers, where
+from tilewright.language.values import Index, Numeric, Value, as_value, at_least_32_bits
 
 
 def _unary(name: str, summary: str) -> Callable[[Numeric], Value]:
@@ -76,11 +77,13 @@ def fma(a: Numeric, b: Numeric, c: Numeric) -> Value:
 
 
 def isnan(x: Numeric) -> Value:
+    """Whether each element is NaN."""
     value = as_value(x)
     return value != value
 
 
 def isinf(x: Numeric) -> Value:
+    """Whether each element is infinite, of either sign."""
     value = as_value(x)
     return abs(value.astype(value.dtype if value.dtype is dtypes.float64 else dtypes.float32)) == math.inf
 

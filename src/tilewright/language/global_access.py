@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from math import gcd
 from typing import Literal, NamedTuple
 
@@ -125,6 +126,13 @@ def read_global(tile: GlobalTile, layout: ThreadLayout, mask: Operand | None = N
     units = cell_for_units(tile, vectors)
     read_global_units(tile, vectors, units, mask)
     return unpacked(units.get(), tile.dtype, vectors)
+
+
+def are_inside(tile: GlobalTile, layout: ThreadLayout) -> Value:
+    """A tile that says which elements lie inside the tensor."""
+    vectors = global_vectors(tile, layout) if tile.source.type.ends_aligned else Vectors(layout, ())
+    inside = global_places(replace(tile, source=tile.source.moved(0)), vectors).inside  # any rank's copy will do
+    return inside.pick([place // vectors.length for place in vectors.inverse], layout)
 
 
 def store_inputs(

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from tilewright.errors import InvalidValueError
 from tilewright.ir.values import Operand
+from tilewright.language.elementwise import aligned
 from tilewright.language.tiles import relaid
 from tilewright.language.trace import current
-from tilewright.language.values import Value, aligned, as_value, assign
+from tilewright.language.values import Value, as_value, assign
 from tilewright.layouts.arguments import axis_number
 from tilewright.layouts.thread import Factor, ThreadLayout
 

@@ -11,9 +11,10 @@ from tilewright import dtypes
 from tilewright.errors import InvalidValueError, UnsupportedError
 from tilewright.ir.nodes import Block, Exit, If, Loop
 from tilewright.language import merging
+from tilewright.language.elementwise import common_dtype, where
 from tilewright.language.joins import Variables, flow
 from tilewright.language.trace import current
-from tilewright.language.values import Cell, Index, Numeric, Value, as_index, as_value, common_dtype, where
+from tilewright.language.values import Cell, Index, Numeric, Value, as_index, as_value
 from tilewright.language.watch import MISSING
 
 T = TypeVar("T")

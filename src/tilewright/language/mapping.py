@@ -7,18 +7,10 @@ from collections.abc import Callable
 from tilewright.errors import InvalidTypeError, UnsupportedError
 from tilewright.ir.nodes import ops
 from tilewright.language.control import callee
+from tilewright.language.elementwise import aligned, common_dtype, in_registers
 from tilewright.language.tiles import indices
 from tilewright.language.trace import current
-from tilewright.language.values import (
-    Numeric,
-    Value,
-    aligned,
-    as_value,
-    assign,
-    common_dtype,
-    in_registers,
-    plain,
-)
+from tilewright.language.values import Numeric, Value, as_value, assign, plain
 
 
 def _writes_so_far() -> int:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from tilewright import dtypes
 from tilewright.errors import InvalidValueError
+from tilewright.language.elementwise import in_registers, where
 from tilewright.language.functions import maximum, minimum
 from tilewright.language.scopes import position_of, thread_index
-from tilewright.language.values import Index, Numeric, Value, as_index, as_value, constants, in_registers, where
+from tilewright.language.values import Index, Numeric, Value, as_index, as_value, constants
 
 
 def tril(x: Numeric, diagonal: Index = 0, *, fill: Numeric = 0) -> Value:

@@ -14,7 +14,8 @@ from tilewright.dtypes import DType, float32
 from tilewright.errors import Error
 from tilewright.ir.values import Constant
 from tilewright.language.accumulators import Accumulator
-from tilewright.language.values import Cell, Value, as_value, common_dtype, common_layout, plain, spread_over
+from tilewright.language.elementwise import common_dtype, common_layout
+from tilewright.language.values import Cell, Value, as_value, plain, spread_over
 from tilewright.language.watch import is_authors
 from tilewright.layouts.thread import ThreadLayout
 

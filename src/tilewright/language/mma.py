@@ -132,7 +132,10 @@ def dot(
     transposed: bool = False,
     precision: Precision = "ieee",
 ) -> Accumulator:
-    """`a @ b` in a new accumulator, with no time spent on zeroing it."""
+    """`a @ b` in a new accumulator, with no time spent on zeroing it.
+
+    `warps` and `transposed` are as for `accumulator`, and the operands and `precision` as for `mma`.
+    """
     _check_operands(a, b)
     total = new_accumulator((*a.shape[:1], *b.shape[1:]), _accumulator_type(a.dtype), warps, transposed, zeroed=False)
     _multiply(total, a, b, precision, overwrite=True, manual=False, is_new=True)

@@ -17,6 +17,7 @@ from tilewright.isa.peers import SendBytes, SendWords
 from tilewright.isa.resources import Buffer
 from tilewright.language.barriers import Barrier, Barriers
 from tilewright.language.conversions import bitcast
+from tilewright.language.elementwise import aligned
 from tilewright.language.scopes import (
     cluster_rank,
     is_first_copy,
@@ -30,7 +31,7 @@ from tilewright.language.shared import SharedTile, buffer_address, mapped_to_blo
 from tilewright.language.shared_access import read_shared, shared_addresses, shared_vectors
 from tilewright.language.tiles import relaid
 from tilewright.language.trace import Scope, current
-from tilewright.language.values import Cell, Numeric, Value, aligned, as_value, assign, constants, repeated
+from tilewright.language.values import Cell, Numeric, Value, as_value, assign, constants, repeated
 from tilewright.language.vectors import runs_layout
 from tilewright.layouts.memory import CHUNK
 from tilewright.layouts.thread import WARP, Factor, Table, ThreadLayout

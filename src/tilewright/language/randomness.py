@@ -6,8 +6,9 @@ import math
 
 from tilewright import dtypes
 from tilewright.errors import InvalidTypeError
+from tilewright.language.elementwise import in_registers
 from tilewright.language.functions import cos, log, sqrt
-from tilewright.language.values import Numeric, Value, as_value, in_registers
+from tilewright.language.values import Numeric, Value, as_value
 
 _GOLDEN = 0x9E3779B9
 

@@ -9,9 +9,10 @@ import numpy as np
 
 from tilewright import dtypes
 from tilewright.errors import InvalidValueError
+from tilewright.language.elementwise import apply, common_dtype, in_registers
 from tilewright.language.threads import shuffled
 from tilewright.language.tiles import relaid
-from tilewright.language.values import Numeric, Value, apply, as_value, common_dtype, in_registers, plain
+from tilewright.language.values import Numeric, Value, as_value, plain
 from tilewright.layouts.thread import Factor, ThreadLayout, positions
 
 

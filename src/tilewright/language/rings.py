@@ -12,10 +12,11 @@ from tilewright.ir.program import Arena
 from tilewright.isa.base import Varies
 from tilewright.isa.resources import Buffer
 from tilewright.language.control import callee
+from tilewright.language.elementwise import where
 from tilewright.language.shared import SharedTile, buffer_address, tile_alignment
 from tilewright.language.tensors import GlobalTile
 from tilewright.language.trace import current
-from tilewright.language.values import Cell, Index, Value, where
+from tilewright.language.values import Cell, Index, Value
 from tilewright.layouts.memory import MemoryLayout
 
 _USUAL_STAGES = 4

@@ -2,6 +2,7 @@
 
 Each stage has a "full" barrier, which its loads complete, and an "empty" one, at which every compute warp
 arrives when it is done. Where blocks of a cluster want the same tile, each loads a share for all of them.
+Four warps copy what TMA cannot take: gathered rows by cp.async, and the rest through registers.
 
 With tcgen05, the MMA warp waits for the stages that it reads, and its commit is its arrival. The compute warps take
 part only if they read them too. The loads of a pair all complete the even block's barrier.
@@ -19,6 +20,7 @@ from tilewright.ir.nodes import (
     LastRelease,
     LoaderSection,
     Node,
+    Publish,
     Release,
     Rendezvous,
     compute_ops,
@@ -26,11 +28,13 @@ from tilewright.ir.nodes import (
 )
 from tilewright.ir.program import Arena
 from tilewright.isa.base import Varies
-from tilewright.isa.machine import Space
+from tilewright.isa.copy_async import ArriveAfterCopies
+from tilewright.isa.groups import Commit, WaitGroups
+from tilewright.isa.machine import Space, Unit
 from tilewright.isa.warp import SyncWarp
 from tilewright.isa.wgmma import WARPGROUP
 from tilewright.language.barriers import Barrier, Barriers
-from tilewright.language.copies import copy, copy_in_slabs
+from tilewright.language.copies import can_copy_async, copy, copy_in_slabs, start_copy_in_slabs
 from tilewright.language.handovers import commit_to, in_mma_warp
 from tilewright.language.loops import when
 from tilewright.language.mma_tcgen05 import HALVED_TILES, PlannedMma, blocks_in_mmas, is_read_by_mma_warp
@@ -42,14 +46,30 @@ from tilewright.language.tensors import GlobalTile, mark_spare
 from tilewright.language.tma import Boxes, why_not_tma
 from tilewright.language.trace import Scope, current
 from tilewright.language.values import Cell, Value
+from tilewright.layouts.thread import WARP
 from tilewright.targets import Feature
 
 _NO_STAGE = -1
 _BARRIER_BYTES = 256
+_GATHERED_AT_ONCE = 8  # chunks of each thread: a loader has the registers for their indices and addresses
 
 
 def loader_rings() -> list[LoaderRing]:
     return current().once(loader_rings, list)
+
+
+def _gather(pairs: list[tuple[SharedTile, GlobalTile]], full: Barrier) -> None:
+    trace = current()
+
+    def outlast_copies() -> None:
+        with trace.moved(body=trace.program.epilogue):
+            trace.run(Commit(Unit.CP_ASYNC))
+            trace.run(WaitGroups(Unit.CP_ASYNC, 0))
+
+    for shared, tile in pairs:
+        start_copy_in_slabs(shared, tile, _GATHERED_AT_ONCE)
+    trace.run(ArriveAfterCopies(), full.address.operand)
+    trace.once(_gather, outlast_copies)
 
 
 class LoaderRing(Ring):
@@ -70,7 +90,7 @@ class LoaderRing(Ring):
         trace.later(self._await_writers)
         self._sites: list[Node] = []  # every take and release
         self._tma_tiles: list[tuple[int, GlobalTile]] = []  # each with its number in the stage
-        self._full_arrivals, self._threads_copy = 0, False
+        self._full_arrivals, self._threads_copy, self._gathers = 0, False, False
         self.number = len(loader_rings())
         loader_rings().append(self)
         halved = trace.learnt.get(HALVED_TILES, {})
@@ -167,13 +187,18 @@ class LoaderRing(Ring):
         def await_stage() -> None:
             if is_read_by_mma_warp(self.buffer):
                 with in_mma_warp():
-                    self._full.unchecked(slot).await_parity(parity)
+                    self._await_full(slot, parity)
             if self._is_read_by_compute_warps:
-                self._full.unchecked(slot).await_parity(parity)
+                self._await_full(slot, parity)
 
         trace.later(await_stage)
         self._parity.set(parity ^ self.advance(self._slot))
         return self.stage(slot)
+
+    def _await_full(self, slot: Value, parity: Value) -> None:
+        self._full.unchecked(slot).await_parity(parity)
+        if self._gathers:
+            current().add(Publish(self.buffer))  # the loader does not see its copies land, so it cannot fence them
 
     def _fill(self, step: Value, slot: Value, parity: Value) -> int:
         """Says how many of the loader's warps it takes."""
@@ -181,20 +206,27 @@ class LoaderRing(Ring):
         pairs = [self._own_share(*pair) for pair in zip(self.stage(slot), tiles, strict=True)]
         by_threads: list[tuple[SharedTile, GlobalTile]] = []
         by_tma: list[tuple[SharedTile, GlobalTile]] = []
+        gathered: list[tuple[SharedTile, GlobalTile]] = []
         for shared, tile in pairs:
-            (by_threads if why_not_tma(tile.unsliced(), shared.memory) else by_tma).append((shared, tile))
-        warps, full = WARPGROUP if by_threads else 1, self._full.unchecked(slot)
-        arrivals = bool(by_tma) + (warps if by_threads else 0)
+            if tile.source.lookup and can_copy_async(shared, tile):
+                gathered.append((shared, tile))
+            else:
+                (by_threads if why_not_tma(tile.unsliced(), shared.memory) else by_tma).append((shared, tile))
+        warps, full = WARPGROUP if by_threads or gathered else 1, self._full.unchecked(slot)
+        arrivals = bool(by_tma) + warps * bool(by_threads) + warps * WARP * bool(gathered)
         if self._full_arrivals not in (0, arrivals):
             raise InvalidValueError("A stream's load function must give tiles of the same alignment at every step.")
         self._full_arrivals = arrivals
-        self._threads_copy |= bool(by_threads) or any(tile.source.whole for tile in tiles)
+        self._gathers |= bool(gathered)
+        self._threads_copy |= warps > 1 or any(tile.source.whole for tile in tiles)
         self._tma_tiles += [(shared.part, tile) for shared, tile in by_tma]
         trace.late_loads.update(tile.source.argument for _, tile in by_tma)
         self._empty.unchecked(slot).await_parity(parity ^ 1)
         with trace.changed(scope=Scope(trace.program.compute_warps, warps)):
             if by_tma:
                 self._fill_by_tma(by_tma, full)
+            if gathered:
+                _gather(gathered, full)
             for shared, tile in by_threads:
                 copy(shared, tile)
             if by_threads:

@@ -14,11 +14,12 @@ from operator import add
 
 from tilewright import dtypes
 from tilewright.errors import InvalidValueError
+from tilewright.language.elementwise import where
 from tilewright.language.scopes import position_of, thread_index
 from tilewright.language.threads import shuffled
 from tilewright.language.tiles import relaid
 from tilewright.language.trace import current
-from tilewright.language.values import Value, as_value, assign, where
+from tilewright.language.values import Value, as_value, assign
 from tilewright.layouts.thread import Factor, Factors, ThreadLayout
 
 

@@ -48,7 +48,7 @@ def tile_alignment(memory: MemoryLayout) -> int:
 
 @dataclass(frozen=True, eq=False)
 class SharedTile(SharedArithmetic):
-    """A tile or vector in shared memory. `tile[i, j]` is one element, for each thread."""
+    """A tile or vector in shared memory, with a `shape` and a `dtype`. Arithmetic loads it, and gives a `Value`."""
 
     buffer: Buffer
     address: Value
@@ -67,10 +67,12 @@ class SharedTile(SharedArithmetic):
 
     @property
     def T(self) -> SharedTile:
+        """The transpose, as a view of the same elements."""
         return replace(self, memory=self.memory.T, shape=self.shape[::-1], origin=self.origin[::-1])
 
     @property
     def size_bytes(self) -> int:
+        """The bytes that its elements take."""
         return prod(self.shape) * self.dtype.size
 
     @property
@@ -148,10 +150,12 @@ class SharedTile(SharedArithmetic):
         return self.address_of([as_value(index, dtypes.int32) for index in checked])
 
     def __getitem__(self, key: Index | tuple[Index, ...]) -> Value:
+        """Reads one element in each thread. Only the simulator checks a run-time index."""
         inputs = self.reached().element_address(key).operand, as_value(True).operand
         return Value(current().compute(Load(self.space, self.dtype), self.dtype, 1, *inputs, buffers=(self.buffer,)))
 
     def __setitem__(self, key: Index | tuple[Index, ...], value: Numeric) -> None:
+        """Writes one element from each thread, converted to the tile's type. Sync before others read it."""
         inputs = self.reached().element_address(key), scalar_to_store(value, self.dtype), as_value(True)
         current().run(Store(self.space, self.dtype), *(v.operand for v in inputs), buffers=(self.buffer,))
         current().add(Publish(self.buffer))
@@ -166,7 +170,7 @@ class SharedTile(SharedArithmetic):
 
 @dataclass(frozen=True, eq=False)
 class SharedTiles:
-    """Several shared tiles of one shape. The index may be a run-time value."""
+    """Several shared tiles of one shape, from `tw.shared(count=)`. The index may be a run-time value."""
 
     buffer: Buffer
     dtype: DType
@@ -176,6 +180,7 @@ class SharedTiles:
         return self.buffer.copies
 
     def __getitem__(self, index: Index) -> SharedTile:
+        """One of them, by an index that may be a run-time value."""
         part = checked_index(as_index(index, "An index"), len(self), f"the shared tiles `{self.buffer.name}`")
         return SharedTile.whole(self.buffer, buffer_address(self.buffer, part), self.dtype, self.memory)
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Any, NoReturn
 
 from tilewright.errors import UnsupportedError
-from tilewright.language.values import Elements, Numeric, Value, as_value, in_registers
+from tilewright.language.elementwise import in_registers
+from tilewright.language.values import Elements, Numeric, Value, as_value
 from tilewright.layouts.thread import ThreadLayout
 
 
@@ -18,6 +19,7 @@ class SharedArithmetic(Elements):
         return load(self, like=like)
 
     def astype(self, dtype: object) -> Value:
+        """Loads it into registers, converted by value to `dtype`."""
         return self.loaded().astype(dtype)
 
     def __pow__(self, exponent: Numeric) -> Value:
@@ -25,6 +27,7 @@ class SharedArithmetic(Elements):
         return as_value(base).__pow__(exponent)
 
     def view(self, dtype: object) -> Value:
+        """Loads it into registers, with its bits taken as another type of the same size."""
         return self.loaded().view(dtype)
 
     def __pos__(self) -> Value:

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, NamedTuple
 from tilewright import dtypes
 from tilewright.dtypes import DType
 from tilewright.errors import InvalidTypeError, InvalidValueError
+from tilewright.language.elementwise import where
 from tilewright.language.functions import maximum, minimum
-from tilewright.language.values import Index, Value, as_index, as_value, where
+from tilewright.language.values import Index, Value, as_index, as_value
 
 if TYPE_CHECKING:
     from tilewright.language.tensors import Tensor
@@ -113,7 +114,10 @@ class Source:
         if self.lookup and self.lookup.axis == axis:
             return self.ungathered().gathered(axis, self.lookup.indices[bounds])
         if bounds.step is not None:
-            raise InvalidValueError(f"A slice of {self} cannot have a step.")
+            raise InvalidValueError(
+                f"A slice of {self} cannot have a step.",
+                "Pass a view with that step as an argument: any strides will do.",
+            )
         size = self.sizes[axis]
 
         def clamped(bound: object) -> Value:

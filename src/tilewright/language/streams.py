@@ -22,7 +22,7 @@ from tilewright.targets import Feature
 
 
 class Stream(RunTimeIterable[Any]):
-    """Loop over it with `for`, or call `take` and `release`."""
+    """Tiles that are loaded ahead, from `tw.stream`. Loop over it with `for`, or call `take` and `release`."""
 
     drains = True
 

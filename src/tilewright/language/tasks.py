@@ -10,13 +10,14 @@ from typing import Any, overload
 
 from tilewright import dtypes
 from tilewright.errors import InvalidValueError
+from tilewright.language.elementwise import where
 from tilewright.language.functions import cdiv, maximum, minimum
 from tilewright.language.loops import Range, RunTimeIterable
 from tilewright.language.scopes import special
 from tilewright.language.shared import positive_int
 from tilewright.language.tensors import index_tuple, mark_spare
 from tilewright.language.trace import current
-from tilewright.language.values import Cell, Index, Value, as_value, where
+from tilewright.language.values import Cell, Index, Value, as_value
 
 
 class _Tasks(RunTimeIterable[Any]):

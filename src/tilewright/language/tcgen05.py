@@ -129,7 +129,10 @@ def issuing_thread() -> Iterator[None]:
 
 
 def tcgen05_copy(destination: TensorMemoryTile, source: SharedTile, *, manual: bool = False) -> None:
-    """Starts a copy into tensor memory. The scope's later MMAs come after it, and `tcgen05_commit` tells others."""
+    """Starts a copy of a shared tile into tensor memory.
+
+    The scope's later MMAs come after it, and `tcgen05_commit` tells others. `manual` leaves the fences to you.
+    """
     _checked(destination, "tcgen05_copy", may_hold_scales=True)
     if not isinstance(source, SharedTile) or (source.shape, source.dtype) != (destination.shape, destination.dtype):
         raise InvalidTypeError(f"{destination} is copied from a shared tile of that shape and type, not {source!r}.")

@@ -14,10 +14,11 @@ from tilewright.isa.cache_hints import Eviction
 from tilewright.isa.machine import Space
 from tilewright.isa.memory import Load, Store
 from tilewright.isa.special import CheckIndex, MarkSpare
+from tilewright.language.elementwise import where
 from tilewright.language.functions import cdiv
 from tilewright.language.sources import Source
 from tilewright.language.trace import current
-from tilewright.language.values import Index, Numeric, Value, as_index, as_value, plain, where
+from tilewright.language.values import Elements, Index, Numeric, Value, as_index, as_value, plain
 from tilewright.layouts.memory import CHUNK
 from tilewright.targets import Feature
 
@@ -68,7 +69,7 @@ def scalar_to_store(thing: Numeric, dtype: DType) -> Value:
 
 @dataclass(frozen=True, eq=False)
 class Tensor:
-    """An array in global memory. `x[i, j]` is one element, for each thread; `x[i]` a tensor of one axis less."""
+    """A kernel's tensor argument, which lies in global memory, or a view of one."""
 
     source: Source
     axes: tuple[int, ...]  # the source's axes that are left, in order
@@ -78,14 +79,17 @@ class Tensor:
 
     @property
     def dtype(self) -> DType:
+        """The element type."""
         return self.source.type.dtype
 
     @property
     def shape(self) -> tuple[Value, ...]:
+        """The sizes, as run-time int32 values."""
         return tuple(self.source.sizes[axis] for axis in self.axes)
 
     @property
     def ndim(self) -> int:
+        """How many axes it has, as a Python int."""
         return len(self.axes)
 
     @property
@@ -100,6 +104,7 @@ class Tensor:
 
     @property
     def rank_count(self) -> int:
+        """How many ranks have a copy of the tensor, as a Python int."""
         return len(self.source.copies().offsets)
 
     @property
@@ -139,7 +144,8 @@ class Tensor:
     ) -> GlobalTile:
         """The tile numbered `index` in `grid(*shape)`, or the one whose first element is `at`.
 
-        It may stick out of the tensor: there it loads as zeros, and stores write nothing.
+        Along its own axes it may stick out of the tensor: there it loads as zeros, and stores write nothing.
+        The indices of the axes before those must be in range.
         `evict` asks L2 to give up what is moved to or from this tile "first", or "last".
         """
         if evict not in (None, "first", "last"):
@@ -203,7 +209,17 @@ class Tensor:
         return self.source.address + self.source.offset(element.origin)
 
     def __getitem__(self, key: Index | slice | Tensor | tuple[Index | slice | Tensor, ...]) -> Any:
+        """With an integer for every axis, reads one element in each thread. Otherwise it gives a view.
+
+        An integer drops its axis, a slice with no step cuts it, and a tensor of indices gathers along it.
+        Only the simulator checks an integer's bounds.
+        """
         parts = key if isinstance(key, tuple) else (key,)
+        if any(isinstance(part, Elements) and getattr(part, "shape", ()) for part in parts):
+            raise InvalidTypeError(
+                f"{self.source} is gathered by a vector in global memory, and not by a tile.",
+                "Pass the indices as a tensor, or store them in one and sync first.",
+            )
         if any(isinstance(part, slice | Tensor) for part in parts):
             return self._sliced(parts)
         if len(indices := index_tuple(key)) < self.ndim:
@@ -214,6 +230,7 @@ class Tensor:
         )
 
     def __setitem__(self, key: Index | tuple[Index, ...], value: Numeric) -> None:
+        """Writes one element from each thread, converted to the tensor's type. Only the simulator checks bounds."""
         inputs = self.element_address(key), scalar_to_store(value, self.dtype), store_guard()
         current().run(Store(Space.GLOBAL, self.dtype), *(v.operand for v in inputs), tensor=self.source.argument)
 
@@ -226,7 +243,7 @@ class Tensor:
 
 @dataclass(frozen=True, eq=False)
 class GlobalTile:
-    """A rectangle of a tensor, to load, store, copy or stream."""
+    """A rectangle of a tensor, from `Tensor.tile`, to load, store, copy or stream. `shape` has its sizes."""
 
     source: Source
     axes: tuple[int, ...]
@@ -240,10 +257,12 @@ class GlobalTile:
 
     @property
     def dtype(self) -> DType:
+        """The element type."""
         return self.source.type.dtype
 
     @property
     def T(self) -> GlobalTile:
+        """The transpose, as a view of the same elements."""
         return replace(self, axes=self.axes[::-1], shape=self.shape[::-1])
 
     @property

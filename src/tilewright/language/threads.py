@@ -17,10 +17,11 @@ from tilewright.isa.memory import Store
 from tilewright.isa.resources import Buffer
 from tilewright.isa.warp import Shuffle, VoteAny
 from tilewright.language.conversions import bitcast
+from tilewright.language.elementwise import aligned, in_registers
 from tilewright.language.scopes import thread_index
 from tilewright.language.shared import buffer_address
 from tilewright.language.trace import Scope, current
-from tilewright.language.values import Index, Numeric, Value, aligned, as_index, as_value, in_registers, repeated
+from tilewright.language.values import Index, Numeric, Value, as_index, as_value, repeated
 
 
 def shuffled(value: Value, mode: Literal["idx", "bfly"], lane: Index) -> Value:

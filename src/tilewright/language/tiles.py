@@ -13,18 +13,20 @@ from tilewright.isa.base import Varies
 from tilewright.language.all_ranks import read_reduced
 from tilewright.language.atomics import Reduction, check_reduction, reduce_into_shared
 from tilewright.language.copies import MemoryTile, contiguous_axis, read, write_tensor
+from tilewright.language.elementwise import in_registers, where
+from tilewright.language.global_access import are_inside
 from tilewright.language.scopes import position_of, sync_threads, thread_index, warp_count
 from tilewright.language.shared import SharedTile, scratch
 from tilewright.language.shared_access import read_shared, write_shared
 from tilewright.language.staging import Manner, is_scattered, try_staged_store
-from tilewright.language.tensors import tile_shape
+from tilewright.language.tensors import GlobalTile, tile_shape
 from tilewright.language.trace import current
-from tilewright.language.values import Elements, Numeric, Value, as_value, constants, in_registers, plain, spread_over
+from tilewright.language.values import Elements, Numeric, Value, as_value, constants, plain, spread_over
 from tilewright.layouts.kinds import DIFFERENCE
-from tilewright.layouts.memory import MemoryLayout
+from tilewright.layouts.memory import CHUNK, MemoryLayout
 from tilewright.layouts.thread import ThreadLayout
 
-Like = Value | ThreadLayout
+Like = Value | ThreadLayout | GlobalTile
 
 
 def _layout(shape: tuple[int, ...], like: Like | None, doing: str, along: int = -1) -> ThreadLayout:
@@ -32,25 +34,32 @@ def _layout(shape: tuple[int, ...], like: Like | None, doing: str, along: int = 
         return ThreadLayout.spread(shape, warp_count(), along=along)
     if isinstance(like, MemoryLayout):
         raise InvalidTypeError("like= takes a thread layout, and this is a memory layout.", DIFFERENCE)
+    if isinstance(like, GlobalTile):
+        vector = CHUNK // like.dtype.size if like.starts_aligned else 1
+        like = ThreadLayout.spread(like.shape, warp_count(), along=like.contiguous_axis, vector=vector)
     if not isinstance(like, Like):
-        raise InvalidTypeError(f"like= takes a register tile or a thread layout, not {like!r}.")
+        raise InvalidTypeError(f"like= takes a register tile, a thread layout or a tile of a tensor, not {like!r}.")
     model = like if isinstance(like, Value) else Value(constants([0]).operand, like)
     return model.tile_layout(doing).projected(shape)
 
 
 def full(shape: int | Sequence[int], value: Numeric, dtype: object = None, *, like: Like | None = None) -> Value:
-    """A register tile with one value everywhere, or a row or column repeated, laid out to go with `like`."""
+    """A register tile with one value everywhere, or a row or column repeated, laid out to go with `like`.
+
+    `dtype` defaults to the value's: int32 for a Python int, and float32 for a float.
+    """
     layout = _layout(tile_shape(shape), like, "full")
     value = value.loaded(layout.projected(value.shape)) if isinstance(value, SharedTile) else value
     return Value(spread_over(as_value(value, None if dtype is None else as_dtype(dtype)).frozen(), layout), layout)
 
 
 def zeros(shape: int | Sequence[int], dtype: object = dtypes.float32, *, like: Like | None = None) -> Value:
+    """A register tile of zeros, laid out to go with `like`."""
     return full(shape, 0, dtype, like=like)
 
 
 def indices(tile: Value) -> tuple[Value, ...]:
-    """For each axis, every element's index along it, shaped to broadcast against the tile. Masks start here."""
+    """A tuple with, for each axis, every element's index along it, shaped to broadcast against the tile."""
     layout = as_value(tile).tile_layout("indices")
     position = position_of(thread_index(), layout.threads, layout.rank)
     lines = [layout.with_axes([a if a == axis else None for a in range(layout.rank)]) for axis in range(layout.rank)]
@@ -72,25 +81,40 @@ def _guard(mask: Value | None, layout: ThreadLayout) -> Operand | None:
 
 
 def load(
-    tile: MemoryTile, *, like: Like | None = None, mask: Value | None = None, reduce: Reduction | None = None
+    tile: MemoryTile,
+    *,
+    like: Like | None = None,
+    mask: Value | None = None,
+    fill: Numeric | None = None,
+    reduce: Reduction | None = None,
 ) -> Value:
     """Reads a tile of global or shared memory into registers, laid out to go with `like`.
 
-    Where `mask` is false, nothing is read, and the element is zero. `reduce` combines the copies of a tile that is
-    on all ranks.
+    `like` is a register tile, a thread layout, or a tile of a tensor, for the layout that suits its alignment.
+    Past a tensor's edges and where `mask` is false, nothing is read, and the element is `fill`, or else zero.
+    `reduce` combines the copies of a tile that is on all ranks.
     """
     if not isinstance(tile, MemoryTile):
         raise InvalidTypeError(f"load takes a tile in memory, not {tile!r}.", "tensor.tile(shape, index) makes one.")
     layout = _layout_to_go_with(mask, tile, like, "load")
-    if reduce is None:
-        return read(tile, layout, _guard(mask, layout))
+    guard = _guard(mask, layout)
+    loaded = read(tile, layout, guard) if reduce is None else _read_all_ranks(tile, layout, guard, reduce)
+    if fill is None:
+        return loaded
+    was_read = Value(guard, layout) if guard else as_value(True)
+    if isinstance(tile, GlobalTile):
+        was_read &= are_inside(tile, layout)
+    return where(was_read, loaded, full(tile.shape, fill, tile.dtype, like=layout))
+
+
+def _read_all_ranks(tile: MemoryTile, layout: ThreadLayout, guard: Operand | None, reduce: Reduction) -> Value:
     check_reduction(reduce, tile.dtype)
     if isinstance(tile, SharedTile) or not tile.source.is_on_all_ranks:
         raise InvalidValueError(
             f"A load's reduce= combines the ranks' copies, and {tile!r} is only one.",
             "x.on_all_ranks().tile(...) stands for all of them.",
         )
-    return read_reduced(tile, layout, _guard(mask, layout), reduce)
+    return read_reduced(tile, layout, guard, reduce)
 
 
 def store(
@@ -103,7 +127,7 @@ def store(
 ) -> None:
     """Writes a register tile, or one number everywhere, to global or shared memory; only where `mask` holds.
 
-    With `reduce`, each element is combined with the one in memory, atomically.
+    With `reduce`, "add", "min" or "max", each element is combined with the one in memory, atomically.
     `once` promises that nothing else in the kernel writes these elements, but by `reduce`, or reads them afterwards.
     The store may then go by TMA whatever else is done to the tensor, and only `tw.fence` waits for it.
     """

@@ -7,6 +7,7 @@ import sys
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import pairwise
 from types import TracebackType
 from typing import Any
 
@@ -54,6 +55,9 @@ def trace_kernel(
             _run(function, types)
         except Retrace:
             continue
+        except Exception as error:
+            _hide_own_frames(error)
+            raise
         finally:
             active.reset(token)
             trace.end()
@@ -95,6 +99,21 @@ def _innermost_line(traceback: TracebackType | None) -> SourceLine | None:
             line = SourceLine(code, traceback.tb_lasti, traceback.tb_lineno, caller)
         traceback = traceback.tb_next
     return line
+
+
+def _hide_own_frames(error: Exception) -> None:
+    """Each branch and loop puts a dozen frames in a traceback. Where we fail unexpectedly, the last ones stay."""
+    entries = []
+    entry = error.__traceback__
+    while entry:
+        entries.append(entry)
+        entry = entry.tb_next
+    authored = [entry for entry in entries if not is_ours(entry.tb_frame.f_code.co_filename)]
+    if authored:
+        for entry, following in pairwise([entries[0], *authored]):
+            entry.tb_next = following
+        if isinstance(error, Error):
+            authored[-1].tb_next = None
 
 
 def _stand_in(number: int, name: str, kind: ArgumentType) -> Tensor | Value | None:

@@ -11,11 +11,12 @@ from tilewright.isa.barriers import ArriveAtBarrier, SyncBarrier
 from tilewright.isa.resources import BlockBarriers
 from tilewright.isa.special import BarrierNumber
 from tilewright.isa.wgmma import WARPGROUP
+from tilewright.language.elementwise import where
 from tilewright.language.joins import cleaning_up
 from tilewright.language.loops import when
 from tilewright.language.scopes import warp_index
 from tilewright.language.trace import Scope, current
-from tilewright.language.values import Value, where
+from tilewright.language.values import Value
 from tilewright.layouts.thread import WARP
 from tilewright.targets import Feature
 

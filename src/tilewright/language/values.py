@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from math import gcd
 from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
@@ -12,7 +11,7 @@ from tilewright import dtypes
 from tilewright.dtypes import DType, as_dtype
 from tilewright.errors import InvalidTypeError, InvalidValueError, OutOfBoundsError, UnsupportedError
 from tilewright.ir.values import Constant, Operand, Registers
-from tilewright.isa.arithmetic import Elementwise, functions_for
+from tilewright.isa.arithmetic import Elementwise
 from tilewright.isa.special import PinRegisters
 from tilewright.language import conversions
 from tilewright.language.trace import current
@@ -33,7 +32,7 @@ def _operator(name: str, swapped: bool = False) -> Callable[[Elements, Numeric],
             from tilewright.language.complex_tiles import combined  # it builds on this module
 
             return combined(name, other, self) if swapped else combined(name, self, other)
-        return apply(name, other, self) if swapped else apply(name, self, other)
+        return _apply(name, other, self) if swapped else _apply(name, self, other)
 
     return method
 
@@ -47,19 +46,23 @@ class Elements:
         raise NotImplementedError
 
     def sum(self, axis: int | None = None, *, keepdims: bool = False, initial: Numeric | None = None) -> Value:
-        """Narrow floats are summed in float32 and rounded back. Booleans and narrow integers give int32.
+        """The sum along `axis`, or with none a scalar. `keepdims` leaves that axis with a size of 1.
 
-        `initial` is a running value to go on from, here and in the other reductions. It broadcasts against the result.
+        `initial` is a running value to go on from, which broadcasts against the result.
+        Narrow floats are summed in float32 and rounded back. Booleans and narrow integers give int32.
         """
         return _reduce("add", self, axis, keepdims, initial)
 
     def prod(self, axis: int | None = None, *, keepdims: bool = False, initial: Numeric | None = None) -> Value:
+        """The product along `axis`. Its arguments and types are as for `sum`."""
         return _reduce("mul", self, axis, keepdims, initial)
 
     def max(self, axis: int | None = None, *, keepdims: bool = False, initial: Numeric | None = None) -> Value:
+        """The greatest along `axis`, passing over NaN. Its arguments are as for `sum`."""
         return _reduce("max", self, axis, keepdims, initial)
 
     def min(self, axis: int | None = None, *, keepdims: bool = False, initial: Numeric | None = None) -> Value:
+        """The least along `axis`, passing over NaN. Its arguments are as for `sum`."""
         return _reduce("min", self, axis, keepdims, initial)
 
     __add__, __radd__ = _operator("add"), _operator("add", True)
@@ -78,19 +81,19 @@ class Elements:
     __rpow__ = _operator("pow", True)
 
     def __eq__(self, other: Numeric) -> Value:  # type: ignore[override]
-        return apply("eq", self, other)
+        return _apply("eq", self, other)
 
     def __ne__(self, other: Numeric) -> Value:  # type: ignore[override]
-        return apply("ne", self, other)
+        return _apply("ne", self, other)
 
     def __neg__(self) -> Value:
-        return apply("neg", self)
+        return _apply("neg", self)
 
     def __abs__(self) -> Value:
-        return apply("abs", self)
+        return _apply("abs", self)
 
     def __invert__(self) -> Value:
-        return apply("not", self)
+        return _apply("not", self)
 
     def __divmod__(self, other: Numeric) -> tuple[Value, Value]:
         return self // other, self % other
@@ -103,6 +106,7 @@ class Value(Elements):
     """A scalar that each thread has its own of, or a register tile. Arithmetic gives new values.
 
     Operators mean what they do in Python, and tiles broadcast as NumPy's arrays do.
+    `layout` is a tile's `ThreadLayout`, and None for a scalar.
     """
 
     def __init__(self, operand: Operand, layout: ThreadLayout | None = None, multiple_of: int = 1) -> None:
@@ -115,10 +119,12 @@ class Value(Elements):
 
     @property
     def dtype(self) -> DType:
+        """The element type."""
         return self._operand.dtype
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """A tile's sizes, as Python ints; `()` for a scalar."""
         return self.layout.shape if self.layout else ()
 
     def loaded(self, like: ThreadLayout | None = None) -> Value:
@@ -189,9 +195,9 @@ class Value(Elements):
 
     def __pow__(self, exponent: Numeric) -> Value:
         if not isinstance(exponent, int):
-            return apply("pow", self, exponent)
+            return _apply("pow", self, exponent)
         if exponent < 0:
-            return apply("pow", self, float(exponent))
+            return _apply("pow", self, float(exponent))
         if exponent < 2:
             return self.frozen() if exponent else Value(Constant(self.dtype, (1,) * self.operand.count), self.layout)
         half = self ** (exponent // 2)
@@ -215,7 +221,7 @@ class Value(Elements):
         raise UnsupportedError("A value that only the GPU will know cannot be looked up in a set or dict.")
 
     def __round__(self) -> Value:
-        return apply("rint", self).astype(dtypes.int32) if self.dtype.is_float else self.frozen()
+        return _apply("rint", self).astype(dtypes.int32) if self.dtype.is_float else self.frozen()
 
     def __iter__(self) -> NoReturn:
         raise UnsupportedError("A value in registers cannot be iterated over or unpacked.")
@@ -240,6 +246,12 @@ def registers_of_part(
     return layout.registers_at(part.register_positions + np.multiply(place, sides)), part
 
 
+def _apply(name: str, *things: object) -> Value:
+    from tilewright.language.elementwise import apply  # it builds on this module
+
+    return apply(name, *things)
+
+
 def _reduce(name: str, tile: Elements, axis: int | None, keepdims: bool, initial: Numeric | None) -> Value:
     from tilewright.language.reductions import reduce_tile  # it builds on this module
 
@@ -254,25 +266,10 @@ def plain(thing: object) -> Value | Number:
         return thing.loaded()
     if not isinstance(thing, bool | int | float):
         hint = "tw.load reads it into registers." if hasattr(thing, "dtype") and hasattr(thing, "shape") else ""
+        if isinstance(thing, tuple) and len(thing) == 1:
+            hint = "Take its one item, with [0]. A shape and tw.indices are tuples for a vector too."
         raise InvalidTypeError(f"Expected a number or a value in registers, not {type(thing).__name__}.", hint)
     return thing
-
-
-def in_registers(things: Sequence[Any]) -> Sequence[Any]:
-    """With the shared tiles among them loaded, laid out to go with the largest tile."""
-    if not any(isinstance(thing, Elements) and not isinstance(thing, Value) for thing in things):
-        return things
-    shapes = [getattr(thing, "shape", ()) if isinstance(thing, Elements) else () for thing in things]
-    shape = _broadcast_shape([each for each in shapes if each])
-    whole = [thing for thing, own in zip(things, shapes, strict=True) if own == shape]
-    if not whole:
-        raise InvalidValueError(
-            f"These tiles broadcast to {shape}, and none of them has that shape to say which threads hold what.",
-            f"Start from a tile of that shape, such as tw.zeros({shape}).",
-        )
-    model = next((thing for thing in whole if isinstance(thing, Value)), whole[0])
-    first = model.loaded()
-    return [first if x is model else x.loaded(first.layout) if isinstance(x, Elements) else x for x in things]
 
 
 def as_value(thing: object, dtype: DType | None = None) -> Value:
@@ -318,49 +315,6 @@ def repeated(value: Numeric, count: int, dtype: DType | None = None) -> Operand:
     return operand if operand.count == count else operand.pick([0] * count)
 
 
-def common_dtype(operands: Sequence[Value | Number]) -> DType:
-    dtype = None
-    for operand in sorted(operands, key=lambda operand: not isinstance(operand, Value)):
-        own = operand.dtype if isinstance(operand, Value) else dtypes.of_number(operand, dtype)
-        dtype = dtypes.promote(dtype or own, own)
-    assert dtype
-    return dtype
-
-
-def _broadcast_shape(shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
-    try:
-        return np.broadcast_shapes(*shapes)
-    except ValueError:
-        raise InvalidValueError(f"Tiles of shapes {' and '.join(map(str, shapes))} do not broadcast.") from None
-
-
-def common_layout(values: Sequence[Value]) -> ThreadLayout | None:
-    layouts = [value.layout for value in values if value.layout]
-    if len(layouts) < 2:
-        return layouts[0] if layouts else None
-    shapes = [layout.shape for layout in layouts]
-    shape = _broadcast_shape(shapes)
-    return layouts[shapes.index(shape)] if shape in shapes else _outer_layout(layouts, shape)
-
-
-def _outer_layout(layouts: list[ThreadLayout], shape: tuple[int, ...]) -> ThreadLayout:
-    """For a column against a row: each thread gets the crossings of its own rows and columns."""
-    full_rank = [layout.with_axes([None] * (len(shape) - layout.rank) + [*range(layout.rank)]) for layout in layouts]
-    lines = [next((layout for layout in full_rank if layout.shape[a] == n), full_rank[0]) for a, n in enumerate(shape)]
-    factors = [
-        max(each, key=lambda factor: factor.step) for each in zip(*(line.threads for line in lines), strict=False)
-    ]
-    lanes = len(lines[0].lanes)
-    try:
-        registers = tuple(dict.fromkeys(factor for line in reversed(lines) for factor in line.registers))
-        return ThreadLayout(shape, registers, tuple(factors[:lanes]), tuple(factors[lanes:]))
-    except InvalidValueError:
-        raise InvalidValueError(
-            f"These tiles broadcast to {shape}, but their threads hold rows and columns that do not cross.",
-            f"Start from a tile of that shape, such as tw.zeros({shape}), and load the others with like=.",
-        ) from None
-
-
 def spread_over(value: Value, layout: ThreadLayout) -> Operand:
     """The value's registers as a tile of `layout` has them."""
     if value.layout is None or value.layout is layout:
@@ -373,73 +327,6 @@ def spread_over(value: Value, layout: ThreadLayout) -> Operand:
             "Load one with like=the_other, or move it with tw.convert(tile, like=the_other).",
         )
     return value.operand.pick(registers)
-
-
-def aligned(values: Sequence[Value]) -> tuple[list[Operand], ThreadLayout | None]:
-    """The values broadcast against each other, register by register."""
-    layout = common_layout(values)
-    if layout:
-        return [spread_over(value, layout) for value in values], layout
-    count = max(value.operand.count for value in values)
-    return [repeated(value, count) for value in values], None
-
-
-_ON_BOOLEANS = {"and", "or", "xor", "not", "eq", "ne", "min", "max"}
-_NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "floordiv": 1, "xor": 0, "or": 0, "shl": 0, "shr": 0}
-
-
-def _simplified(name: str, left: Value | Number, right: Value | Number) -> Value | None:
-    """Integer arithmetic that needs no instruction, or a cheaper one. Address sums are full of it."""
-    if name in ("add", "mul") and type(left) is int:
-        left, right = right, left
-    if not (isinstance(left, Value) and left.dtype.is_integer and type(right) is int and left.dtype.holds(right)):
-        return None
-    if _NEUTRAL.get(name) == right:
-        return left.frozen()
-    if name in ("floordiv", "mod"):
-        if right == 0:
-            raise InvalidValueError("Integer division by zero.")
-        if right > 0 and right.bit_count() == 1:
-            return left >> right.bit_length() - 1 if name == "floordiv" else left & right - 1
-    return None
-
-
-def apply(name: str, *things: object) -> Value:
-    """An element-by-element function from the instruction table, with promotion and broadcasting."""
-    operands = [plain(thing) for thing in in_registers(things)]
-    if len(operands) == 2 and (simple := _simplified(name, *operands)) is not None:
-        return simple
-    dtype = common_dtype(operands)
-    dtypes.refuse_packed(dtype)
-    if dtype is dtypes.bool_ and name not in _ON_BOOLEANS:
-        dtype = dtypes.int32
-    if name not in functions_for(dtype):
-        if dtype.is_float or name == "pow":
-            raise InvalidTypeError(f"{name} does not take {dtype}.", "Convert with astype first.")
-        dtype = dtypes.float64 if dtype.size == 8 else dtypes.float32
-    working = dtypes.float32 if dtype.is_narrow_float else dtype
-    instruction = Elementwise(name, working)
-    compares = instruction.function.compares
-    # As in NumPy, a number is compared as the other side's type would hold it.
-    values = [as_value(as_value(operand, dtype) if compares else operand, working) for operand in operands]
-    inputs, layout = aligned(values)
-    count = inputs[0].count
-    result = current().compute(instruction, dtypes.bool_ if compares else working, count, *inputs, repeat=count)
-    multiples = [value.multiple_of for value in values]
-    multiple = (
-        multiples[0] * multiples[1] if name == "mul" else gcd(*multiples) if name in ("add", "sub", "min", "max") else 1
-    )
-    value = Value(result, layout, gcd(multiple, 1 << 10))
-    return value if compares else value.astype(dtype)
-
-
-def where(condition: Numeric, if_true: Numeric, if_false: Numeric) -> Value:
-    """Chooses element by element. Both sides are worked out; `a if c else b` works out only one."""
-    condition, if_true, if_false = in_registers([condition, if_true, if_false])
-    dtype = common_dtype([plain(if_true), plain(if_false)])
-    inputs, layout = aligned([as_value(condition, dtypes.bool_), as_value(if_true, dtype), as_value(if_false, dtype)])
-    count = inputs[0].count
-    return Value(current().compute(Elementwise("select", dtype), dtype, count, *inputs, repeat=count), layout)
 
 
 def assign(registers: Registers, source: Operand) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from copy import copy
 from typing import Any
 
@@ -295,8 +296,19 @@ class Lanes:
 
     def arrive_after_mmas(self, address: int) -> None:
         self.fence("tensor.before")
-        warp = self.warps[0]
-        self._update(address, warp, self._order.with_own_mmas(warp, self._knows()[warp]) if self._order else None, 1, 0)
+        self._arrive_after(Kind.TCGEN05, address, self.warps[0], 1)
+
+    def arrive_after_copies(self, addresses: Array) -> None:
+        # They land now, but the checker orders them only before those that wait at the barrier.
+        for operation in self.block.units[Unit.CP_ASYNC].drain(self.threads):
+            finish(self.block, operation)
+        arrivals = Counter(zip(addresses.tolist(), self._warp_of_row.tolist(), strict=True))
+        for (address, warp), count in arrivals.items():
+            self._arrive_after(Kind.CP_ASYNC, address, warp, count)
+
+    def _arrive_after(self, kind: Kind, address: int, warp: int, arrivals: int) -> None:
+        knows = self._order.with_own(kind, warp, self._knows()[warp]) if self._order else None
+        self._update(address, warp, knows, arrivals, 0)
 
     def _update(self, address: int, warp: int, knows: Knowledge | None, arrivals: int, expected_bytes: int) -> None:
         barrier = self.mbarrier(address)

@@ -155,11 +155,12 @@ class Order:
 
     def tensor_clock(self, warp: int, *, is_mma: bool) -> Knowledge:
         """A thread's MMAs run after its earlier MMAs and copies."""
-        return self.with_own_mmas(warp, self._tensor_clocks[warp]) if is_mma else self._tensor_clocks[warp]
+        return self.with_own(Kind.TCGEN05, warp, self._tensor_clocks[warp]) if is_mma else self._tensor_clocks[warp]
 
-    def with_own_mmas(self, warp: int, knows: Knowledge) -> Knowledge:
+    def with_own(self, kind: Kind, warp: int, knows: Knowledge) -> Knowledge:
+        """Also knowing all that the warp has given to that unit."""
         knows = knows.copy()
-        knows.own[HAPPENED, self.actor(Kind.TCGEN05, warp)] = self.history.now
+        knows.own[HAPPENED, self.actor(kind, warp)] = self.history.now
         return knows
 
     def moved(self, kind: Kind, warps: list[int]) -> None:

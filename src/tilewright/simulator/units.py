@@ -63,3 +63,7 @@ class Queue:
                 self.operations.append(operation.rows(~due))
             if due.any():
                 yield operation.rows(due)
+
+    def drain(self, threads: Array) -> Iterator[Operation]:
+        """Takes out all that these threads have issued, committed or not."""
+        return self.retire(threads, -1)
