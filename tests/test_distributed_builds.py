@@ -2,15 +2,12 @@
 
 import numpy as np
 import pytest
+from building import BUILDABLE, compiled, launched
 
 import tilewright as tw
 from tilewright import distributed
 from tilewright.cuda import nvrtc
 from tilewright.distributed.sequence_parallel import ring_backward, ring_forward
-from tilewright.runtime import kernel
-from tilewright.targets import TARGETS
-
-BUILDABLE = [target.name for target in TARGETS.values() if target.capability in nvrtc.supported_capabilities()]
 
 
 def large(*shape, dtype=np.float16):
@@ -52,12 +49,10 @@ def cases():
     ("target", "name", "devices", "multicast"),
     [pytest.param(*case, marks=[] if case == QUICK else pytest.mark.exhaustive) for case in cases()],
 )
-def test_no_spills_and_no_notes(monkeypatch, target, name, devices, multicast):
-    programs = {}
-    monkeypatch.setattr(kernel, "simulate_launch", lambda run, program, *_: programs.setdefault(program))
-    with tw.simulate(target, devices=devices, multicast=multicast, sms=132, check=False) as run:
+def test_no_spills_and_no_notes(target, name, devices, multicast):
+    with launched() as programs, tw.simulate(target, devices=devices, multicast=multicast, sms=132, check=False) as run:
         run.on_each_device(lambda rank: rank or CALLS[name]())
-    binaries = [nvrtc.compile_program(program, program.target.capability) for program in programs]
+    binaries = compiled(programs)
     assert len(binaries) >= 2
     assert not any(binary.notes for binary in binaries)
     assert max(binary.spill_bytes for binary in binaries) <= nvrtc.HARMLESS_SPILL_BYTES * (

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from building import compiled, launched
 from products import BF16, slow
 
 import tilewright as tw
@@ -9,16 +10,13 @@ from tilewright import ops
 from tilewright.cuda import nvrtc
 from tilewright.ops.convolution import _of_input, _of_kernel
 from tilewright.ops.convolution_configs import configs_for
-from tilewright.runtime import kernel as launching
 from tilewright.targets import TARGETS, as_target
 
 
-def built(monkeypatch, target, calls):
-    programs = {}
-    monkeypatch.setattr(launching, "simulate_launch", lambda run, program, *_: programs.update({id(program): program}))
-    with tw.simulate(target):
+def built(target, calls):
+    with launched() as programs, tw.simulate(target):
         calls()
-    return [nvrtc.compile_program(program, target.capability) for program in programs.values()]
+    return compiled(programs)
 
 
 @slow
@@ -30,7 +28,7 @@ def built(monkeypatch, target, calls):
     ],
     ids=str,
 )
-def test_configurations_build_without_spills(monkeypatch, target, dtype, longest):
+def test_configurations_build_without_spills(target, dtype, longest):
     if target.capability not in nvrtc.supported_capabilities():
         pytest.skip("needs another NVRTC")
 
@@ -39,13 +37,13 @@ def test_configurations_build_without_spills(monkeypatch, target, dtype, longest
             u = np.zeros((2, 2, config.size - 1), dtype.numpy)
             _of_kernel(_of_input(u, u[0], False), u, 8, False)
 
-    binaries = built(monkeypatch, target, calls)
+    binaries = built(target, calls)
     assert {(binary.spill_bytes, *binary.notes) for binary in binaries} == {(0,)}
     assert all(binary.shared_bytes <= target.shared_bytes for binary in binaries)
 
 
-def test_the_benchmarks_largest_kernel_builds_without_spills(monkeypatch):
+def test_the_benchmarks_largest_kernel_builds_without_spills():
     u = np.zeros((2, 2, 4096), BF16)
-    binaries = built(monkeypatch, as_target("sm_90"), lambda: ops.fft_conv(u, u[0], causal=False))
+    binaries = built(as_target("sm_90"), lambda: ops.fft_conv(u, u[0], causal=False))
     assert [(binary.spill_bytes, binary.notes) for binary in binaries] == [(0, [])] * 2
     assert 2 * binaries[1].shared_bytes < as_target("sm_90").shared_bytes

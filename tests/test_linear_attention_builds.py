@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
+from building import compiled, launched
 
 import tilewright as tw
 from tilewright.cuda import nvrtc
 from tilewright.ops.linear_op import NAMES, linear_attention_backward, linear_attention_forward
-from tilewright.runtime import kernel
 from tilewright.targets import TARGETS
 
 
@@ -26,16 +26,13 @@ from tilewright.targets import TARGETS
         if target.capability in nvrtc.supported_capabilities()
     ],
 )
-def test_the_kernels_build_with_no_spills_and_no_notes(monkeypatch, target, size, whole):
-    built = []
-    monkeypatch.setattr(kernel, "simulate_launch", lambda run, program, *_: built.append(program))
+def test_the_kernels_build_with_no_spills_and_no_notes(target, size, whole):
     q, log_decay = np.zeros((1, 2, 2048, size), np.float16), np.zeros((1, 2, 2048), np.float32)
     state = np.zeros((1, 2, size, size), np.float32) if whole else None
-    with tw.simulate(target, sms=128 if whole else 1):
+    with launched() as built, tw.simulate(target, sms=128 if whole else 1):
         linear_attention_forward(q, q, q, log_decay, state, whole)
         if whole:
             linear_attention_backward((q, q, q, log_decay, state), q, state, NAMES)
     assert len(built) == (13 if whole else 1)
-    for program in {id(program): program for program in built}.values():
-        binary = nvrtc.compile_program(program, target.capability)
+    for binary in compiled(built):
         assert (binary.spill_bytes, binary.notes) == (0, [])

@@ -2,13 +2,12 @@
 
 import numpy as np
 import pytest
+from building import compiled, launched
 from microscaled import E8M0, FORMATS, dequantised, operand
 from products import BF16, E4M3, E5M2, EVERY_TARGET, assert_refused, counted, force, issued, sampled, slow, wide
 
 import tilewright as tw
 from tilewright import ops
-from tilewright.cuda import nvrtc
-from tilewright.runtime import kernel
 
 NATIVE = ["sm_100", "sm_103", "sm_120"]
 KINDS = {"mxfp8": "kind::mxf8f6f4", "mxfp4": "kind::mxf4", "nvfp4": "kind::mxf4nvf4"}
@@ -139,17 +138,15 @@ def test_an_e4m3_scale_has_no_sign(machine):
 @slow
 @pytest.mark.parametrize("target", [*NATIVE, "sm_75", "sm_90"])
 @every_format
-def test_every_kernel_builds_without_spills(monkeypatch, target, name):
-    built, form = [], FORMATS[name]
-    monkeypatch.setattr(kernel, "simulate_launch", lambda run, program, *_: built.append(program))
-    with tw.simulate(target):
+def test_every_kernel_builds_without_spills(target, name):
+    form = FORMATS[name]
+    with launched() as built, tw.simulate(target):
         for x in (np.zeros((1024, 1024), BF16), np.zeros((1001, 1001), np.float32).T):
             a, scale, *of_tensor = ops.quantise(x, "e2m1" if form.is_fp4 else "e4m3", per=(1, form.block))
             ops.scaled_matmul(a, a.T, scale, scale.T, out_dtype=x.dtype, tensor_scale_a=next(iter(of_tensor), None))
     assert [program.name for program in built].count("gemm") >= 2
-    for program in dict.fromkeys(built):
-        binary = nvrtc.compile_program(program, program.target.capability)
-        assert (binary.spill_bytes, binary.notes) == (0, []), program.name
+    for binary in compiled(built):
+        assert (binary.spill_bytes, binary.notes) == (0, [])
 
 
 FP8, PACKED = np.ones((64, 64), E4M3), np.ones((64, 64), np.uint8)

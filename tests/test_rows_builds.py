@@ -2,17 +2,12 @@
 
 import numpy as np
 import pytest
+from building import BUILDABLE, compiled, launched
 
 import tilewright as tw
 from tilewright import ops
-from tilewright.cuda import nvrtc
 from tilewright.ops.norms import norm_backward, norm_forward
 from tilewright.ops.softmax_op import softmax_backward
-from tilewright.runtime import kernel
-from tilewright.targets import TARGETS
-
-BUILDABLE = [target.name for target in TARGETS.values() if target.capability in nvrtc.supported_capabilities()]
-
 
 WIDTHS = 128, 1024, 4096, 5120, 16384, 32000, 50257, 65536, 131072, 151936
 
@@ -50,11 +45,9 @@ QUICK = ("sm_90", "softmax", (64, 131072), tw.bfloat16)
     [pytest.param(*case, marks=[] if case == QUICK else pytest.mark.exhaustive) for case in cases()],
     ids=str,
 )
-def test_no_spills_and_no_notes(monkeypatch, target, op, shape, dtype):
-    programs = []
-    monkeypatch.setattr(kernel, "simulate_launch", lambda run, program, *_: programs.append(program))
-    with tw.simulate(target):
+def test_no_spills_and_no_notes(target, op, shape, dtype):
+    with launched() as programs, tw.simulate(target):
         both_passes(op, np.empty(shape, dtype.numpy))
-    binaries = [nvrtc.compile_program(program, program.target.capability) for program in programs]
+    binaries = compiled(programs)
     assert len(binaries) >= 2
     assert [(binary.spill_bytes, binary.notes) for binary in binaries] == [(0, [])] * len(binaries)

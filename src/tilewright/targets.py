@@ -8,6 +8,9 @@ from enum import Flag, auto
 
 from tilewright.errors import InvalidValueError, UnsupportedError
 
+REGISTER_FILE = 65536  # the 32-bit registers of an SM, on every target
+LARGEST_CLUSTER = 8  # in blocks
+
 
 class Feature(Flag):
     """A group of instructions that targets have or lack together."""

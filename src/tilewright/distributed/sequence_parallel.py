@@ -11,9 +11,10 @@ from tilewright.distributed import fallback
 from tilewright.distributed.collectives import GATHER_ROWS, SCATTER_ROWS, exchange
 from tilewright.distributed.lookup import group_for, name_of
 from tilewright.distributed.ring_plans import Ring, plan_ring, plan_ring_gradients
-from tilewright.errors import InvalidTypeError, InvalidValueError
+from tilewright.errors import InvalidValueError
 from tilewright.ops.arguments import no_second_derivative, outlined
 from tilewright.ops.outlines import fakes
+from tilewright.runtime import arrays
 from tilewright.runtime.op import op
 
 
@@ -31,7 +32,7 @@ def ulysses_attention(
 ) -> Any:
     """`ops.attention` for this rank's run of tokens, `[batch, heads, tokens, size]`, over the whole sequences.
 
-    The ranks trade tokens for heads and back, so they must divide the heads of `q` and of `k`.
+    The ranks trade tokens for heads and back, so their number must divide the heads of `q`, `k` and `v`.
     """
     _check_heads(q, k, v, enable_gqa)
     window = tuple(window) if isinstance(window, list) else window
@@ -48,7 +49,7 @@ def _check_heads(q: Any, k: Any, v: Any, enable_gqa: bool) -> None:
     """Before the trade: a rank that is left with one head would broadcast it."""
     for name, each in (("q", q), ("k", k), ("v", v)):
         if not hasattr(each, "ndim"):
-            raise InvalidTypeError(f"`{name}` must be a torch tensor or a NumPy array, not {type(each).__name__}.")
+            raise arrays.no_array(name, each)
         if each.ndim != 4:
             raise InvalidValueError(f"`{name}` is [batch, heads, tokens, size], not {tuple(each.shape)}.")
     heads, key_heads = q.shape[1], k.shape[1]

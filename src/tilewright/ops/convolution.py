@@ -67,8 +67,9 @@ def _of_kernel_backward(saved: Any, wanted: Any, kernel: Any) -> dict[str, Any]:
 
 @op(backward=_backward, autocast="low", fake=_fake)
 def fft_conv(u: Any, kernel: Any, *, causal: bool = True) -> Any:
-    """`out[b, c, t]` is the sum of `kernel[c, s] * u[b, c, t - s]` over the taps `s`.
+    """Convolves `u`, `[batch, channels, length]`, with `kernel`, `[channels, taps]`, by the Fourier transform.
 
+    `out[b, c, t]` is the sum of `kernel[c, s] * u[b, c, t - s]` over the taps `s`.
     Before its start `u` is zero, or with `causal=False` it goes round in a circle.
     """
     return run_planned("fft_conv", plan_fft_conv, {"u": u, "kernel": kernel}, causal)[0]

@@ -23,7 +23,7 @@ _REFUSED = {
 
 
 def register_with_transformers() -> None:
-    """After this, a model takes `attn_implementation="tilewright"`."""
+    """Offers `attention` to Hugging Face's transformers: a model then takes `attn_implementation="tilewright"`."""
     try:
         transformers = importlib.import_module("transformers")
     except ImportError as error:

@@ -64,6 +64,7 @@ def matmul(
     """`epilogue(activation(a @ b + bias), *epilogue_inputs)`, with `a @ b` as `torch.matmul` does it.
 
     `activation` is "relu", "gelu" or "silu". float32 is cut to tf32 only with `precision="tf32"`.
+    The result goes to `out`, or to a new array of `out_dtype`: by default the operands' type, and int32 for int8.
     `schedule(number, rows, columns)` gives the row and column of the tile that is computed `number`th.
     """
     given = {"a": a, "b": b, "bias": bias, "out": None}

@@ -22,12 +22,10 @@ from tilewright.ops.row_configs import RowConfig
 from tilewright.ops.row_views import runs_down
 from tilewright.runtime import arrays
 from tilewright.runtime.kernel import Kernel
-from tilewright.targets import Feature, Target
+from tilewright.targets import LARGEST_CLUSTER, REGISTER_FILE, Feature, Target
 
 FLOATS = (dtypes.float16, dtypes.bfloat16, dtypes.float32, dtypes.float64)
-_REGISTER_FILE = 65536
 _FLOAT64_REGISTERS = 128  # its exponentials and quotients are long routines
-_LARGEST_CLUSTER = 8
 _MOST_BLOCKS_DOWN = 65535
 _MOST_BLOCKS_PER_SM = 16
 _MOST_ROWS_IN_A_THREAD = 4
@@ -145,8 +143,8 @@ def _parked(target: Target, config: RowConfig, access: _Access, tensors: list[Vi
     columns, threads = config.parked_bytes // max(sizes), config.warps * WARP
     if not (0 < columns < width and access.along and access.vector > 1 and target.has(Feature.CLUSTERS)):
         return None
-    rows = config.parked_rows if config.parked_rows * width <= _LARGEST_CLUSTER * columns else 1
-    blocks = min(power_of_two(cdiv(rows * width, columns)), _LARGEST_CLUSTER)
+    rows = config.parked_rows if config.parked_rows * width <= LARGEST_CLUSTER * columns else 1
+    blocks = min(power_of_two(cdiv(rows * width, columns)), LARGEST_CLUSTER)
     layout = grid_layout((rows, threads * max(access.elements // rows, access.vector)), (1, threads), 1, access.vector)
     parts = cdiv(width, blocks * layout.shape[1])
     leaves_room = 3 * parts * prod(layout.shape) * sum(sizes) <= target.shared_bytes  # for two more blocks
@@ -156,10 +154,10 @@ def _parked(target: Target, config: RowConfig, access: _Access, tensors: list[Vi
 def _in_registers(target: Target, config: RowConfig, access: _Access, rows: int, width: int, reduces: bool) -> _Cut:
     # The columns that a block takes if it can choose, and the most that its registers hold.
     usual = access.elements // access.rows * max(config.most_warps * WARP // access.least_down, 1)
-    widest = access.elements * floor_power_of_two(_REGISTER_FILE // config.registers) if access.along else usual
+    widest = access.elements * floor_power_of_two(REGISTER_FILE // config.registers) if access.along else usual
     blocks = cdiv(width, usual)
     if reduces:
-        blocks = min(power_of_two(blocks), _LARGEST_CLUSTER if target.has(Feature.CLUSTERS) else 1)
+        blocks = min(power_of_two(blocks), LARGEST_CLUSTER if target.has(Feature.CLUSTERS) else 1)
     loops = width > blocks * widest
     # A loop over parts keeps its addresses in registers too.
     return _Cut(
@@ -178,7 +176,7 @@ def row_launch(
     layout, blocks, loops, parked = cut
     bands = prod(leading) * cdiv(rows, layout.shape[0])
     registers = max(config.registers, _FLOAT64_REGISTERS * (working is dtypes.float64))
-    blocks_per_sm = min(max(_REGISTER_FILE // (registers * layout.thread_count), 1), _MOST_BLOCKS_PER_SM)
+    blocks_per_sm = min(max(REGISTER_FILE // (registers * layout.thread_count), 1), _MOST_BLOCKS_PER_SM)
     stays = access.vector == 1 if config.stays is None else config.stays
     tiling = Tiling(
         layout,

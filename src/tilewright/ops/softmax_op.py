@@ -49,7 +49,10 @@ def _gradients(saved: Any, wanted: Any, gradient: Any) -> dict[str, Any]:
 
 @op(backward=_gradients, save=_saved, autocast="float32", fake=_fake)
 def softmax(input: Any, dim: int | None = None, *, dtype: object = None) -> Any:
-    """torch's `softmax`, along any axis. With `dtype`, the input is converted first, and the result has that type."""
+    """torch's `softmax`, along any axis. `dim` may be left out, for the last, if there are at most two.
+
+    With `dtype`, the input is converted first, and the result has that type.
+    """
     return run_planned("softmax", plan_softmax, {"input": input}, dim, dtype)[0]
 
 

@@ -1,0 +1,22 @@
+"""Compiles what an op would launch. Nothing runs, so its arrays are never touched and take no memory."""
+
+from contextlib import contextmanager
+from unittest import mock
+
+from tilewright.cuda import nvrtc
+from tilewright.runtime import kernel
+from tilewright.targets import TARGETS
+
+BUILDABLE = [target.name for target in TARGETS.values() if target.capability in nvrtc.supported_capabilities()]
+
+
+@contextmanager
+def launched():
+    """Gives a list of the programs that would have been simulated."""
+    programs = []
+    with mock.patch.object(kernel, "simulate_launch", lambda run, program, *_: programs.append(program)):
+        yield programs
+
+
+def compiled(programs):
+    return [nvrtc.compile_program(program, program.target.capability) for program in dict.fromkeys(programs)]
