@@ -9,6 +9,7 @@ from contextlib import nullcontext
 from functools import cache
 
 import torch
+from timing import milliseconds
 from torch.nn import functional
 
 import tilewright as tw
@@ -56,17 +57,6 @@ def check(device, images_shape, filters_shape, stride, padding):
     error = ((conv2d(images, filters, stride, padding) - exact).norm() / exact.norm()).item()
     assert error < torch.finfo(torch.float16).eps, error
     return error, (lambda: conv2d(images, filters, stride, padding), lambda: in_torch(images, filters, stride, padding))
-
-
-def milliseconds(call, repeats=20):
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    call()
-    start.record()
-    for _ in range(repeats):
-        call()
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end) / repeats
 
 
 def main():

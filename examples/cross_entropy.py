@@ -7,6 +7,7 @@ import math
 from contextlib import nullcontext
 
 import torch
+from timing import milliseconds
 from torch.nn import functional
 
 import tilewright as tw
@@ -86,17 +87,6 @@ def check(device, rows, words):
     assert errors[0] < 1e-5, errors
     assert errors[1] < torch.finfo(torch.bfloat16).eps, errors
     return errors, rivals
-
-
-def milliseconds(call, repeats=20):
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    call()
-    start.record()
-    for _ in range(repeats):
-        call()
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end) / repeats
 
 
 def main():

@@ -8,6 +8,7 @@ from contextlib import nullcontext
 from itertools import accumulate
 
 import torch
+from timing import milliseconds
 
 import tilewright as tw
 
@@ -59,17 +60,6 @@ def check(device, sizes, width, depth):
     error = ((grouped_gemm(x, weights, offsets) - exact).norm() / exact.norm()).item()
     assert error < torch.finfo(torch.float16).eps, error
     return error, (lambda: grouped_gemm(x, weights, offsets), lambda: in_torch(x, weights, sizes))
-
-
-def milliseconds(call, repeats=20):
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    call()
-    start.record()
-    for _ in range(repeats):
-        call()
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end) / repeats
 
 
 def main():

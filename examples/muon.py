@@ -5,9 +5,9 @@ against torch; without one it checks a small matrix in the simulator.
 """
 
 from contextlib import nullcontext
-from statistics import median
 
 import torch
+from timing import milliseconds
 
 import tilewright as tw
 from tilewright import ops
@@ -39,15 +39,6 @@ def orthogonalised(gradient, step, steps=5):
     return x.T if is_tall else x
 
 
-def milliseconds(call):
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    start.record()
-    call()
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end)
-
-
 def main():
     on_gpu = torch.cuda.is_available()
     dtype = torch.float16 if on_gpu and torch.cuda.get_device_capability() < (8, 0) else torch.bfloat16
@@ -62,7 +53,7 @@ def main():
         print(f"{shape[0]} x {shape[1]} {where}: error {error:.1e}, and torch's {torch_error:.1e}")
         assert error < 1.5 * torch_error
         if on_gpu:
-            ours, theirs = map(median, zip(*[map(milliseconds, rivals) for _ in range(7)], strict=True))
+            ours, theirs = map(milliseconds, rivals)
             print(f"  {ours:.2f} ms, and torch {theirs:.2f} ms: {theirs / ours:.2f} times as fast")
 
 

@@ -30,7 +30,7 @@ def numbers(values):
     return wide(FP4[np.stack([values & 15, values >> 4], -1)]).reshape(len(values), 2 * values.shape[1])
 
 
-def dequantised(values, scales, block):
+def dequantized(values, scales, block):
     x = numbers(values)
     return x * wide(scales).repeat(block, axis=1)[:, : x.shape[1]]
 

@@ -58,7 +58,7 @@ def reduce_scatter(rank, dtype=torch.float32, op="sum"):
     for dim in (0, 1):
         x = rank.data(rank.count * 3, rank.count * rank.size(5, 1005), 13, dtype=dtype, seed=dim)
         exact = REDUCED[op](x).chunk(rank.count, dim)[rank.number]
-        assert_near(distributed.reduce_scatter(rank.own(x, scrambled=True), dim, op), exact, rank.count)
+        assert_near(distributed.reduce_scatter(rank.own(x, scrambled=True), dim, op=op), exact, rank.count)
 
 
 def all_to_all(rank, dtype=torch.int8):
@@ -126,7 +126,7 @@ def collective_gradients(rank):
         (partial(distributed.all_gather, dim=1), lambda x: torch.cat([*x], 1).expand(len(x), -1, -1)),
         (distributed.reduce_scatter, lambda x: torch.stack(x.sum(0).chunk(len(x)))),
         (
-            partial(distributed.all_to_all, join_dim=1),
+            partial(distributed.all_to_all, concat_dim=1),
             lambda x: torch.stack(torch.cat([*x], 1).chunk(len(x))),
         ),
     ]

@@ -52,8 +52,8 @@ def a_group_of_some_ranks(rank):
 
 
 def layer(x, up, down, group=None):
-    hidden = distributed.all_gather_matmul(x, up, group).relu()
-    return distributed.all_reduce(distributed.matmul_reduce_scatter(hidden, down, group), group=group)
+    hidden = distributed.all_gather_matmul(x, up, group=group).relu()
+    return distributed.all_reduce(distributed.matmul_reduce_scatter(hidden, down, group=group), group=group)
 
 
 def layer_inputs(rank, seed=0):

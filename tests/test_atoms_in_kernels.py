@@ -119,8 +119,8 @@ def test_volta_does_four_products_where_products_says(machine, name):
         raw = [
             tw.load(x.tile(by_lane(o).shape, (0, 0)), like=by_lane(o)) for x, o in zip((a, b, c), "abc", strict=True)
         ]
-        result = atom(*[tw.Value(x.operand, atom.layout(o)) for x, o in zip(raw, "abc", strict=True)])
-        tw.store(d.tile((32, 8), (0, 0)), tw.Value(result.operand, by_lane("d")))
+        result = atom(*[tw.Value(x._operand, atom.layout(o)) for x, o in zip(raw, "abc", strict=True)])
+        tw.store(d.tile((32, 8), (0, 0)), tw.Value(result._operand, by_lane("d")))
 
     def dealt(matrices, operand):
         return matrices[atom.products[:, None], *atom.owners(operand).transpose(2, 0, 1)]

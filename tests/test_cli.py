@@ -42,11 +42,11 @@ def test_build_writes_source_and_cubin(tmp_path):
 @pytest.mark.parametrize(
     ("op", "target", "dtype", "instruction"),
     [
-        ("quantise", "sm_89", "e5m2", "e5m2x2"),
+        ("quantize", "sm_89", "e5m2", "e5m2x2"),
         pytest.param("scaled_matmul", "sm_89", "e4m3", "f32.e4m3.e4m3.f32", marks=pytest.mark.exhaustive),
         ("scaled_matmul", "sm_120", "nvfp4", "kind::mxf4nvf4.block_scale"),
         pytest.param("scaled_matmul", "sm_100", "mxfp8", "kind::mxf8f6f4", marks=pytest.mark.exhaustive),
-        pytest.param("quantise", "sm_100", "nvfp4", "e2m1x2", marks=pytest.mark.exhaustive),
+        pytest.param("quantize", "sm_100", "nvfp4", "e2m1x2", marks=pytest.mark.exhaustive),
         pytest.param("syrk", "sm_80", "f64", "f64.f64.f64.f64", marks=pytest.mark.exhaustive),
         pytest.param("matmul", "sm_90", "tf32", "f32.tf32.tf32", marks=pytest.mark.exhaustive),
         pytest.param("matmul", "sm_75", "s8", "s32.s8.s8.s32", marks=pytest.mark.exhaustive),
@@ -66,7 +66,7 @@ def test_build_knows_every_op(tmp_path, op, target, dtype, instruction):
         (["build", "matmul", "--target", "sm_55"], "not a target"),
         (["build", "matmul", "--dtype", "bool"], "matmul takes two operands of one type"),
         (["build", "syrk", "--dtype", "tf32"], "Only matmul has tf32"),
-        (["build", "matmul", "--dtype", "nvfp4"], "Only scaled_matmul and quantise have nvfp4"),
+        (["build", "matmul", "--dtype", "nvfp4"], "Only scaled_matmul and quantize have nvfp4"),
         (["build", "scaled_matmul", "--dtype", "e2m1"], "mxfp4 or nvfp4"),
         (["bench", "conv"], "There is no op 'conv'"),
         (["bench", "--json", "no/such/folder/figures.json"], "cannot be written"),
@@ -86,7 +86,7 @@ def test_bench_needs_a_gpu():
 def test_bench_writes_its_figures(tmp_path):
     tilewright("bench", "--json", tmp_path / "figures.json")
     figures = json.loads((tmp_path / "figures.json").read_text())
-    assert figures.keys() >= {"matmul", "scaled_matmul", "quantise", "syrk", "ladder", "sms", "driver_cuda"}
+    assert figures.keys() >= {"matmul", "scaled_matmul", "quantize", "syrk", "ladder", "sms", "driver_cuda"}
     assert figures["ladder"]["lines"][-1]["tflops"] > figures["ladder"]["lines"][0]["tflops"]
     lines = figures["matmul"]["shapes"]["lines"]
     assert len(lines) >= 12

@@ -96,8 +96,8 @@ def test_ranks_in_different_calls(odd_one):
 def test_a_rank_that_never_arrives_is_named():
     with tw.simulate("sm_80", devices=4) as run, pytest.raises(DeadlockError) as caught:
         run.on_each_device(lambda rank: rank == 2 or distributed.all_reduce(ONES))
-    assert "rank 2 has returned" in caught.value.message
-    assert "block 0 of rank 3, warps [0]: waiting for rank 2 to start this launch" in caught.value.hint
+    assert "rank 2 has returned" in caught.value._message
+    assert "block 0 of rank 3, warps [0]: waiting for rank 2 to start this launch" in caught.value._hint
 
 
 Q, TWO, FOUR = (np.ones((1, heads, 8, 16), np.float16) for heads in (3, 2, 4))

@@ -161,7 +161,7 @@ def test_keys_must_agree():
 
 
 def test_allocations_must_agree():
-    with tw.simulate(devices=2) as run, pytest.raises(RankError, match=r"Rank 1 allocates 8 bytes .* another rank 4"):
+    with tw.simulate(devices=2) as run, pytest.raises(RankError, match=r"Rank 1 allocates \(2,\) .* rank 0 \(1,\)"):
         run.on_each_device(lambda rank: distributed.zeros(1 + rank, tw.int32))
 
 

@@ -29,7 +29,7 @@ def halves(*shapes):
 
 
 def as_fp8(x, w):
-    (a, scale_a), (b, scale_b) = ops.quantise(x, per="row"), ops.quantise(w, per="column")
+    (a, scale_a), (b, scale_b) = ops.quantize(x, per="row"), ops.quantize(w, per="column")
     return ops.scaled_matmul(a, b, scale_a, scale_b, out_dtype=tw.float32)
 
 

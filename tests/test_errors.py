@@ -548,7 +548,7 @@ def test_kernels_from_stdin_and_exec_work_or_raise(capsys):
     typed = subprocess.run([sys.executable, "-"], input=WITHOUT_SOURCE, capture_output=True, text=True, check=True)
     for printed in (capsys.readouterr().out, typed.stdout):
         assert printed.startswith("7.0 ")
-        assert "whose source can be read" in printed
+        assert "`branching` has no source to read" in printed
 
 
 def test_kernels_from_a_notebook_cell(monkeypatch, capsys):

@@ -94,7 +94,7 @@ def as_python_launches(install, kernel, arguments, **keywords):
         lines.append(" ".join(map(str, ["launch", *numbers, *(int.from_bytes(each, "little") for each in bits)])))
 
     gpus.cuTensorMapEncodeTiled, gpus.on_launch = recorded, on_launch
-    prepared = kernel.prepare(arguments, Place(as_target(90), driver.device(0)), **keywords)
+    prepared = kernel._prepare(arguments, Place(as_target(90), driver.device(0)), **keywords)
     sizes = [8 if each.tensor_map else each.dtype.size for each in prepared.specialisation.program.parameters()]
     leaves = []
     flattened(arguments, leaves)
@@ -190,7 +190,7 @@ def library_calls():
     x = np.zeros((2, 2, 256, 64), ml_dtypes.bfloat16)
     ops.matmul(x, x.mT, bias=x[0, 0, :, 0], activation="gelu")
     ops.syrk(x.astype(np.float64))
-    (a, scale_a), (b, scale_b) = ops.quantise(x[0, 0], per="row"), ops.quantise(x[0, 0].T, per="column")
+    (a, scale_a), (b, scale_b) = ops.quantize(x[0, 0], per="row"), ops.quantize(x[0, 0].T, per="column")
     ops.scaled_matmul(a, b, scale_a, scale_b, out_dtype=tw.float32)
     ops.attention(x, x, x, dropout_p=0.1, is_causal=True)
     ops.layer_norm(x, (64,))

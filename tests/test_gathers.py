@@ -111,14 +111,14 @@ def test_a_loader_gathers_without_waiting_for_the_rows(target):
 
 
 def test_gathered_rows_need_their_fence(monkeypatch):
-    monkeypatch.setattr(LoaderRing, "_await_full", lambda ring, slot, parity: ring._full[slot].await_parity(parity))
+    monkeypatch.setattr(LoaderRing, "_await_full", lambda ring, slot, parity: ring._full[slot]._await_parity(parity))
     with pytest.raises(tw.Error, match=r"(?s)a cp.async of .*proxy fence"):
         gathered_product("sm_90")
 
 
 def test_an_arrival_covers_only_the_copies_before_it(monkeypatch):
     def arrive_first(pairs, full):
-        current().run(ArriveAfterCopies(), full.address.operand)
+        current().run(ArriveAfterCopies(), full._address._operand)
         for shared, tile in pairs:
             start_copy(shared, tile)
 

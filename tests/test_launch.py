@@ -133,7 +133,7 @@ def test_wrong_places_are_named():
 
 def prepare(device, rows=256):
     tensor = TensorArgument(4096, (rows, 64), (64, 1), float32)
-    return through_shared.prepare([tensor, tensor], place_for({"x": device}), rows=rows).launch
+    return through_shared._prepare([tensor, tensor], place_for({"x": device}), rows=rows).launch
 
 
 def test_second_gpu_gets_its_own_kernel_and_the_current_one_stays(install):
@@ -158,7 +158,7 @@ def test_a_target_that_asks_too_much_of_the_gpu(install):
         prepare(0, rows=512)
     tensor = TensorArgument(4096, (64, 64), (64, 1), tw.float16)
     with tw.target("sm_90"), pytest.raises(tw.Error, match=r"sm_90 program uses .* \(Stand-in, sm_86\) lacks"):
-        gemm.prepare([tensor] * 3, place_for({"a": 0}))
+        gemm._prepare([tensor] * 3, place_for({"a": 0}))
 
 
 @tw.kernel
@@ -180,7 +180,7 @@ def streamed(x, out):
 def test_bit_85_of_a_small_tensors_map_is_cleared_on_blackwell(install, capability, shape, strides, is_cleared):
     gpus = install(capability=capability)
     tensors = [TensorArgument(4096, shape, strides, float32), TensorArgument(8192, (16, 64), (65, 1), float32)]
-    launch = streamed.prepare(tensors, place_for({"x": 0})).launch
+    launch = streamed._prepare(tensors, place_for({"x": 0})).launch
     (index,) = (i for i, parameter in enumerate(launch._kernel.parameters) if parameter.kind == "map")
     for address in (4096, 2**40, 4096):
         launch((address, 8192), 0)
@@ -190,7 +190,7 @@ def test_bit_85_of_a_small_tensors_map_is_cleared_on_blackwell(install, capabili
 @pytest.mark.parametrize(("capability", "wanted", "count"), [((9, 0), True, 1), ((9, 0), False, 0), ((8, 6), True, 0)])
 def test_a_launch_starts_early_if_it_may_and_can(install, capability, wanted, count):
     gpus, tensor = install(capability=capability), TensorArgument(4096, (16, 64), (64, 1), float32)
-    through_shared.prepare([tensor] * 2, place_for({"x": 0}), rows=16, starts_early=wanted).launch((4096, 4096), 0)
+    through_shared._prepare([tensor] * 2, place_for({"x": 0}), rows=16, starts_early=wanted).launch((4096, 4096), 0)
     assert gpus.launch_attributes == count
 
 

@@ -47,7 +47,7 @@ def check_type(machine, name, transposes):
     if run:
         first, types = FIRST_TENSOR_CORES[name]
         by_tcgen05 = issued(run, "tcgen05.mma", {"tf32": "kind::tf32", "s8": "kind::i8"}.get(name, "none"))
-        assert bool(by_tcgen05 or issued(run, "mma", types)) == (run.target.capability >= first)
+        assert bool(by_tcgen05 or issued(run, "mma", types)) == (run._target.capability >= first)
 
 
 @sampled(["sm_90"], EVERY_TARGET)

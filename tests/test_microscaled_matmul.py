@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from building import compiled, launched
-from microscaled import E8M0, FORMATS, dequantised, operand
+from microscaled import E8M0, FORMATS, dequantized, operand
 from products import BF16, E4M3, E5M2, EVERY_TARGET, assert_refused, counted, force, issued, sampled, slow, wide
 
 import tilewright as tw
@@ -22,7 +22,7 @@ def check(machine, name, shape, arrange=lambda x: x, factor=1.0, types=None, **o
     (m, n, k), form, options = shape, FORMATS[name], {"out_dtype": np.float32} | options
     forms = [form._replace(element=each) for each in types or (form.element,) * 2]
     (a, scale_a), (b, scale_b) = operand(forms[0], m, k, 1), operand(forms[1], n, k, 2)
-    left, right = dequantised(a, scale_a, form.block), dequantised(b, scale_b, form.block)
+    left, right = dequantized(a, scale_a, form.block), dequantized(b, scale_b, form.block)
     result, run = counted(machine, ops.scaled_matmul, *map(arrange, (a, b.T, scale_a, scale_b.T)), **options)
     assert (result.dtype, result.shape) == (options["out_dtype"], (m, n))
     last_place = 2e-6 if result.dtype == np.float32 else 4e-3
@@ -66,7 +66,7 @@ def test_both_instructions_round_alike(name):
     for target in ("sm_100", "sm_120"):
         with tw.simulate(target, exact=True):
             results.append(ops.scaled_matmul(a, b.T, scale_a, scale_b.T, out_dtype="f32"))
-    exact = dequantised(a, scale_a, FORMATS[name].block) @ dequantised(b, scale_b, FORMATS[name].block).T
+    exact = dequantized(a, scale_a, FORMATS[name].block) @ dequantized(b, scale_b, FORMATS[name].block).T
     np.testing.assert_array_equal(*results)
     np.testing.assert_allclose(results[0], exact, rtol=0, atol=1e-6 * abs(exact).max())
 
@@ -142,7 +142,7 @@ def test_every_kernel_builds_without_spills(target, name):
     form = FORMATS[name]
     with launched() as built, tw.simulate(target):
         for x in (np.zeros((1024, 1024), BF16), np.zeros((1001, 1001), np.float32).T):
-            a, scale, *of_tensor = ops.quantise(x, "e2m1" if form.is_fp4 else "e4m3", per=(1, form.block))
+            a, scale, *of_tensor = ops.quantize(x, "e2m1" if form.is_fp4 else "e4m3", per=(1, form.block))
             ops.scaled_matmul(a, a.T, scale, scale.T, out_dtype=x.dtype, tensor_scale_a=next(iter(of_tensor), None))
     assert [program.name for program in built].count("gemm") >= 2
     for binary in compiled(built):

@@ -125,7 +125,7 @@ def traced(scenario):
     leaves = []
     nesting = flattened(arguments, leaves)
     described = [describe(leaf, "x").tensor if isinstance(leaf, np.ndarray) else leaf for leaf in leaves]
-    program = kernel.program(nested(nesting, iter(described)), as_target(scenario.split()[0]), **options)
+    program = kernel._program(nested(nesting, iter(described)), as_target(scenario.split()[0]), **options)
     return program, flatten(program.body), described, [leaves[i] for i in sorted(program.written_tensors())]
 
 

@@ -162,7 +162,7 @@ def test_a_gradient_that_does_not_exist_is_refused_by_name(random):
         "`b` requires a gradient, and matmul with an epilogue": lambda: ops.matmul(plain, x, epilogue=tw.exp),
         r"`epilogue_inputs\[0\]` requires": lambda: ops.matmul(plain, plain, epilogue=tw.maximum, epilogue_inputs=[x]),
         "`scale_a` requires": lambda: ops.scaled_matmul(small, small, x[0, 0].float(), 1.0, out_dtype=torch.half),
-        "`x` requires a gradient, and quantise": lambda: ops.quantise(x),
+        "`x` requires a gradient, and quantize": lambda: ops.quantize(x),
         "is a leaf": lambda: ops.syrk(plain, x),
     }.items():
         with pytest.raises(tw.Error, match=message):
@@ -186,7 +186,7 @@ def gated(x, gate):
 def model(x, w, bias):
     hidden = ops.matmul(x, w.T, bias=bias, activation="gelu")
     square = ops.syrk(hidden, ops.syrk(x, uplo="lower"), alpha=0.25, beta=0.5)
-    (a, scale_a), (b, scale_b) = ops.quantise(x.detach(), per="row"), ops.quantise(w.detach().T, per="column")
+    (a, scale_a), (b, scale_b) = ops.quantize(x.detach(), per="row"), ops.quantize(w.detach().T, per="column")
     rough = ops.scaled_matmul(a, b, scale_a, scale_b, out_dtype=x.dtype)
     ops.matmul(x.detach(), w.detach().T, epilogue=gated, epilogue_inputs=(rough,), out=rough)
     return ops.matmul(square, hidden), rough
@@ -213,13 +213,13 @@ def test_compiles_with_a_gradient(random):
 
 
 def nvfp4_product(x, w, multiply=ops.scaled_matmul):
-    a, scale_a, of_a = ops.quantise(x, "e2m1", per=(1, 16))
-    b, scale_b, of_b = ops.quantise(w.T, "e2m1", per=(16, 1))
+    a, scale_a, of_a = ops.quantize(x, "e2m1", per=(1, 16))
+    b, scale_b, of_b = ops.quantize(w.T, "e2m1", per=(16, 1))
     return multiply(a, b, scale_a, scale_b, out_dtype=x.dtype, tensor_scale_a=of_a, tensor_scale_b=of_b)
 
 
 def mxfp8_product(x, w):
-    (a, scale_a), (b, scale_b) = ops.quantise(x, per=(1, 32)), ops.quantise(w.T, per=(32, 1))
+    (a, scale_a), (b, scale_b) = ops.quantize(x, per=(1, 32)), ops.quantize(w.T, per=(32, 1))
     return ops.scaled_matmul(a, b, scale_a, scale_b, out_dtype=x.dtype)
 
 
@@ -239,12 +239,12 @@ CALLS = {
     "matmul into": lambda x, y: ops.matmul.as_torch_op(x.detach(), x.detach().T, out=y),
     "syrk": lambda x, y: ops.syrk.as_torch_op(x, alpha=0.5, uplo="upper"),
     "syrk into": lambda x, y: ops.syrk.as_torch_op(x.detach(), y, beta=2.0),
-    "quantise": lambda x, y: ops.quantise.as_torch_op(x.detach(), per=(128, 1)),
+    "quantize": lambda x, y: ops.quantize.as_torch_op(x.detach(), per=(128, 1)),
     "scaled_matmul": lambda x, y: ops.scaled_matmul.as_torch_op(
         *(each.detach().to(torch.float8_e4m3fn) for each in (y, x)), y[:, :1].float(), 2.0, out_dtype=torch.half
     ),
-    "quantise to MXFP8": lambda x, y: ops.quantise.as_torch_op(x.detach(), per=(1, 32)),
-    "quantise to NVFP4": lambda x, y: ops.quantise.as_torch_op(x.detach(), "e2m1", per=(16, 1)),
+    "quantize to MXFP8": lambda x, y: ops.quantize.as_torch_op(x.detach(), per=(1, 32)),
+    "quantize to NVFP4": lambda x, y: ops.quantize.as_torch_op(x.detach(), "e2m1", per=(16, 1)),
     "scaled_matmul in NVFP4": lambda x, y: nvfp4_product(x.detach(), x.detach(), ops.scaled_matmul.as_torch_op),
 }
 
@@ -260,9 +260,9 @@ def test_opcheck(slow_random, name):
 def test_meta_tensors_get_shapes_and_errors():
     x = torch.empty(3, 200, 300, dtype=torch.half, device="meta")
     assert ops.matmul(x, x[0].T, out_dtype=torch.float32).shape == ops.syrk(x).shape == (3, 200, 200)
-    values, scales = ops.quantise(x[0], per=(128, 1))
+    values, scales = ops.quantize(x[0], per=(128, 1))
     assert (values.stride(), scales.shape) == ((1, 200), (2, 300))
-    values, scales, _ = ops.quantise(x[0], torch.float4_e2m1fn_x2, per=(1, 16))
+    values, scales, _ = ops.quantize(x[0], torch.float4_e2m1fn_x2, per=(1, 16))
     assert (values.dtype, values.shape, scales.shape) == (torch.float4_e2m1fn_x2, (200, 150), (200, 19))
     assert ops.scaled_matmul(values, values.T, scales, scales.T, out_dtype=x.dtype).shape == (200, 200)
     with pytest.raises(tw.Error, match="300 columns and `b` has 200 rows"):

@@ -33,11 +33,11 @@ from tilewright.cli import (
     bench_setting,
     bench_syrk,
     comparisons,
-    ladder,
     timing,
 )
 from tilewright.cli.skipping import Skipped
 from tilewright.cuda import driver
+from tilewright.kernels import ladder
 from tilewright.runtime.kernel import Kernel
 
 ROOT = Path(__file__).parents[1]

@@ -19,7 +19,7 @@ def assert_near(result, exact, tolerance=1e-3):
 
 
 def fp8_product(x, w, per=("row", "column")):
-    (a, scale_a), (b, scale_b) = ops.quantise(x, per=per[0]), ops.quantise(w.T, per=per[1])
+    (a, scale_a), (b, scale_b) = ops.quantize(x, per=per[0]), ops.quantize(w.T, per=per[1])
     return ops.scaled_matmul(a, b, scale_a, scale_b, out_dtype=torch.half)
 
 

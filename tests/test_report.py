@@ -43,9 +43,9 @@ def statuses(written):
 
 
 def test_a_simulated_report(tmp_path):
-    only = f"{AMPERE}|small and unaligned|quantise NVFP4"
+    only = f"{AMPERE}|small and unaligned|quantize NVFP4"
     printed, written = run_report(tmp_path / "report.json", "--simulate", "8.9", "--only", only)
-    assert [name.split()[0] for name in statuses(written)] == [AMPERE, "matmul", "quantise"]
+    assert [name.split()[0] for name in statuses(written)] == [AMPERE, "matmul", "quantize"]
     assert set(statuses(written).values()) == {"passed"}
     assert written["cases"][1]["errors"]["product"] == pytest.approx(2**-12, rel=0.5)
     assert written["not_run"] == []

@@ -49,7 +49,7 @@ def check(machine, groups=("row", "row"), shape=(72, 80, 144), types=(E4M3, E4M3
 @sampled([*NATIVE, "sm_80"], EVERY_TARGET)
 def test_native_from_ada_on_and_by_conversion_before(machine):
     if run := check(machine, out_dtype=BF16):
-        capability = run.target.capability
+        capability = run._target.capability
         expected = "wgmma" if capability == 90 else "mma.sync" if capability >= 70 else "fma"
         types = ".e4m3.e4m3" if capability >= 89 else ".f16.f16" if capability >= 70 else ".f32"
         assert issued(run, *(("tcgen05.mma", "kind::f8f6f4") if capability in (100, 103) else (expected, types)))

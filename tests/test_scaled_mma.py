@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from machines import on, poisoned
-from microscaled import E8M0, FORMATS, dequantised, operand
+from microscaled import E8M0, FORMATS, dequantized, operand
 from products import E4M3
 
 import tilewright as tw
@@ -45,7 +45,7 @@ def test_plain_shared_tiles_multiply(machine, name, transposed):
     form, c = FORMATS[name], poisoned((64, 32))
     (a, scale_a), (b, scale_b) = operand(form, 64, 256, 1), operand(form, 32, 256, 2)
     machine(multiply, a, b, scale_a, scale_b, c, depth=a.shape[1], blocks=scale_a.shape[1], transposed=transposed)
-    exact = dequantised(a, scale_a, form.block) @ dequantised(b, scale_b, form.block).T + 1
+    exact = dequantized(a, scale_a, form.block) @ dequantized(b, scale_b, form.block).T + 1
     np.testing.assert_allclose(c, exact, rtol=0, atol=1e-6 * abs(exact).max())
 
 

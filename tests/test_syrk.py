@@ -75,7 +75,7 @@ def test_large_tiles(machine, monkeypatch, uplo, beta, dtype):
 def test_types(machine, dtype, result):
     if run := check(machine, random((72, 40), dtype), "full", 1 / 3, 0.0, result):
         first = {np.float64: 80, np.float16: 70, BF16: 80}.get(dtype, np.inf)
-        assert bool(issued(run, "mma")) == (run.target.capability >= first)
+        assert bool(issued(run, "mma")) == (run._target.capability >= first)
         assert dtype != np.float64 or issued(run, "fma.rn.f64") or issued(run, "mma", ".f64.f64")
 
 

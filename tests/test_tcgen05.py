@@ -195,7 +195,7 @@ def copies_under_an_mma(x):
 def moved(by):
     def misuse(x):
         tile = tw.tensor_memory((64, 8), tw.float32)
-        tw.tcgen05_store(type(tile).whole(tile.address + by, tile.dtype, tile.shape, 64), tw.zeros(tile.shape))
+        tw.tcgen05_store(type(tile)._whole(tile._address + by, tile.dtype, tile.shape, 64), tw.zeros(tile.shape))
 
     return misuse
 

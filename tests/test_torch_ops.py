@@ -143,9 +143,9 @@ def test_a_gradient_is_never_silently_dropped(random):
     with pytest.raises(tw.Error, match="writes to `out`"):
         apply(x, tw.exp, out=random())
     with pytest.raises(tw.Error, match="`y` requires a gradient"):
-        tw.op(multiply.function, backward=lambda *_: {"x": None})(x, x).sum().backward()
+        tw.op(multiply._function, backward=lambda *_: {"x": None})(x, x).sum().backward()
     with pytest.raises(tw.Error, match="neither an argument nor a result"):
-        tw.op(exp.function, backward=exp.backward, save=lambda result, x: x.exp())(x)
+        tw.op(exp._function, backward=exp._backward, save=lambda result, x: x.exp())(x)
     with pytest.raises(tw.Error, match="vmap"):
         torch.vmap(exp)(x[None])
     with forward_ad.dual_level(), pytest.raises(tw.Error, match="forward-mode"):
@@ -348,7 +348,7 @@ def test_forward_and_backward_in_a_cuda_graph_on_the_chosen_target():
     x = torch.randn(40, device="cuda", requires_grad=True)
     with torch.cuda.graph(graph, stream=stream):
         with tw.target("sm_80"):
-            loss = tw.op(multiply.function, backward=backward)(x, x).sum()
+            loss = tw.op(multiply._function, backward=backward)(x, x).sum()
         (slope,) = torch.autograd.grad(loss, x)
     assert seen == [("sm_80", stream)]
     for _ in range(3):

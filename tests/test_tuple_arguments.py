@@ -47,11 +47,11 @@ def test_a_prepared_call_takes_addresses_depth_first_and_fills_in_defaults():
     out, x, y = ones(), ones() * 5, ones() * 7
     like = arrays.describe(out, "out").tensor
     with tw.simulate():
-        total.prepare([(like,), (Scaled(like, 2.0), (like,))], place_for({})).launch(
+        total._prepare([(like,), (Scaled(like, 2.0), (like,))], place_for({})).launch(
             (out.ctypes.data, x.ctypes.data, y.ctypes.data), 0
         )
         assert (out == 103).all()
-        total.prepare([(like,)], place_for({})).launch((out.ctypes.data,), 0)
+        total._prepare([(like,)], place_for({})).launch((out.ctypes.data,), 0)
         assert (out == 100).all()
 
 

@@ -11,9 +11,9 @@ from machines import on, poisoned, random, relative_error
 
 import tilewright as tw
 from tilewright import ops
-from tilewright.cli import ladder
 from tilewright.cli.bench_ladder import SHAPE
 from tilewright.cuda.nvrtc import compile_program
+from tilewright.kernels import ladder
 from tilewright.ops.plans import Plan
 
 PAGES = sorted((Path(__file__).parents[1] / "docs" / "tutorials").glob("*.md"))
@@ -111,7 +111,7 @@ def test_the_top_rung_has_the_instructions_of_matmul(monkeypatch):
         return re.findall(r"\b(?:wgmma|mbarrier|cp\.async|stmatrix|setmaxnreg|griddepcontrol)\.[\w.:]+", binary.source)
 
     def launch(plan, kernel, *arguments, **keywords):
-        binaries.append(compile_program(kernel.program(arguments, plan.place.target, **keywords), 90))
+        binaries.append(compile_program(kernel._program(arguments, plan.place.target, **keywords), 90))
 
     binaries, (a, b, _) = [built(ladder.RUNGS["7b. neighbours"])], operands_of_the_benchmark()
     monkeypatch.setattr(Plan, "launch", launch)

@@ -22,7 +22,7 @@ PAGES = "docs/performance.md", "docs/tutorials/gemm-ladder.md", "README.md"
 PLOT = "docs/performance.svg"
 ROW_OPS = "layer_norm", "rms_norm", "softmax", "rotary"
 OPS = (
-    *("matmul", "ladder", "scaled_matmul", "quantise", "syrk", "attention", "fft_conv", "linear_attention"),
+    *("matmul", "ladder", "scaled_matmul", "quantize", "syrk", "attention", "fft_conv", "linear_attention"),
     *(*ROW_OPS, "linear_attention_backward"),
 )
 MARKED = re.compile(r"(<!-- figures: ([\w ]+) -->\n)(.*?)(<!-- end of figures -->)", re.DOTALL)
@@ -161,8 +161,8 @@ def random_shapes(run: Run) -> str:
     return paragraphs(f"{summary}\n{errors(figures)}", shown, skipped(figures["lines"]))
 
 
-def quantise(run: Run) -> str:
-    figures = part(run, "quantise")
+def quantize(run: Run) -> str:
+    figures = part(run, "quantize")
     rates = figures["terabytes_per_second"]
     rows = [[name, f"{rate:.2f}", ratio(rate / rates[_COPY])] for name, rate in rates.items()]
     return table((f"Scales of {shape_of(figures)}", "TB/s", "Of a copy"), rows)
@@ -262,8 +262,8 @@ def groups(run: Run) -> Iterator[Group]:
     for name, key in (("row scales", "accurate"), ("fast sums", "fast"), ("block scales", "blocks")):
         yield from group(f"`scaled_matmul`, {name}", "`torch._scaled_mm`", f"scaled_matmul/{key}")
     with suppress(NotMeasuredError):
-        rates = part(run, "quantise/terabytes_per_second")
-        yield Group("`quantise`", "a copy", [rate / rates[_COPY] for name, rate in rates.items() if name != _COPY])
+        rates = part(run, "quantize/terabytes_per_second")
+        yield Group("`quantize`", "a copy", [rate / rates[_COPY] for name, rate in rates.items() if name != _COPY])
     yield from group("`syrk`", "`a @ a.T`", "syrk/full")
     yield from group("`syrk`, float32 and float64", "", "syrk/lower")
     yield from group("`attention`", "", "attention/forward")
@@ -342,7 +342,7 @@ SECTIONS: dict[str, Section] = {
             "With block scales:": comparison("scaled_matmul/blocks"),
         }
     ),
-    "quantise": quantise,
+    "quantize": quantize,
     "syrk": several(
         {"Both triangles:": comparison("syrk/full", "n x k"), "One triangle:": comparison("syrk/lower", "n x k")}
     ),

@@ -24,7 +24,15 @@ from tilewright.dtypes import (
     uint32,
     uint64,
 )
-from tilewright.errors import Error, PerformanceWarning
+from tilewright.errors import (
+    DeadlockError,
+    Error,
+    PerformanceWarning,
+    RaceError,
+    ResourceError,
+    SimulationError,
+    UnsupportedError,
+)
 from tilewright.language.accumulators import Accumulator, accumulator
 from tilewright.language.atomics import (
     atomic_add,
@@ -40,7 +48,7 @@ from tilewright.language.barriers import Barrier, Barriers, barrier
 from tilewright.language.complex_functions import convert, copy, dot, exp, load, mma, store, where
 from tilewright.language.complex_tiles import Complex
 from tilewright.language.copies import copy_async, copy_wait
-from tilewright.language.debugging import breakpoint
+from tilewright.language.debugging import Stop, breakpoint
 from tilewright.language.dependent_launch import wait_for_previous_kernel
 from tilewright.language.derivatives import derivative
 from tilewright.language.fp4 import pack_fp4, unpack_fp4
@@ -126,7 +134,8 @@ from tilewright.runtime.op import Op, op
 from tilewright.runtime.places import simulate, target
 from tilewright.runtime.tuning import TunedKernel, autotune
 from tilewright.runtime.tuning.search import Trial
-from tilewright.simulator.run import Run
+from tilewright.simulator.fabric import Link
+from tilewright.simulator.run import LineProfile, Run
 
 __version__ = "0.1.0"
 
@@ -137,20 +146,28 @@ __all__ = [
     "Binary",
     "Complex",
     "DType",
+    "DeadlockError",
     "Error",
     "GlobalTile",
     "Kernel",
+    "LineProfile",
+    "Link",
     "Meeting",
     "Op",
     "PerformanceWarning",
+    "RaceError",
+    "ResourceError",
     "Run",
     "SharedTile",
     "SharedTiles",
+    "SimulationError",
+    "Stop",
     "Stream",
     "Tensor",
     "TensorMemoryTile",
     "Trial",
     "TunedKernel",
+    "UnsupportedError",
     "Value",
     "accumulator",
     "any_in_warp",

@@ -13,13 +13,16 @@ from tilewright.errors import InvalidTypeError
 
 @dataclass(frozen=True, eq=False, repr=False)
 class DType:
-    """An element type. `name` is NumPy's and torch's name for it, and `short` is PTX's."""
+    """An element type. `name` is NumPy's and torch's name for it, and `short` is PTX's.
+
+    Wherever one is taken or compared, so are NumPy's and torch's types, and those two names.
+    """
 
     name: str
     short: str
-    kind: Literal["bool", "signed", "unsigned", "float", "packed"]
+    _kind: Literal["bool", "signed", "unsigned", "float", "packed"]
     numpy: np.dtype[Any]
-    c_type: str
+    _c_type: str
 
     @property
     def size(self) -> int:
@@ -29,12 +32,12 @@ class DType:
     @property
     def is_float(self) -> bool:
         """Whether it is a floating-point type with arithmetic, which packed fp4 is not."""
-        return self.kind == "float"
+        return self._kind == "float"
 
     @property
     def is_integer(self) -> bool:
         """Whether it is a signed or unsigned integer, which bool is not."""
-        return self.kind in ("signed", "unsigned")
+        return self._kind in ("signed", "unsigned")
 
     @property
     def is_narrow_float(self) -> bool:
@@ -44,17 +47,25 @@ class DType:
     @property
     def is_packed(self) -> bool:
         """Whether each element is a byte that holds several numbers. It can be moved, but has no arithmetic."""
-        return self.kind == "packed"
+        return self._kind == "packed"
 
     @property
     def numbers(self) -> int:
         """How many numbers one element holds."""
         return 2 if self.is_packed else 1
 
-    def holds(self, number: int) -> bool:
+    def _holds(self, number: int) -> bool:
         """Whether an integer type's range has that number."""
         bits = 8 * self.size
-        return 0 <= number + (2 ** (bits - 1) if self.kind == "signed" else 0) < 2**bits
+        return 0 <= number + (2 ** (bits - 1) if self._kind == "signed" else 0) < 2**bits
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (not isinstance(other, DType) and _BY_NAME.get(_name_of(other)) is self)
+
+    __hash__ = object.__hash__
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return as_dtype, (self.name,)  # a copy must be the same object
 
     def __repr__(self) -> str:
         return self.name
@@ -104,11 +115,15 @@ ALL = (bool_, *SIGNED.values(), *UNSIGNED.values(), *FLOATS, float4_e2m1fn_x2)
 _BY_NAME = {name: dtype for dtype in ALL for name in (dtype.name, dtype.short)}
 
 
+def _name_of(dtype: object) -> str:
+    return dtype.__name__ if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
+
+
 def as_dtype(dtype: object) -> DType:
     """Takes one of ours, NumPy's or torch's, or a name such as "bf16"."""
     if isinstance(dtype, DType):
         return dtype
-    name = dtype.__name__ if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
+    name = _name_of(dtype)
     if name not in _BY_NAME:
         known = ", ".join(known.name for known in ALL)
         raise InvalidTypeError(f"{name} is not an element type that Tilewright has.", f"It has {known}.")
@@ -139,9 +154,9 @@ def promote(left: DType, right: DType) -> DType:
         return left if left.is_float else right
     if bool_ in (left, right):
         return right if left is bool_ else left
-    if left.kind == right.kind:
+    if left._kind == right._kind:
         return float32 if left.size == right.size else max(left, right, key=lambda dtype: dtype.size)
-    signed, unsigned = (left, right) if left.kind == "signed" else (right, left)
+    signed, unsigned = (left, right) if left._kind == "signed" else (right, left)
     if unsigned is uint64:
         raise InvalidTypeError(f"No type holds both {left} and {right}.", "Convert one with astype.")
     return SIGNED[max(signed.size, 2 * unsigned.size)]
@@ -155,9 +170,9 @@ def of_number(number: bool | int | float, beside: DType | None = None) -> DType:
         return beside if beside and beside.is_float else float32
     if isinstance(number, bool):
         return beside or bool_
-    if beside and (beside.is_float or (beside.is_integer and beside.holds(number))):
+    if beside and (beside.is_float or (beside.is_integer and beside._holds(number))):
         return beside
     for dtype in (int32, int64, uint64):
-        if dtype.holds(number):
+        if dtype._holds(number):
             return dtype
     raise InvalidTypeError(f"{number} does not fit in 64 bits.")

@@ -54,10 +54,10 @@ class Error(Exception):
 
     def __init__(self, message: str, hint: str = "", line: SourceLine | None = None) -> None:
         super().__init__(message)
-        self.message, self.hint, self.line = message, hint, line
+        self._message, self._hint, self._line = message, hint, line
 
     def __str__(self) -> str:
-        return describe(self.message, self.line, self.hint)
+        return describe(self._message, self._line, self._hint)
 
     def __reduce__(self) -> tuple[type[Error], tuple[str]]:
         # A line holds a code object, which pickle refuses.
@@ -70,6 +70,10 @@ class InvalidValueError(Error, ValueError):
 
 class InvalidTypeError(Error, TypeError):
     """The wrong kind of object, or the wrong element type."""
+
+
+class InvalidIndexError(Error, IndexError):
+    """An index or axis that is out of range, and known to be before anything runs."""
 
 
 class UnsupportedError(Error, NotImplementedError):
@@ -109,17 +113,19 @@ class DeadlockError(SimulationError):
 
 
 class RaceError(SimulationError):
-    """Two things that nothing orders, and whose order matters. `other` is the line of the second."""
+    """Two things that nothing orders, and whose order matters."""
 
     def __init__(
         self, message: str, hint: str = "", line: SourceLine | None = None, other: SourceLine | None = None
     ) -> None:
         super().__init__(message, hint, line)
-        self.other = other
+        self._other = other
 
     def __str__(self) -> str:
         return describe(
-            self.message, self.line, describe("the other side", self.other, self.hint) if self.other else self.hint
+            self._message,
+            self._line,
+            describe("the other side", self._other, self._hint) if self._other else self._hint,
         )
 
 

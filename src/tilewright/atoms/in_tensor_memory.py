@@ -45,7 +45,7 @@ class _Workplace:
 
     def own(self) -> tuple[TensorMemoryTile, TensorMemoryTile, Barrier]:
         a, d = (tile.tile(shape, (0, group_index())) for tile, shape in zip(self._tiles, self._shapes, strict=True))
-        return a, d, self._barriers.unchecked(group_index())
+        return a, d, self._barriers._unchecked(group_index())
 
 
 def _in_registers(tile: Tile, bound_for: TensorMemoryTile) -> Value:

@@ -87,7 +87,7 @@ def _at_callers_line() -> Iterator[None]:
         with trace.changed(line=line):
             yield
     except Error as error:
-        error.line = error.line or line
+        error._line = error._line or line
         raise
 
 
@@ -117,7 +117,7 @@ def _fragment(mma: MmaSync | Wgmma, operand: OperandName, tile: Tile) -> Operand
     """The registers that the instruction reads."""
     layout = mma.fragment(operand)
     held = relaid(tile, layout) if isinstance(tile, Value) else read(tile, layout)
-    return bitcast(held.operand, (accumulator_register if operand == "c" else operand_register)(tile.dtype))
+    return bitcast(held._operand, (accumulator_register if operand == "c" else operand_register)(tile.dtype))
 
 
 def _by_warp(mma: MmaSync, a: Tile, b: Tile, c: Tile) -> Operand:
@@ -135,7 +135,7 @@ def _by_warpgroup(wgmma: Wgmma, a: Tile, b: Tile, c: Tile) -> Operand:
     # B comes last, as A and C may have passed through the same scratch memory.
     b_rows = readable(b.T) or to_scratch(b.T if isinstance(b, Value) else load(b.T))
     operands = descriptors(a_rows, 0)((0, 0)) if a_rows else words[0], descriptors(b_rows, 0)((0, 0))
-    buffers = tuple(rows.buffer for rows in (a_rows, b_rows) if rows)
+    buffers = tuple(rows._buffer for rows in (a_rows, b_rows) if rows)
     wgmma = replace(
         wgmma,
         a_in_registers=not a_rows,
@@ -147,6 +147,6 @@ def _by_warpgroup(wgmma: Wgmma, a: Tile, b: Tile, c: Tile) -> Operand:
         for registers in (total, *words):
             trace.run(PinRegisters(registers.dtype), registers, into=(registers,), repeat=registers.count)
         trace.run(WgmmaFence())
-        trace.run(wgmma, total, *operands, as_value(True).operand, into=(total,), buffers=buffers)
+        trace.run(wgmma, total, *operands, as_value(True)._operand, into=(total,), buffers=buffers)
         trace.run(Commit(Unit.WGMMA))
     return snapshot(total)  # reading it places the wait

@@ -14,7 +14,7 @@ import typer
 from tilewright.cli.bench_attention import bench_attention
 from tilewright.cli.bench_distributed import bench_distributed, is_first_rank, under_torchrun
 from tilewright.cli.bench_fft_conv import bench_fft_conv
-from tilewright.cli.bench_fp8 import bench_quantise, bench_scaled_matmul
+from tilewright.cli.bench_fp8 import bench_quantize, bench_scaled_matmul
 from tilewright.cli.bench_ladder import bench_ladder
 from tilewright.cli.bench_linear_attention import bench_linear_attention
 from tilewright.cli.bench_matmul import bench_matmul
@@ -31,7 +31,7 @@ OPS: dict[str, Callable[[Any], dict[str, Any] | Skipped]] = {
     "matmul": bench_matmul,
     "ladder": bench_ladder,
     "scaled_matmul": bench_scaled_matmul,
-    "quantise": bench_quantise,
+    "quantize": bench_quantize,
     "syrk": bench_syrk,
     "attention": bench_attention,
     "fft_conv": bench_fft_conv,

@@ -1,4 +1,4 @@
-"""scaled_matmul against `torch._scaled_mm`, and quantise against a copy."""
+"""scaled_matmul against `torch._scaled_mm`, and quantize against a copy."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from tilewright.cli.timing import check_error, device_seconds
 from tilewright.targets import Feature
 
 SHAPES = [(2048, 2048, 2048), *LARGE_SHAPES]
-_QUANTISED_SHAPE = 16384, 4096
+_QUANTIZED_SHAPE = 16384, 4096
 _GROUPS: list[Any] = ["tensor", "row", "column", (1, 128), (128, 1), (128, 128)]
 
 
@@ -34,7 +34,7 @@ def bench_scaled_matmul(torch: Any) -> dict[str, Any] | Skipped:
     return figures | {"blocks": report("e4m3 x @ w.T, block scales", "torch", [line])}
 
 
-def _dequantised(values: Any, scales: Any) -> Any:
+def _dequantized(values: Any, scales: Any) -> Any:
     """For sizes that the scales divide."""
     for axis in (0, 1):
         scales = scales.repeat_interleave(values.shape[axis] // scales.shape[axis], axis)
@@ -46,7 +46,7 @@ def _measure(torch: Any, shape: Shape, case: str, of_a: Any, of_b: Any, fast: bo
 
     def inputs() -> tuple[Any, ...]:
         x, w = (torch.randn(rows, k, dtype=torch.bfloat16, device="cuda") for rows in (m, n))
-        (a, scale_a), (b, scale_b) = ops.quantise(x, per=of_a), ops.quantise(w.T, per=of_b)
+        (a, scale_a), (b, scale_b) = ops.quantize(x, per=of_a), ops.quantize(w.T, per=of_b)
         # torch takes block scales in one order only, and row scales with the strides of new tensors.
         scale_a, scale_b = (
             s.flatten().view(s.shape) if 1 in s.shape else s.T.contiguous().T for s in (scale_a, scale_b)
@@ -60,23 +60,23 @@ def _measure(torch: Any, shape: Shape, case: str, of_a: Any, of_b: Any, fast: bo
         inputs=inputs,
         ours=lambda *given: ops.scaled_matmul(*given, out_dtype=torch.bfloat16, fast_accum=fast),
         rival=lambda *given: torch._scaled_mm(*given, out_dtype=torch.bfloat16, use_fast_accum=fast),
-        exact=lambda a, b, scale_a, scale_b: _dequantised(a, scale_a) @ _dequantised(b, scale_b),
+        exact=lambda a, b, scale_a, scale_b: _dequantized(a, scale_a) @ _dequantized(b, scale_b),
         allowed_error=torch.finfo(torch.bfloat16).eps * (2 if fast else 1),
         flops=2 * m * n * k,
     )
 
 
-def bench_quantise(torch: Any) -> dict[str, Any]:
+def bench_quantize(torch: Any) -> dict[str, Any]:
     """Each element counts as read once and written once."""
     dtype = sixteen_bit_type(torch)
-    x = torch.randn(_QUANTISED_SHAPE, dtype=getattr(torch, dtype), device="cuda")
+    x = torch.randn(_QUANTIZED_SHAPE, dtype=getattr(torch, dtype), device="cuda")
     for per in _GROUPS:
-        error = float((_dequantised(*ops.quantise(x, per=per)) - x).norm() / x.double().norm())
-        check_error(error, 2**-5, f"quantise per {per}")
-    rivals: list[Any] = [lambda call, per=per: ops.quantise(x, per=per) for per in _GROUPS]
+        error = float((_dequantized(*ops.quantize(x, per=per)) - x).norm() / x.double().norm())
+        check_error(error, 2**-5, f"quantize per {per}")
+    rivals: list[Any] = [lambda call, per=per: ops.quantize(x, per=per) for per in _GROUPS]
     *seconds, copy_seconds = device_seconds(torch, [*rivals, lambda call: x.clone()], 8)
     figures = {f"per {per}": 3 * x.numel() / each / 1e12 for per, each in zip(_GROUPS, seconds, strict=True)}
     figures["torch's copy"] = 4 * x.numel() / copy_seconds / 1e12
-    typer.echo("\nquantise, {} x {} in row-major {} to e4m3".format(*x.shape, dtype))
+    typer.echo("\nquantize, {} x {} in row-major {} to e4m3".format(*x.shape, dtype))
     print_table(["scales", "TB/s"], [(name, f"{speed:.2f}") for name, speed in figures.items()])
-    return {"shape": _QUANTISED_SHAPE, "terabytes_per_second": figures}
+    return {"shape": _QUANTIZED_SHAPE, "terabytes_per_second": figures}

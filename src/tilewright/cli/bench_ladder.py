@@ -6,9 +6,9 @@ from typing import Any
 
 from tilewright.cli.comparisons import Line, compare, report
 from tilewright.cli.gpu import sixteen_bit_type
-from tilewright.cli.ladder import RUNGS, Rung
 from tilewright.cli.skipping import Skipped
 from tilewright.errors import ResourceError, UnsupportedError
+from tilewright.kernels.ladder import RUNGS, Rung
 
 SHAPE = (4096, 4096, 4096)
 
@@ -40,4 +40,4 @@ def _measure(torch: Any, name: str, rung: Rung, dtype: Any) -> Line:
             flops=2 * m * n * k,
         )
     except (UnsupportedError, ResourceError) as error:
-        return Skipped(SHAPE, name, error.message)
+        return Skipped(SHAPE, name, error._message)

@@ -19,7 +19,7 @@ from tilewright.isa.tensor_core import SCALE_BLOCKS
 from tilewright.kernels.attention_backward import attention_backward
 from tilewright.kernels.fft_conv import convolve_rows
 from tilewright.kernels.gemm import gemm
-from tilewright.kernels.quantise_microscaled import quantise_microscaled
+from tilewright.kernels.quantize_microscaled import quantize_microscaled
 from tilewright.ops.attention_checks import Settings
 from tilewright.ops.attention_op import named
 from tilewright.ops.attention_shapes import plan_attention, plan_attention_gradients
@@ -29,7 +29,7 @@ from tilewright.ops.linear_op import plan_linear_attention
 from tilewright.ops.matrix_product import plan_matmul
 from tilewright.ops.norm_plans import plan_norm, plan_norm_gradients
 from tilewright.ops.plans import Plan
-from tilewright.ops.quantisation import plan_quantise
+from tilewright.ops.quantization import plan_quantize
 from tilewright.ops.rotary_op import plan_rotary
 from tilewright.ops.scaled_product import plan_scaled_matmul
 from tilewright.ops.softmax_op import plan_softmax, plan_softmax_gradient
@@ -55,7 +55,7 @@ class _Compilation(Plan):
     def launch(self, kernel: Kernel, /, *arguments: Any, **keywords: Any) -> None:
         target = self.place.target
         if not self.binary and self.wanted in (None, kernel):
-            self.binary = compile_program(kernel.program(arguments, target, **keywords), target.capability)
+            self.binary = compile_program(kernel._program(arguments, target, **keywords), target.capability)
 
 
 def _compiled(
@@ -87,11 +87,11 @@ def _scaled_matmul(dtype: DType) -> Binary:
 
 def _microscaled(op: str, name: str) -> Binary:
     element, scale = _MICROSCALED[name]
-    if op == "quantise":
+    if op == "quantize":
         per = 1, SCALE_BLOCKS[scale]
-        return _compiled(plan_quantise, {"x": _matrix(dtypes.bfloat16)}, element, per, wanted=quantise_microscaled)
+        return _compiled(plan_quantize, {"x": _matrix(dtypes.bfloat16)}, element, per, wanted=quantize_microscaled)
     if op != "scaled_matmul":
-        raise InvalidValueError(f"Only scaled_matmul and quantise have {name}; {op} does not.")
+        raise InvalidValueError(f"Only scaled_matmul and quantize have {name}; {op} does not.")
     x, scales = _matrix(element, _SIDE // element.numbers), _matrix(scale, _SIDE // SCALE_BLOCKS[scale])
     given = {"a": x, "b": x.T, "scale_a": scales, "scale_b": scales.T}
     return _compiled(plan_scaled_matmul, given, dtypes.bfloat16, wanted=gemm)
@@ -142,7 +142,7 @@ def _rotary(dtype: DType) -> Binary:
 _OPS: dict[str, tuple[Callable[[DType], Binary], str]] = {
     "matmul": (_matmul, "bf16"),
     "scaled_matmul": (_scaled_matmul, "e4m3"),
-    "quantise": (lambda dtype: _compiled(plan_quantise, {"x": _matrix(dtypes.bfloat16)}, dtype), "e4m3"),
+    "quantize": (lambda dtype: _compiled(plan_quantize, {"x": _matrix(dtypes.bfloat16)}, dtype), "e4m3"),
     "syrk": (lambda dtype: _compiled(plan_syrk, {"a": _matrix(dtype), "c": None}), "bf16"),
     "attention": (_attention, "f16"),
     "attention_backward": (lambda dtype: _attention(dtype, is_backward=True), "f16"),

@@ -29,11 +29,11 @@ def microscaled_cases(subject: Subject) -> Iterator[Case]:
         for shape in ("waves", "ragged", "few rows"):
             check = partial(check_product, subject, form, shape)
             yield Case(f"scaled_matmul {name}, {shape}", "block-scaled", check, PRODUCT_SECONDS)
-        yield Case(f"quantise {name}", "quantise", partial(check_quantise, subject, form), PRODUCT_SECONDS)
+        yield Case(f"quantize {name}", "quantize", partial(check_quantize, subject, form), PRODUCT_SECONDS)
 
 
 def _operand(torch: Any, form: Format, rows: int, depth: int) -> tuple[Any, Any]:
-    """Values and scales as `quantise` gives them: each block has the largest element, and e4m3 scales their own."""
+    """Values and scales as `quantize` gives them: each block has the largest element, and e4m3 scales their own."""
     blocks = rows, cdiv(depth, form.block)
     if form.element == "e2m1":
         values = torch.randint(256, (rows, depth // 2)).to(torch.uint8)
@@ -49,7 +49,7 @@ def _operand(torch: Any, form: Format, rows: int, depth: int) -> tuple[Any, Any]
     return values, scales.to(torch.float8_e4m3fn)
 
 
-def _dequantised(torch: Any, form: Format, values: Any, scales: Any) -> Any:
+def _dequantized(torch: Any, form: Format, values: Any, scales: Any) -> Any:
     if form.element == "e2m1":
         codes, numbers = values.view(torch.uint8).long(), torch.tensor(_FP4_MAGNITUDES)
         values = torch.cat([numbers, -numbers])[torch.stack([codes & 15, codes >> 4], -1).flatten(1)]
@@ -59,21 +59,21 @@ def _dequantised(torch: Any, form: Format, values: Any, scales: Any) -> Any:
 def check_product(subject: Subject, form: Format, shape: str) -> Outcome:
     torch, (m, n, k) = import_torch(), subject.size(*SHAPES[shape])
     (a, scale_a), (b, scale_b) = operands = [_operand(torch, form, rows, k) for rows in (m, n)]
-    x, w = (_dequantised(torch, form, *operand) for operand in operands)
+    x, w = (_dequantized(torch, form, *operand) for operand in operands)
     runs = subject.runs(lambda *given: [ops.scaled_matmul(*given, out_dtype=torch.float32)], a, b.T, scale_a, scale_b.T)
     # The tensor cores that have these formats sum as in float32, and the others multiply exact 16-bit copies.
     return judge(runs, Expected("product", x @ w.T, 2**-13))
 
 
-def check_quantise(subject: Subject, form: Format) -> Outcome:
+def check_quantize(subject: Subject, form: Format) -> Outcome:
     torch, (m, _, k) = import_torch(), subject.size(*SHAPES["ragged"])
-    exact = _dequantised(torch, form, *_operand(torch, form, m, k))
+    exact = _dequantized(torch, form, *_operand(torch, form, m, k))
     # Too little to reach another number of the format, but it does have to be rounded away.
     shrinking = 1 - 0.02 * torch.rand(m, k)
     shrinking[:, :: form.block] = 1
-    runs = subject.runs(lambda x: ops.quantise(x, form.element, per=(1, form.block)), (exact * shrinking).bfloat16())
+    runs = subject.runs(lambda x: ops.quantize(x, form.element, per=(1, form.block)), (exact * shrinking).bfloat16())
     restored = (
-        [_dequantised(torch, form, values, scales) * (of_tensor[0] if of_tensor else 1)]
+        [_dequantized(torch, form, values, scales) * (of_tensor[0] if of_tensor else 1)]
         for values, scales, *of_tensor in runs
     )
     return judge(restored, Expected("values times scales", exact, 2**-22))

@@ -1,4 +1,4 @@
-"""A report's cases for the matrix products and `quantise`."""
+"""A report's cases for the matrix products and `quantize`."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _SCALES = {  # the rows and columns that share a scale, in A and in B. 0 is all
     "row": ((1, 0), (0, 1)),
     "block": ((1, 128), (128, 128)),
 }
-_QUANTISED = {"tensor": (0, 0), "row": (1, 0), "column": (0, 1), (1, 128): (1, 128), (128, 128): (128, 128)}
+_QUANTIZED = {"tensor": (0, 0), "row": (1, 0), "column": (0, 1), (1, 128): (1, 128), (128, 128): (128, 128)}
 
 
 def product_cases(subject: Subject) -> Iterator[Case]:
@@ -45,9 +45,9 @@ def product_cases(subject: Subject) -> Iterator[Case]:
             yield case("scaled_matmul", check_scaled_matmul, "float8_e4m3fn", scales, shape, "accurate")
     yield case("scaled_matmul", check_scaled_matmul, "float8_e4m3fn", "row", "waves", "fast")
     yield case("scaled_matmul", check_scaled_matmul, "float8_e5m2", "row", "unaligned", "accurate")
-    for per in _QUANTISED:
-        yield case("quantise", check_quantise, "float8_e4m3fn", per, "ragged")
-    yield case("quantise", check_quantise, "float8_e5m2", "row", "unaligned")
+    for per in _QUANTIZED:
+        yield case("quantize", check_quantize, "float8_e4m3fn", per, "ragged")
+    yield case("quantize", check_quantize, "float8_e5m2", "row", "unaligned")
     for dtype, shape, uplo in (
         ("float16", "waves", "full"),
         ("float16", "ragged", "lower"),
@@ -114,13 +114,13 @@ def check_scaled_matmul(subject: Subject, dtype: str, scales: str, shape: str, a
     return judge(runs, Expected("product", exact[0] @ exact[1], _tolerance(torch, "bfloat16", k) * (1 + is_fast)))
 
 
-def check_quantise(subject: Subject, dtype: str, per: Any, shape: str) -> Outcome:
-    torch, (m, _, k), group = import_torch(), subject.size(*SHAPES[shape]), _QUANTISED[per]
+def check_quantize(subject: Subject, dtype: str, per: Any, shape: str) -> Outcome:
+    torch, (m, _, k), group = import_torch(), subject.size(*SHAPES[shape]), _QUANTIZED[per]
     x, fp8 = _matrix(torch, m, k, "bfloat16", shape), getattr(torch, dtype)
     largest = torch.nn.functional.max_pool2d(x.float().abs()[None], _sides(x, group), ceil_mode=True)[0]
     scales = largest / torch.finfo(fp8).max
     values = (x.float() * (1 / _spread(scales, x, group))).to(fp8)
-    runs = subject.runs(lambda x: ops.quantise(x, dtype, per=per), x)
+    runs = subject.runs(lambda x: ops.quantize(x, dtype, per=per), x)
     return judge(runs, Expected("values", values.double(), 0), Expected("scales", scales.double(), 0))
 
 

@@ -28,13 +28,17 @@ class Binary:
     """A compiled kernel, and what ptxas said of it."""
 
     name: str
+    """The kernel's symbol in the cubin."""
     source: str
+    """The CUDA C++."""
     cubin: bytes
     log: str
+    """All that NVRTC and ptxas printed."""
     shared_bytes: int
 
     @property
     def registers(self) -> int:
+        """Of each thread, at the launch."""
         return sum(map(int, re.findall(r"Used (\d+) registers", self.log)))
 
     @property

@@ -5,9 +5,11 @@ from tilewright.distributed.failures import set_time_limit, synchronize
 from tilewright.distributed.memory import maps_peers, signals, zeros
 from tilewright.distributed.products import all_gather_matmul, matmul_all_reduce, matmul_reduce_scatter
 from tilewright.distributed.sequence_parallel import ring_attention, ulysses_attention
+from tilewright.errors import RankError
 from tilewright.runtime.symmetric import Symmetric
 
 __all__ = [
+    "RankError",
     "Symmetric",
     "all_gather",
     "all_gather_matmul",

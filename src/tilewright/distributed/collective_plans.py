@@ -31,7 +31,7 @@ class Exchange(NamedTuple):
 
     name: str
     split_dim: Any
-    join_dim: Any
+    concat_dim: Any
     op: Any
     settings: tuple[tuple[str, Any], ...] = ()  # of an op that it is a step of, for the ranks to compare
 
@@ -48,16 +48,18 @@ class Exchange(NamedTuple):
             raise InvalidValueError(
                 f"{self.name} cannot cut axis {split_dim} of shape {x.shape} into equal parts for {ranks} ranks."
             )
-        return self._replace(split_dim=split_dim, join_dim=_axis(self.join_dim, x.shape) if joins else None)
+        return self._replace(split_dim=split_dim, concat_dim=_axis(self.concat_dim, x.shape) if joins else None)
 
     def piece(self, shape: tuple[int, ...], ranks: int) -> tuple[int, ...]:
         return tuple(size // ranks if axis == self.split_dim else size for axis, size in enumerate(shape))
 
     def result(self, shape: tuple[int, ...], ranks: int) -> tuple[int, ...]:
-        return tuple(n * ranks if axis == self.join_dim else n for axis, n in enumerate(self.piece(shape, ranks)))
+        return tuple(n * ranks if axis == self.concat_dim else n for axis, n in enumerate(self.piece(shape, ranks)))
 
     def described(self, x: Any) -> str:
-        own = {name: getattr(self, name) for name in ("split_dim", "join_dim", "op") if getattr(self, name) is not None}
+        own = {
+            name: getattr(self, name) for name in ("split_dim", "concat_dim", "op") if getattr(self, name) is not None
+        }
         return described(self.name, {"x": x}, **own, **dict(self.settings))
 
 
@@ -76,14 +78,14 @@ def plan_exchange(plan: Plan, given: dict[str, Any], group: Group, settings: tup
     if 0 in x.shape:
         return call.meet()
     # The piece's axes are merged as they would be in contiguous tensors, so that all ranks cut it alike.
-    cuts = sorted({0, *(axis + 1 for axis in (how.split_dim, how.join_dim) if axis is not None), len(x.shape) + 1})
+    cuts = sorted({0, *(axis + 1 for axis in (how.split_dim, how.concat_dim) if axis is not None), len(x.shape) + 1})
     piece, runs = (1, *how.piece(x.shape, ranks)), [range(*ends) for ends in pairwise(cuts)][::-1]
     x, out = (with_merged(plan, views.with_axis(each, 0), *runs) for each in (x, out))
     reduction, accesses = _REDUCTIONS.get(how.op), min(max(ACCESSES_IN_FLIGHT // power_of_two(ranks), 1), 4)
 
     def by_rank(tensor: View, dim: int | None) -> View:
         if dim is None:
-            return views.broadcast_to(tensor, (ranks, *tensor.shape))
+            return tensor.broadcast_to((ranks, *tensor.shape))
         axis = cuts.index(dim + 1)
         others = (other for other in range(len(tensor.shape) + 1) if other != axis)
         return views.permuted(views.split(tensor, axis, tensor.shape[axis] // ranks), axis, *others)
@@ -99,7 +101,7 @@ def plan_exchange(plan: Plan, given: dict[str, Any], group: Group, settings: tup
         tiles = cdiv(x.shape[0], side * ranks)
         room = call.room(((ranks, tiles * side), x.dtype), ((ranks * tiles * side,), x.dtype), multicast=True)
         return launch(reduce_and_spread, tiles, x, *room, out, side=side)
-    pieces, out = by_rank(x, how.split_dim), out if reduction else by_rank(out, how.join_dim)
+    pieces, out = by_rank(x, how.split_dim), out if reduction else by_rank(out, how.concat_dim)
     if len(x.shape) == 1:
         pieces, out = views.with_axis(pieces, 1), views.with_axis(out, 0)
     (shares,), (*leading, rows, columns) = call.room((pieces.shape, x.dtype)), pieces.shape[1:]

@@ -18,36 +18,36 @@ GATHER_ROWS, SCATTER_ROWS = ("all_gather", None, 0, None), ("reduce_scatter", 0,
 SUM = "all_reduce", None, None, "sum"
 
 
-def all_reduce(x: Any, op: str = "sum", group: Any = None) -> Any:
+def all_reduce(x: Any, op: str = "sum", *, group: Any = None) -> Any:
     """The "sum", "min" or "max" of the ranks' `x`, as a new tensor. Every rank gets the same bits."""
     return exchange(x, ("all_reduce", None, None, op), name_of(group))
 
 
-def all_gather(x: Any, dim: int = 0, group: Any = None) -> Any:
+def all_gather(x: Any, dim: int = 0, *, group: Any = None) -> Any:
     """The ranks' `x`, joined along `dim` in order of rank."""
     return exchange(x, ("all_gather", None, dim, None), name_of(group))
 
 
-def reduce_scatter(x: Any, dim: int = 0, op: str = "sum", group: Any = None) -> Any:
+def reduce_scatter(x: Any, dim: int = 0, *, op: str = "sum", group: Any = None) -> Any:
     """This rank's equal part, along `dim`, of `all_reduce(x, op)`."""
     return exchange(x, ("reduce_scatter", dim, None, op), name_of(group))
 
 
-def all_to_all(x: Any, split_dim: int = 0, join_dim: int = 0, group: Any = None) -> Any:
-    """Cuts `x` along `split_dim` into an equal part for each rank, and joins the parts that come along `join_dim`."""
-    return exchange(x, ("all_to_all", split_dim, join_dim, None), name_of(group))
+def all_to_all(x: Any, split_dim: int = 0, concat_dim: int = 0, *, group: Any = None) -> Any:
+    """Cuts `x` along `split_dim` into an equal part for each rank, and joins the parts that come along `concat_dim`."""
+    return exchange(x, ("all_to_all", split_dim, concat_dim, None), name_of(group))
 
 
 _ADJOINTS = {"all_gather": "reduce_scatter", "reduce_scatter": "all_gather"}
 
 
 def _gradient(saved: Any, wanted: Any, gradient: Any) -> dict[str, Any]:
-    name, split_dim, join_dim, op = saved.how[:4]
+    name, split_dim, concat_dim, op = saved.how[:4]
     if op not in (None, "sum"):
         raise UnsupportedError(f"{name} has no gradient with op={op!r}.")
     adjoint = _ADJOINTS.get(name, name)
     return {
-        "x": exchange(gradient, (adjoint, join_dim, split_dim, "sum" if "reduce" in adjoint else None), saved.group)
+        "x": exchange(gradient, (adjoint, concat_dim, split_dim, "sum" if "reduce" in adjoint else None), saved.group)
     }
 
 

@@ -50,7 +50,7 @@ def _joined(group: Any, x: Any, how: Exchange, piece: tuple[int, ...]) -> Any:
         torch.distributed.all_gather(list(received.chunk(group.size)), sent, group.torch_group)
     else:
         torch.distributed.all_to_all_single(received, sent, group=group.torch_group)
-    return came.movedim(0, how.join_dim).flatten(how.join_dim, how.join_dim + 1).contiguous()
+    return came.movedim(0, how.concat_dim).flatten(how.concat_dim, how.concat_dim + 1).contiguous()
 
 
 def _flat(x: Any) -> Any:

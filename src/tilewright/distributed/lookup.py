@@ -30,9 +30,9 @@ def _simulated(name: str | None) -> Group | None:
         return None
     if name is not None:
         raise InvalidValueError("A simulation's devices are one group, so there an op takes no `group`.")
-    if rank not in run.fabric.groups:
-        run.fabric.groups[rank] = SimulatedGroup(run.fabric, rank, run.sms)
-    group: Group = run.fabric.groups[rank]
+    if rank not in run._fabric.groups:
+        run._fabric.groups[rank] = SimulatedGroup(run._fabric, rank, run._sms)
+    group: Group = run._fabric.groups[rank]
     return group
 
 

@@ -17,7 +17,7 @@ def _is_count(number: Any) -> bool:
     return isinstance(number, Integral) and not isinstance(number, bool) and int(number) >= 0
 
 
-def zeros(shape: int | Sequence[int], dtype: object, group: Any = None) -> Symmetric:
+def zeros(shape: int | Sequence[int], dtype: object, *, group: Any = None) -> Symmetric:
     """A tensor of zeros with a copy on each rank's current GPU. Every rank calls it, with the same shape and type.
 
     In a simulation, the copies are torch's if `dtype` is, and else NumPy's.
@@ -29,7 +29,7 @@ def zeros(shape: int | Sequence[int], dtype: object, group: Any = None) -> Symme
     return group_for(name_of(group)).zeros(tuple(map(int, sizes)), as_dtype(dtype), as_torch=as_torch)
 
 
-def signals(slots: int, group: Any = None) -> Symmetric:
+def signals(slots: int, *, group: Any = None) -> Symmetric:
     """Signals with that many slots, for `tw.meet`. Every rank calls it.
 
     Any launches may share them, as long as they follow each other on every rank.
@@ -39,6 +39,6 @@ def signals(slots: int, group: Any = None) -> Symmetric:
     return group_for(name_of(group)).new_signals(int(slots))
 
 
-def maps_peers(group: Any = None) -> bool:
+def maps_peers(*, group: Any = None) -> bool:
     """Whether kernels can reach the other ranks' memory. If not, the ops go through the group's own backend."""
     return not group_for(name_of(group)).why_no_peers

@@ -17,17 +17,17 @@ from tilewright.runtime import arrays
 from tilewright.runtime.op import op
 
 
-def all_gather_matmul(a: Any, b: Any, group: Any = None) -> Any:
+def all_gather_matmul(a: Any, b: Any, *, group: Any = None) -> Any:
     """`all_gather(a) @ b` in one launch, for `a` of `[rows, ..., k]` and `b` of `[k, n]`, of one float type."""
     return product(a, b, GATHER, name_of(group))
 
 
-def matmul_reduce_scatter(a: Any, b: Any, group: Any = None) -> Any:
+def matmul_reduce_scatter(a: Any, b: Any, *, group: Any = None) -> Any:
     """`reduce_scatter(a @ b)` in one launch, for `a` of `[rows, ..., k]` and `b` of `[k, n]`, of one float type."""
     return product(a, b, SCATTER, name_of(group))
 
 
-def matmul_all_reduce(a: Any, b: Any, group: Any = None) -> Any:
+def matmul_all_reduce(a: Any, b: Any, *, group: Any = None) -> Any:
     """`all_reduce(a @ b)` in one launch, for `a` of `[rows, ..., k]` and `b` of `[k, n]`. All get the same bits."""
     return product(a, b, REDUCE, name_of(group))
 

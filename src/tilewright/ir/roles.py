@@ -46,9 +46,8 @@ from tilewright.isa.special import BarrierNumber, BufferAddress, SpecialRegister
 from tilewright.isa.warp import SetMaxRegisters, Shuffle
 from tilewright.isa.wgmma import WARPGROUP
 from tilewright.layouts.thread import WARP
-from tilewright.targets import Feature
+from tilewright.targets import REGISTER_FILE, Feature
 
-_REGISTER_FILE = 65536
 _MOST_REGISTERS = 256
 _MOST_THREADS = 1024
 _PLENTY_OF_REGISTERS = 232
@@ -210,7 +209,7 @@ def _expand_meetings(program: Program, helpers: list[Role]) -> None:
 def _entry_registers(program: Program) -> int:
     """What each thread starts with, under the kernel's launch bounds."""
     warps = -(-program.threads // (WARPGROUP * WARP)) * WARPGROUP
-    return min(_REGISTER_FILE // (warps * WARP * program.blocks_per_sm) // 8 * 8, _MOST_REGISTERS)
+    return min(REGISTER_FILE // (warps * WARP * program.blocks_per_sm) // 8 * 8, _MOST_REGISTERS)
 
 
 def _with_helpers(program: Program, helpers: list[Role]) -> Body:

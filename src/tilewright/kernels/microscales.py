@@ -28,7 +28,7 @@ def reorder_scales(scales: tw.Tensor, out: tw.Tensor, *, per_step: int) -> None:
 
 
 @tw.kernel(warps=8, blocks_per_sm=4)
-def dequantise(x: tw.Tensor, scales: tw.Tensor, out: tw.Tensor, *, block: int, parts: int = 4) -> None:
+def dequantize(x: tw.Tensor, scales: tw.Tensor, out: tw.Tensor, *, block: int, parts: int = 4) -> None:
     """`out = x * scales`, with a scale for each `block` numbers of a row. A warp takes one row of each part."""
     rows, run = tw.warp_count(), _RUN // x.dtype.numbers
     layout = ThreadLayout((rows, 32 * run), (Factor(run, 1, 1),), (Factor(32, 1, run),), (Factor(rows, 0, 1),))

@@ -43,34 +43,34 @@ class Accumulator(Value):
 
     def __init__(self, registers: Registers, layout: ThreadLayout, transposed: bool) -> None:
         super().__init__(registers, layout)
-        self.registers, self.transposed = registers, transposed
+        self._registers, self.transposed = registers, transposed
         self._may_store = current().at.may_store
 
-    def check_may_change(self) -> None:
-        current().check_visible(self.registers)
+    def _check_may_change(self) -> None:
+        current().check_visible(self._registers)
         if current().at.may_store is not self._may_store:
             raise InvalidValueError(
                 "In a cluster, a spare block repeats a task, so an accumulator cannot add up across tasks.",
                 "Make it inside the task, and add it to a plain variable.",
             )
 
-    def frozen(self) -> Value:
-        return Value(snapshot(self.registers), self.layout)
+    def _frozen(self) -> Value:
+        return Value(snapshot(self._registers), self.layout)
 
     def tile(self, shape: int | Sequence[int], index: int | Sequence[int]) -> Accumulator:
         """A part that is an accumulator too: changing it changes the whole."""
-        registers, layout = registers_of_part(self.tile_layout("tile"), shape, index)
-        part = Accumulator(self.registers.pick(registers), layout, self.transposed)
+        registers, layout = registers_of_part(self._tile_layout("tile"), shape, index)
+        part = Accumulator(self._registers.pick(registers), layout, self.transposed)
         part._may_store = self._may_store
         return part
 
     def set(self, value: Numeric) -> None:
         """Overwrites it with a number or a tile, which is broadcast and converted to its type."""
-        self.check_may_change()
-        assign(self.registers, spread_over(as_value(in_registers([self, value])[1], self.dtype), self.layout))
+        self._check_may_change()
+        assign(self._registers, spread_over(as_value(in_registers([self, value])[1], self.dtype), self.layout))
         if current().target.has(Feature.WGMMA):
             # Or NVRTC zeroes it twice, for a loop and in case that does not run, and puts updates off past later MMAs.
-            pin(self.registers)
+            pin(self._registers)
 
     __iadd__, __isub__ = _in_place("add"), _in_place("sub")
     __imul__, __itruediv__ = _in_place("mul"), _in_place("div")

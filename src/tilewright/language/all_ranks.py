@@ -30,33 +30,33 @@ _COMBINATIONS = {"add": add, "min": minimum, "max": maximum}
 
 
 def _on_rank(tile: GlobalTile, rank: Index) -> GlobalTile:
-    return replace(tile, source=tile.source.moved(tile.source.copies().offset(rank), rank))
+    return replace(tile, _source=tile._source.moved(tile._source.copies().offset(rank), rank))
 
 
 def _on_switch(tile: GlobalTile) -> GlobalTile:
-    offset = tile.source.copies().multicast
+    offset = tile._source.copies().multicast
     assert offset is not None
-    return replace(tile, source=tile.source.moved(offset))
+    return replace(tile, _source=tile._source.moved(offset))
 
 
 def _multicast_vectors(tile: GlobalTile, layout: ThreadLayout, most_bytes: int, mask: Operand | None) -> Vectors | None:
     """The accesses that the switch can make, if any. None may straddle the tensor's edge."""
-    if tile.source.copies().multicast is None or not most_bytes:
+    if tile._source.copies().multicast is None or not most_bytes:
         return None
-    is_whole = mask is None and tile.source.type.ends_aligned and most_bytes == CHUNK
+    is_whole = mask is None and tile._source.type.ends_aligned and most_bytes == CHUNK
     vectors = global_vectors(tile, layout) if is_whole else Vectors(layout, ())
     return vectors if vectors.length * tile.dtype.size >= LEAST_BYTES else None
 
 
 def read_reduced(tile: GlobalTile, layout: ThreadLayout, mask: Operand | None, reduction: str) -> Value:
-    source, dtype = tile.source, tile.dtype
+    source, dtype = tile._source, tile.dtype
     vectors = _multicast_vectors(tile, layout, most_reduced_bytes(dtype, reduction, is_load=True), mask)
     if vectors is None:
         terms = (read_global(_on_rank(tile, rank), layout, mask) for rank in range(source.type.ranks))
         return reduce(_COMBINATIONS[reduction], (term.astype(dtypes.widened(dtype)) for term in terms)).astype(dtype)
     addresses, inside, _ = global_places(_on_switch(tile), vectors)
-    (unit, width), count = vectors.unit(dtype), addresses.operand.count
-    inputs = addresses.operand, repeated(inside & Value(mask) if mask else inside, count)
+    (unit, width), count = vectors.unit(dtype), addresses._operand.count
+    inputs = addresses._operand, repeated(inside & Value(mask) if mask else inside, count)
     load = LoadReduced(dtype, unit, width, reduction)
     loaded = current().compute(load, unit, width * count, *inputs, repeat=count, tensor=source.argument)
     return unpacked(Value(loaded), dtype, vectors)
@@ -65,7 +65,7 @@ def read_reduced(tile: GlobalTile, layout: ThreadLayout, mask: Operand | None, r
 def write_to_all(
     tile: GlobalTile, layout: ThreadLayout, elements: Operand, mask: Operand | None, reduction: str | None
 ) -> None:
-    source, dtype = tile.source, tile.dtype
+    source, dtype = tile._source, tile.dtype
     most_bytes = most_reduced_bytes(dtype, reduction, is_load=False) if reduction else CHUNK
     vectors = _multicast_vectors(tile, layout, most_bytes, mask)
     if vectors is None:

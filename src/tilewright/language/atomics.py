@@ -42,14 +42,14 @@ def _update(operation: str, doing: str, memory: Memory, index: Place, *values: N
         raise InvalidTypeError(f"{doing} takes a tensor or a shared tile, not {memory!r}.")
     dtype, trace = memory.dtype, current()
     _check_type(operation, dtype, doing)
-    reached = memory if isinstance(memory, Tensor) else memory.reached()
-    inputs = reached.element_address(index).operand, *(scalar_to_store(value, dtype).operand for value in values)
+    reached = memory if isinstance(memory, Tensor) else memory._reached()
+    inputs = reached._element_address(index)._operand, *(scalar_to_store(value, dtype)._operand for value in values)
     if isinstance(memory, Tensor):
-        atomic = Atomic.on(trace.target, Space.GLOBAL, dtype, operation, ranks=memory.source.type.ranks)
-        return Value(trace.compute(atomic, dtype, 1, *inputs, store_guard().operand, tensor=memory.source.argument))
-    atomic = Atomic.on(trace.target, memory.space, dtype, operation)
-    before = trace.compute(atomic, dtype, 1, *inputs, as_value(True).operand, buffers=(memory.buffer,))
-    trace.add(Publish(memory.buffer))
+        atomic = Atomic.on(trace.target, Space.GLOBAL, dtype, operation, ranks=memory._source.type.ranks)
+        return Value(trace.compute(atomic, dtype, 1, *inputs, store_guard()._operand, tensor=memory._source.argument))
+    atomic = Atomic.on(trace.target, memory._space, dtype, operation)
+    before = trace.compute(atomic, dtype, 1, *inputs, as_value(True)._operand, buffers=(memory._buffer,))
+    trace.add(Publish(memory._buffer))
     return Value(before)
 
 
@@ -83,9 +83,9 @@ def atomic_compare_and_swap(memory: Memory, index: Place, expected: Numeric, val
 def reduce_into_shared(
     tile: SharedTile, layout: ThreadLayout, elements: Operand, mask: Operand | None, reduction: str
 ) -> None:
-    trace, first = current(), is_first_copy(layout.threads)
-    addresses = shared_addresses(tile.reached(), layout.threads, layout.register_positions).operand
+    trace, first = current(), is_first_copy(layout._threads)
+    addresses = shared_addresses(tile._reached(), layout._threads, layout._register_positions)._operand
     guard = repeated(Value(mask) & first if mask else first, addresses.count)
-    atomic = Atomic.on(trace.target, tile.space, tile.dtype, reduction, returns=False)
-    trace.run(atomic, addresses, elements, guard, repeat=addresses.count, buffers=(tile.buffer,))
-    trace.add(Publish(tile.buffer))
+    atomic = Atomic.on(trace.target, tile._space, tile.dtype, reduction, returns=False)
+    trace.run(atomic, addresses, elements, guard, repeat=addresses.count, buffers=(tile._buffer,))
+    trace.add(Publish(tile._buffer))

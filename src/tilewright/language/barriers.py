@@ -32,47 +32,49 @@ from tilewright.targets import Feature
 class Barrier:
     """An mbarrier, from `tw.barrier`. A phase ends when all its arrivals and expected bytes are in; the first is 0."""
 
-    address: Value
+    _address: Value
 
-    run_time_fields = ("address",)
+    _run_time_fields = ("_address",)
 
     def arrive(self, *, block: Index | None = None) -> None:
         """One arrival from each warp that runs this, after its earlier work. `block` is a rank in the cluster."""
         settle()
         current().run(SyncWarp())
-        self.signal(elected_lane(), block, publishes=block is not None)
+        self._signal(elected_lane(), block, publishes=block is not None)
 
-    def signal(self, guard: Value, block: Index | None = None, *, publishes: bool = False) -> None:
+    def _signal(self, guard: Value, block: Index | None = None, *, publishes: bool = False) -> None:
         """A bare arrival, from each thread where `guard` holds."""
-        barrier = self if block is None else self.in_block(block)
-        current().run(Arrive(block is not None, publishes), barrier.address.operand, guard.operand)
+        barrier = self if block is None else self._in_block(block)
+        current().run(Arrive(block is not None, publishes), barrier._address._operand, guard._operand)
 
-    def in_block(self, block: Index) -> Barrier:
-        return Barrier(mapped_to_block(self.address, as_index(block, "block")))
+    def _in_block(self, block: Index) -> Barrier:
+        return Barrier(mapped_to_block(self._address, as_index(block, "block")))
 
     def expect(self, *tiles: SharedTile) -> None:
         """One arrival for the scope, and the phase also awaits the TMA loads or sends that fill these tiles."""
         with one_thread():
-            self.expect_bytes(sum(tile.size_bytes for tile in tiles))
+            self._expect_bytes(sum(tile._size_bytes for tile in tiles))
 
-    def expect_bytes(self, size: Index) -> None:
-        current().run(ArriveExpecting(), self.address.operand, int32(size))
+    def _expect_bytes(self, size: Index) -> None:
+        current().run(ArriveExpecting(), self._address._operand, int32(size))
 
     def wait(self, phase: Index) -> None:
         """Waits until that phase has ended. Only its parity counts, so phase -1 has ended at the start."""
-        self.await_parity(as_index(phase, "A phase") & 1, acquires_cluster=current().program.cluster_size > 1)
+        self._await_parity(as_index(phase, "A phase") & 1, acquires_cluster=current().program.cluster_size > 1)
         fence_visits()
 
     def has_ended(self, phase: Index) -> Value:
         """Whether `wait(phase)` would pass now, the same in all of a warp. If so, that counts as the wait."""
         trace, parity = current(), int32(as_index(phase, "A phase") & 1)
-        ended = trace.compute(PollPhase(trace.program.cluster_size > 1), dtypes.int32, 1, self.address.operand, parity)
+        ended = trace.compute(
+            PollPhase(trace.program.cluster_size > 1), dtypes.int32, 1, self._address._operand, parity
+        )
         fence_visits()
         return ~any_in_warp(Value(ended) == 0)
 
-    def await_parity(self, parity: Index, *, acquires_cluster: bool = False) -> None:
+    def _await_parity(self, parity: Index, *, acquires_cluster: bool = False) -> None:
         trace = current()
-        trace.run(WaitPhase(trace.target.has(Feature.TMA), acquires_cluster), self.address.operand, int32(parity))
+        trace.run(WaitPhase(trace.target.has(Feature.TMA), acquires_cluster), self._address._operand, int32(parity))
 
 
 class Barriers:
@@ -90,14 +92,14 @@ class Barriers:
 
     def __getitem__(self, index: Index) -> Barrier:
         """One of them, by an index that may be a run-time value."""
-        return self.unchecked(checked_index(as_index(index, "An index"), len(self), "these barriers"))
+        return self._unchecked(checked_index(as_index(index, "An index"), len(self), "these barriers"))
 
-    def unchecked(self, index: Index) -> Barrier:
+    def _unchecked(self, index: Index) -> Barrier:
         return Barrier(buffer_address(self._buffer, index))
 
-    def initialise(self) -> None:
+    def _initialise(self) -> None:
         addresses = buffer_address(self._buffer) + constants(range(0, self._buffer.size, MBARRIER_BYTES))
-        current().run(InitBarrier(), addresses.operand, repeated(self._arrivals(), len(self)), repeat=len(self))
+        current().run(InitBarrier(), addresses._operand, repeated(self._arrivals(), len(self)), repeat=len(self))
 
 
 def all_barriers() -> list[Barriers]:

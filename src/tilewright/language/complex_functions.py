@@ -72,11 +72,11 @@ def _load(tile: Any, *, fill: Any = None, **keywords: Any) -> Complex[Value]:
     return Complex(*_on_parts(tiles.load, tile, fill=None if fill is None else _with_parts(fill), **keywords))
 
 
-def _store(tile: Any, value: Any, **keywords: Any) -> None:
-    _check_complex("This store", tile)
+def _store(destination: Any, value: Any, **keywords: Any) -> None:
+    _check_complex("This store", destination)
     if keywords.get("reduce") not in (None, "add"):
         raise InvalidTypeError(f'Complex numbers have no order, so reduce= is "add", not {keywords["reduce"]!r}.')
-    _on_parts(tiles.store, tile, _with_parts(value), **keywords)
+    _on_parts(tiles.store, destination, _with_parts(value), **keywords)
 
 
 def _copy(destination: Any, source: Any, **keywords: Any) -> None:

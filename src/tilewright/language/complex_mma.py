@@ -30,7 +30,7 @@ def complex_dot(a: Any, b: Any, *, precision: Precision = "ieee", **split: Any) 
 def complex_mma(
     total: Any, a: Any, b: Any, *, overwrite: bool = False, precision: Precision = "ieee", manual: bool = False
 ) -> None:
-    if not (isinstance(total, Complex) and total.is_accumulator):
+    if not (isinstance(total, Complex) and total._is_accumulator):
         raise InvalidTypeError(
             f"A complex mma adds to a pair of accumulators, not {total!r}.",
             "tw.Complex(tw.accumulator(shape), tw.accumulator(shape)) makes one.",
@@ -79,7 +79,7 @@ def _in_shared_memory(operand: Any, along: int) -> Any:
     tiles = [whole.tile(operand.shape, (number, 0)) for number in range(len(parts))]
     sync()
     for tile, part in zip(tiles, parts, strict=True):
-        write_shared(tile, part.tile_layout("mma"), part.operand)
+        write_shared(tile, part._tile_layout("mma"), part._operand)
     sync()
     return Complex(*tiles) if len(tiles) == 2 else tiles[0]
 
@@ -114,8 +114,8 @@ def _by_parts(
 def _frozen(operand: Any) -> Any:
     """An operand may be the accumulator itself, which the first product changes."""
     if isinstance(operand, Complex):
-        return operand.each(_frozen)
-    return operand.frozen() if isinstance(operand, Value) else operand
+        return operand._each(_frozen)
+    return operand._frozen() if isinstance(operand, Value) else operand
 
 
 def _can_negate(operand: object) -> bool:
@@ -126,7 +126,7 @@ def _can_negate(operand: object) -> bool:
 def _negated(tile: Value) -> Value:
     """Narrow floats stay packed in their words."""
     size = tile.dtype.size
-    if size >= 4 or tile.operand.count * size % 4:
+    if size >= 4 or tile._operand.count * size % 4:
         return -tile
-    words = Value(bitcast(tile.operand, dtypes.uint32)) ^ _SIGN_BITS[size]
-    return Value(bitcast(words.operand, tile.dtype), tile.layout)
+    words = Value(bitcast(tile._operand, dtypes.uint32)) ^ _SIGN_BITS[size]
+    return Value(bitcast(words._operand, tile.dtype), tile.layout)

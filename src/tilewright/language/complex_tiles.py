@@ -49,14 +49,14 @@ def _add(a: Complex[Value], b: Complex[Value] | Value) -> Complex[Value]:
 def _multiply(a: Complex[Value], b: Complex[Value] | Value) -> Complex[Value]:
     if isinstance(b, Complex):
         return Complex(a.real * b.real - a.imag * b.imag, a.real * b.imag + a.imag * b.real)
-    return a.each(lambda part: part * b)
+    return a._each(lambda part: part * b)
 
 
 def _divide(a: Complex[Value], b: Complex[Value] | Value) -> Complex[Value]:
     if isinstance(b, Complex):
         unit, size = _normalised(b)
         return _divide(_divide(_multiply(a, unit.conj()), unit.real**2 + unit.imag**2), size)
-    return a.each(lambda part: part / b)
+    return a._each(lambda part: part / b)
 
 
 def _normalised(z: Complex[Value]) -> tuple[Complex[Value], Value]:
@@ -79,7 +79,7 @@ def _operators(name: str) -> tuple[_Method, _Method, _Method]:
     """The plain one, the reflected one, and the one in place."""
 
     def in_place(self: Complex[Any], other: ComplexNumeric) -> Complex[Any]:
-        if isinstance(self.real, Value) and not self.is_accumulator:
+        if isinstance(self.real, Value) and not self._is_accumulator:
             return combined(name, self, other)
         self.set(combined(name, self, other))
         return self
@@ -98,7 +98,7 @@ class Complex(ComplexElements, Generic[Part]):
     real: Part
     imag: Part
 
-    run_time_fields = ("real", "imag")
+    _run_time_fields = ("real", "imag")
     __array_ufunc__ = None  # NumPy's scalars then leave arithmetic to us
 
     def __init__(self, real: Part | float, imag: Part | float) -> None:
@@ -107,12 +107,12 @@ class Complex(ComplexElements, Generic[Part]):
             _check_alike(real, imag)
         else:
             dtype = common_dtype([plain(part) for part in parts])
-            operands, layout = aligned([as_value(part, dtype).frozen() for part in parts])
+            operands, layout = aligned([as_value(part, dtype)._frozen() for part in parts])
             parts = [Value(operand, layout) for operand in operands]
         vars(self).update(real=parts[0], imag=parts[1])
 
     @property
-    def is_accumulator(self) -> bool:
+    def _is_accumulator(self) -> bool:
         return isinstance(self.real, Accumulator) and isinstance(self.imag, Accumulator)
 
     @property
@@ -126,21 +126,21 @@ class Complex(ComplexElements, Generic[Part]):
         dtype: DType = self.real.dtype
         return dtype
 
-    def each(self, function: Callable[[Part], Any]) -> Complex[Any]:
+    def _each(self, function: Callable[[Part], Any]) -> Complex[Any]:
         return Complex(function(self.real), function(self.imag))
 
     @property
     def T(self: Complex[Any]) -> Complex[Any]:
         """The plain transpose, with no conjugate."""
-        return self.each(lambda part: part.T)
+        return self._each(lambda part: part.T)
 
     def tile(self: Complex[Any], *place: Any, **keywords: Any) -> Complex[Any]:
         """The same tile of both parts. It takes what their own `tile` takes."""
-        return self.each(lambda part: part.tile(*place, **keywords))
+        return self._each(lambda part: part.tile(*place, **keywords))
 
     def __getitem__(self: Complex[Any], key: Any) -> Complex[Any]:
         """Indexes both parts alike."""
-        return self.each(lambda part: part[key])
+        return self._each(lambda part: part[key])
 
     def __setitem__(self: Complex[Any], key: Any, value: ComplexNumeric) -> None:
         """Writes one element of both parts, from each thread."""
@@ -148,7 +148,7 @@ class Complex(ComplexElements, Generic[Part]):
 
     def astype(self, dtype: object) -> Complex[Value]:
         """Converts both parts by value, to `dtype`."""
-        return as_complex(self).each(lambda part: part.astype(dtype))
+        return as_complex(self)._each(lambda part: part.astype(dtype))
 
     def conj(self) -> Complex[Value]:
         """The complex conjugate."""
@@ -157,11 +157,11 @@ class Complex(ComplexElements, Generic[Part]):
 
     def sum(self, axis: int | None = None, *, keepdims: bool = False) -> Complex[Value]:
         """The sum of each part along `axis`, as `Value.sum` takes it."""
-        return as_complex(self).each(lambda part: part.sum(axis, keepdims=keepdims))
+        return as_complex(self)._each(lambda part: part.sum(axis, keepdims=keepdims))
 
     def set(self: Complex[Any], value: ComplexNumeric) -> None:
         """Overwrites a pair of accumulators with a complex or real value."""
-        if not self.is_accumulator:
+        if not self._is_accumulator:
             raise InvalidTypeError(
                 f"Only a pair of accumulators changes in place, not {self!r}.", "tw.store writes to memory."
             )
@@ -175,7 +175,7 @@ class Complex(ComplexElements, Generic[Part]):
     __truediv__, __rtruediv__, __itruediv__ = _operators("div")
 
     def __neg__(self) -> Complex[Value]:
-        return as_complex(self).each(lambda part: -part)
+        return as_complex(self)._each(lambda part: -part)
 
     def __abs__(self) -> Value:
         unit, size = _normalised(self.astype(dtypes.float64 if self.dtype.size == 8 else dtypes.float32))
@@ -201,12 +201,12 @@ def _check_alike(real: Any, imag: Any) -> None:
     if type(real) is not type(imag) or real.dtype is not imag.dtype:
         raise InvalidTypeError(f"A complex tile's parts are of one kind and type, not {real!r} and {imag!r}.")
     if isinstance(real, SharedTiles):
-        shapes = [(len(part), *part.memory.shape) for part in (real, imag)]
+        shapes = [(len(part), *part._memory.shape) for part in (real, imag)]
     else:
         shapes = [("any",) * part.ndim if isinstance(part, Tensor) else part.shape for part in (real, imag)]
     if shapes[0] != shapes[1]:
         raise InvalidValueError(f"A complex tile's parts have one shape, not {shapes[0]} and {shapes[1]}.")
-    if isinstance(real, Accumulator) and (real.layout != imag.layout or real.registers == imag.registers):
+    if isinstance(real, Accumulator) and (real.layout != imag.layout or real._registers == imag._registers):
         raise InvalidValueError("A complex accumulator is two different ones, divided among the warps alike.")
 
 
@@ -218,7 +218,7 @@ def is_complex(thing: object) -> bool:
 def _both_parts(thing: Any) -> list[Any]:
     """In registers, and as they are now. Python's numbers stay so, and take the type of whatever they meet."""
     parts = (plain(part) for part in in_registers([*_parts(thing), 0][:2]))
-    return [part.frozen() if isinstance(part, Value) else part for part in parts]
+    return [part._frozen() if isinstance(part, Value) else part for part in parts]
 
 
 def as_complex(thing: Any) -> Complex[Value]:

@@ -82,7 +82,7 @@ def if_(
 
 def _branch(condition: Value, then: Thunk, otherwise: Thunk, variables: Variables) -> Any:
     def open_arms() -> list[AbstractContextManager[Any]]:
-        return [current().inside(body) for body in current().add(If(condition.operand)).bodies]
+        return [current().inside(body) for body in current().add(If(condition._operand)).bodies]
 
     return _paths(variables, [then, otherwise], open_arms)
 
@@ -157,7 +157,7 @@ def for_(iterable: Iterable[Any], body: Callable[[Any], None], otherwise: Thunk,
             _iteration(variables, partial(body, item))
 
     if isinstance(iterable, RunTimeIterable):
-        _loop(join, partial(_for_on_gpu, iterable, body, variables, join, iterable.drains and breaks), otherwise)
+        _loop(join, partial(_for_on_gpu, iterable, body, variables, join, iterable._drains and breaks), otherwise)
     else:
         _loop(join, unrolled, otherwise)
 
@@ -201,7 +201,7 @@ def _for_on_gpu(
     def stop() -> None:
         if stopped:
             stopped.set(True)
-        if_(bool(stopped) or source.is_spare, continue_, loop.jump)
+        if_(bool(stopped) or source._is_spare, continue_, loop.jump)
 
     def unless_stopped(item: object) -> None:
         if stopped:
@@ -210,15 +210,15 @@ def _for_on_gpu(
 
     def iterate() -> None:
         before = variables.read()
-        with source.iteration() as item:
+        with source._iteration() as item:
             _iteration(variables, partial(unless_stopped, item))
-            if isinstance(source.is_spare, Value):
-                _branch(source.is_spare, partial(variables.write, before), _nothing, variables)
+            if isinstance(source._is_spare, Value):
+                _branch(source._is_spare, partial(variables.write, before), _nothing, variables)
 
     loop.instead = stop
-    source.begin()
-    _repeat(variables, body, source.has_more, iterate)
-    source.end()
+    source._begin()
+    _repeat(variables, body, source._has_more, iterate)
+    source._end()
     if stopped:
         if_(stopped.get(), loop.jump)
 
@@ -258,10 +258,10 @@ def checkpoint(**values: object) -> None:
     """Follows each simple statement, and passes the names that it bound on to the generated code."""
     check_nothing_changed()
     for label, thing in values.items():
-        if isinstance(thing, Value) and isinstance(thing.operand, Registers):
-            thing.operand.variable.name = thing.operand.variable.name or label
+        if isinstance(thing, Value) and isinstance(thing._operand, Registers):
+            thing._operand.variable.name = thing._operand.variable.name or label
         elif isinstance(thing, SharedTile | SharedTiles):
-            thing.buffer.name = thing.buffer.name or label
+            thing._buffer.name = thing._buffer.name or label
 
 
 def _extreme(builtin: Callable[..., Any], *arguments: Any, **options: Any) -> Any:

@@ -34,7 +34,7 @@ _ACCESSES_IN_FLIGHT = 16  # for each thread: enough to hide latency, and few eno
 
 
 def contiguous_axis(tile: MemoryTile) -> int:
-    return tile.contiguous_axis if isinstance(tile, GlobalTile) else tile.memory.contiguous_axis
+    return tile._contiguous_axis if isinstance(tile, GlobalTile) else tile._memory._contiguous_axis
 
 
 def read(tile: MemoryTile, layout: ThreadLayout, mask: Operand | None = None) -> Value:
@@ -44,16 +44,16 @@ def read(tile: MemoryTile, layout: ThreadLayout, mask: Operand | None = None) ->
 def write_tensor(
     tile: GlobalTile, layout: ThreadLayout, elements: Operand, mask: Operand | None = None, reduction: str | None = None
 ) -> None:
-    (write_to_all if tile.source.is_on_all_ranks else write_global)(tile, layout, elements, mask, reduction)
+    (write_to_all if tile._source.is_on_all_ranks else write_global)(tile, layout, elements, mask, reduction)
 
 
 def check_copy(shared: object, tile: object, doing: str) -> None:
     if not isinstance(shared, SharedTile) or not isinstance(tile, GlobalTile):
         raise InvalidTypeError(f"{doing} takes a shared tile and a tile of a tensor, the destination first.")
     _check_alike(shared, tile)
-    if shared.run_bytes < CHUNK <= shared.shape[shared.memory.contiguous_axis] * shared.dtype.size:
+    if shared._run_bytes < CHUNK <= shared.shape[shared._memory._contiguous_axis] * shared.dtype.size:
         raise InvalidValueError(
-            f"{doing} moves {CHUNK} bytes at a time, and the rows of {shared} lie in runs of {shared.run_bytes}.",
+            f"{doing} moves {CHUNK} bytes at a time, and the rows of {shared} lie in runs of {shared._run_bytes}.",
             "tw.copy takes any tile.",
         )
 
@@ -73,7 +73,7 @@ def pending_groups(pending: object) -> int:
 
 def chunk_layout(tile: GlobalTile) -> ThreadLayout:
     """Whole 16-byte chunks for each thread, even if that leaves some threads with copies."""
-    return runs_layout(tile.shape, tile.contiguous_axis, CHUNK // tile.dtype.size, warp_count())
+    return runs_layout(tile.shape, tile._contiguous_axis, CHUNK // tile.dtype.size, warp_count())
 
 
 def _slab(tile: MemoryTile, shape: tuple[int, ...], index: list[Index]) -> MemoryTile:
@@ -81,7 +81,7 @@ def _slab(tile: MemoryTile, shape: tuple[int, ...], index: list[Index]) -> Memor
 
 
 def _global_slab(tile: GlobalTile, shape: tuple[int, ...], index: list[Index]) -> GlobalTile:
-    return replace(tile, shape=shape, origin=tuple(tile.position([i * n for i, n in zip(index, shape, strict=True)])))
+    return replace(tile, shape=shape, _origin=tuple(tile._position([i * n for i, n in zip(index, shape, strict=True)])))
 
 
 def copy(destination: MemoryTile, source: MemoryTile) -> None:
@@ -90,7 +90,7 @@ def copy(destination: MemoryTile, source: MemoryTile) -> None:
         raise InvalidTypeError("copy takes two tiles in memory.", "tw.load and tw.store move register tiles.")
     _check_alike(destination, source)
     leader = source if isinstance(source, GlobalTile) else destination
-    vector = 1 if isinstance(leader, GlobalTile) and not leader.in_chunks else CHUNK // source.dtype.size
+    vector = 1 if isinstance(leader, GlobalTile) and not leader._in_chunks else CHUNK // source.dtype.size
     axis, shape, slabs = contiguous_axis(leader), list(source.shape), 1
     cut = len(shape) - 1 - axis
     while shape[cut] % (2 * max(vector, 8)) == 0 and prod(shape) > warp_count() * WARP * max(
@@ -100,7 +100,7 @@ def copy(destination: MemoryTile, source: MemoryTile) -> None:
     layout = ThreadLayout.spread(shape, warp_count(), along=axis, vector=vector)
 
     def move(to: MemoryTile, start: MemoryTile) -> None:
-        elements = read(start, layout).operand
+        elements = read(start, layout)._operand
         if isinstance(to, GlobalTile):
             write_tensor(to, layout, elements)
         else:
@@ -114,8 +114,8 @@ def copy(destination: MemoryTile, source: MemoryTile) -> None:
 
 
 def can_copy_async(destination: SharedTile, source: GlobalTile) -> bool:
-    same_axis = destination.memory.contiguous_axis == source.contiguous_axis
-    return current().target.has(Feature.CP_ASYNC) and source.in_chunks and same_axis
+    same_axis = destination._memory._contiguous_axis == source._contiguous_axis
+    return current().target.has(Feature.CP_ASYNC) and source._in_chunks and same_axis
 
 
 def start_copy(destination: SharedTile, source: GlobalTile, wanted: Value | bool = True) -> None:
@@ -123,30 +123,30 @@ def start_copy(destination: SharedTile, source: GlobalTile, wanted: Value | bool
     if not can_copy_async(destination, source):
         with when(wanted):
             return copy(destination, source)
-    vectors = widest_vectors(chunk_layout(source), source.contiguous_axis, source.dtype)
+    vectors = widest_vectors(chunk_layout(source), source._contiguous_axis, source.dtype)
     addresses, inside, room = global_places(source, vectors)
-    if source.source.lookup and current().target.has(Feature.TMA):
+    if source._source.lookup and current().target.has(Feature.TMA):
         current().run(SyncWarp())  # or ptxas puts each index's load just before its copy, and they wait one by one
-    sizes, whole_chunks = inside & wanted, source.source.type.ends_aligned
+    sizes, whole_chunks = inside & wanted, source._source.type.ends_aligned
     if not whole_chunks:
         sizes = where(sizes, minimum(room, vectors.length) * source.dtype.size, 0)
-    targets = shared_addresses(destination, vectors.layout.threads, vectors.starts)
-    inputs = targets.operand, addresses.operand, sizes.operand
-    with when(is_first_copy(vectors.layout.threads)):
+    targets = shared_addresses(destination, vectors.layout._threads, vectors.starts)
+    inputs = targets._operand, addresses._operand, sizes._operand
+    with when(is_first_copy(vectors.layout._threads)):
         current().run(
             CopyAsync(whole_chunks),
             *inputs,
             repeat=inputs[0].count,
-            buffers=(destination.buffer,),
-            tensor=source.source.argument,
+            buffers=(destination._buffer,),
+            tensor=source._source.argument,
         )
     return None
 
 
 def start_copy_in_slabs(destination: SharedTile, source: GlobalTile, chunks: int) -> None:
     """By cp.async, in a loop that needs few registers: each turn takes about `chunks` from each thread."""
-    cut = len(source.shape) - 1 - source.contiguous_axis
-    line = source.shape[source.contiguous_axis] * source.dtype.size
+    cut = len(source.shape) - 1 - source._contiguous_axis
+    line = source.shape[source._contiguous_axis] * source.dtype.size
     lines = gcd(source.shape[cut], 1 << (chunks * warp_count() * WARP * CHUNK // line // 2).bit_length())
     shape = tuple(lines if axis == cut else side for axis, side in enumerate(source.shape))
     with counting_to(source.shape[cut] // lines) as slab:
@@ -160,7 +160,7 @@ def copy_in_slabs(destination: SharedTile, source: GlobalTile) -> None:
     start_copy_in_slabs(destination, source, 1)
     trace.run(Commit(Unit.CP_ASYNC))
     trace.run(WaitGroups(Unit.CP_ASYNC, 0))
-    trace.add(Publish(destination.buffer))
+    trace.add(Publish(destination._buffer))
     sync_threads()
 
 
@@ -172,7 +172,7 @@ def copy_async(destination: SharedTile, source: GlobalTile) -> None:
     """Starts a copy into shared memory; `copy_wait` waits for it. Before sm_80 it is a plain copy."""
     check_copy(destination, source, "copy_async")
     start_copy(destination, source)
-    _copied_buffers()[destination.buffer] = None
+    _copied_buffers()[destination._buffer] = None
     if current().target.has(Feature.CP_ASYNC):
         current().run(Commit(Unit.CP_ASYNC))
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from dataclasses import dataclass
 from types import CodeType, FrameType, FunctionType
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -30,13 +31,17 @@ from tilewright.language.values import Index, Value, as_value
 from tilewright.layouts.thread import WARP
 
 
-class Stop(NamedTuple):
+@dataclass(frozen=True)
+class Stop:
     """What a breakpoint's handler is given."""
 
     variables: dict[str, Any]
+    """The function's, by name."""
     block: BlockIndex
-    threads: range  # those of the scope, numbered within the block
-    line: SourceLine
+    threads: range
+    """Those of the scope, numbered within the block."""
+    line: str
+    """Such as "gemm.py:12"."""
 
 
 def breakpoint(handler: Callable[[Stop], object] | None = None) -> None:
@@ -58,9 +63,11 @@ def breakpoint(handler: Callable[[Stop], object] | None = None) -> None:
     function, author_globals = frames[-1].f_code.co_name, frames[-1].f_globals
 
     def show(machine: Machine, threads: range, inputs: list[Array]) -> None:
-        stop = Stop({name: view(machine, inputs) for name, view in shown.items()}, block_of(machine), threads, line)
+        stop = Stop(
+            {name: view(machine, inputs) for name, view in shown.items()}, block_of(machine), threads, str(line)
+        )
         if handler is None:
-            _open_debugger(stop, function, author_globals)
+            _open_debugger(stop, line, function, author_globals)
         else:
             handler(stop)
 
@@ -89,12 +96,12 @@ def _is_whole_here(thing: object) -> bool:
     """False for what may not exist at this point, and for a tile that is spread over some other scope."""
     trace = current()
     if isinstance(thing, Value):
-        exists = not isinstance(thing.operand, Registers) or trace.is_visible(thing.operand.variable)
+        exists = not isinstance(thing._operand, Registers) or trace.is_visible(thing._operand.variable)
         return exists and (not thing.layout or thing.layout.warp_count == trace.at.scope.warps)
     if isinstance(thing, SharedTile):
-        is_here = thing.block is None and not thing.buffer.has_ended
-        return is_here and all(map(_is_whole_here, (thing.address, *thing.origin)))
-    return not (isinstance(thing, SharedTiles) and thing.buffer.has_ended)
+        is_here = thing._block is None and not thing._buffer.has_ended
+        return is_here and all(map(_is_whole_here, (thing._address, *thing._origin)))
+    return not (isinstance(thing, SharedTiles) and thing._buffer.has_ended)
 
 
 # Makes what the author sees of one variable, from the operands that the threads have brought.
@@ -116,8 +123,8 @@ class _Views:
             if isinstance(thing, SharedTile):
                 return self._shared(thing)
             if isinstance(thing, SharedTiles):
-                first = SharedTile.whole(thing.buffer, buffer_address(thing.buffer), thing.dtype, thing.memory)
-                return self._shared(first, np.arange(len(thing)) * thing.buffer.stride)
+                first = SharedTile._whole(thing._buffer, buffer_address(thing._buffer), thing.dtype, thing._memory)
+                return self._shared(first, np.arange(len(thing)) * thing._buffer.stride)
             if type(thing) is dict:
                 entries = {key: self.of(item, (*inside, id(thing))) for key, item in thing.items()}
                 return lambda *state: {key: view(*state) for key, view in entries.items()}
@@ -127,7 +134,7 @@ class _Views:
         return lambda *state: thing
 
     def _bring(self, value: Index) -> int:
-        self.operands.append(as_value(value).operand)
+        self.operands.append(as_value(value)._operand)
         return len(self.operands) - 1
 
     def _registers(self, value: Value) -> _View:
@@ -144,24 +151,24 @@ class _Views:
 
     def _shared(self, tile: SharedTile, copies: Array | int = 0) -> _View:
         """`copies` is the offset of each tile, if there are several alike."""
-        numbers = [self._bring(index) for index in (tile.address, *tile.origin)]
-        self.buffers[tile.buffer] = None
+        numbers = [self._bring(index) for index in (tile._address, *tile._origin)]
+        self.buffers[tile._buffer] = None
 
         def view(machine: Machine, inputs: list[Array]) -> Array:
             address, *origin = (int(inputs[number][0, 0]) for number in numbers)
-            offsets = tile.memory.offset([o + i for o, i in zip(origin, np.indices(tile.shape), strict=True)])
+            offsets = tile._memory.offset([o + i for o, i in zip(origin, np.indices(tile.shape), strict=True)])
             data = machine.peek(address + np.add.outer(copies, offsets), tile.dtype.size)
             return reinterpret(data, tile.dtype.numpy)[..., 0]
 
         return view
 
 
-def _open_debugger(stop: Stop, function: str, author_globals: dict[str, Any]) -> None:
+def _open_debugger(stop: Stop, line: SourceLine, function: str, author_globals: dict[str, Any]) -> None:
     """Calls Python's hook from a frame that has the variables as its locals, and the kernel's file and line."""
     variables = {"tw_block": stop.block, "tw_threads": stop.threads} | stop.variables
     hook = GENERATED_PREFIX + "hook"
-    source = "\n" * (stop.line.number - 1) + f"def stopped({', '.join(variables)}): {hook}()"
-    module = compile(source, stop.line.code.co_filename, "exec")
+    source = "\n" * (line.number - 1) + f"def stopped({', '.join(variables)}): {hook}()"
+    module = compile(source, line.code.co_filename, "exec")
     code = next(constant for constant in module.co_consts if isinstance(constant, CodeType))
     sys.stdout.write(f"Stopped at {stop.line} in block {stop.block}, threads {stop.threads[0]} to {stop.threads[-1]}\n")
     FunctionType(code.replace(co_name=function), author_globals | {hook: sys.breakpointhook})(*variables.values())

@@ -51,11 +51,11 @@ _STEPS = ("floor", "ceil", "rint", "trunc", "floordiv")
 
 def derivative(y: Numeric, x: Value) -> Value:
     """dy/dx for each element, where `y` was worked out from `x` element by element, with no run-time branch."""
-    if not (isinstance(x, Value) and x.dtype.is_float and isinstance(x.operand, Registers)):
+    if not (isinstance(x, Value) and x.dtype.is_float and isinstance(x._operand, Registers)):
         raise InvalidTypeError(f"A derivative is taken by a float that the kernel has worked out, not {x!r}.")
-    result, source = as_value(y), x.operand.variable
+    result, source = as_value(y), x._operand.variable
     moving, working = _downstream(source), x.dtype if x.dtype.size == 8 else as_value(0.0).dtype
-    known = {source: constants((i in x.operand.indices for i in range(source.count)), working)}
+    known = {source: constants((i in x._operand.indices for i in range(source.count)), working)}
     order = {op: number for number, op in enumerate(ops(current().program.body))}
     last_set = {output.variable: number for op, number in order.items() for output in op.outputs}
 
@@ -64,7 +64,7 @@ def derivative(y: Numeric, x: Value) -> Value:
             return None
         if operand.variable not in known:
             known[operand.variable] = Value(repeated(through(operand.variable), operand.variable.count, working))
-        return known[operand.variable].pick(operand.indices)
+        return known[operand.variable]._pick(operand.indices)
 
     def through(variable: Variable) -> Numeric:
         op = variable.definition
@@ -87,8 +87,8 @@ def derivative(y: Numeric, x: Value) -> Value:
             )
         return _chained(op.instruction.name, op, [of(operand) for operand in op.inputs])
 
-    slope = of(result.operand)
-    return Value(repeated(0.0 if slope is None else slope, result.operand.count, working), result.layout)
+    slope = of(result._operand)
+    return Value(repeated(0.0 if slope is None else slope, result._operand.count, working), result.layout)
 
 
 def _downstream(source: Variable) -> set[object]:

@@ -14,12 +14,12 @@ from tilewright.targets import Feature
 
 
 def is_mn_major(operand: SharedTile) -> bool:
-    return operand.memory.contiguous_axis == 0
+    return operand._memory._contiguous_axis == 0
 
 
 def is_readable(operand: SharedTile, rows: int) -> bool:
     """Whether a descriptor can point at `rows` of A, or of B transposed."""
-    width, size = operand.memory.swizzle, operand.dtype.size
+    width, size = operand._memory.swizzle, operand.dtype.size
     if not (width and is_mn_major(operand)):
         return width > 0
     can_transpose = size == 2 or (size == 1 and current().target.has(Feature.TCGEN05))
@@ -27,7 +27,7 @@ def is_readable(operand: SharedTile, rows: int) -> bool:
 
 
 def descriptor(low_word: Value, high_word: int) -> Operand:
-    return (low_word.view(dtypes.uint32).astype(dtypes.uint64) | high_word << 32).operand
+    return (low_word.view(dtypes.uint32).astype(dtypes.uint64) | high_word << 32)._operand
 
 
 def start_field(address: Value) -> Value:
@@ -36,22 +36,22 @@ def start_field(address: Value) -> Value:
 
 def descriptors(operand: SharedTile, first_row: Index) -> Callable[[Sequence[int]], Operand]:
     """Descriptors for A, or B transposed, at offsets from `first_row`."""
-    memory = operand.memory
-    panel_bytes = memory.axes[memory.contiguous_axis][1][1] * memory.element_size
+    memory = operand._memory
+    panel_bytes = memory.axes[memory._contiguous_axis][1][1] * memory.element_size
     leading = panel_bytes if is_mn_major(operand) else 16
     low, high = descriptor_fields(current().target, leading, 8 * memory.swizzle, memory.swizzle)
-    panel, width = memory.axes[memory.contiguous_axis][0][0], operand.shape[memory.contiguous_axis]
+    panel, width = memory.axes[memory._contiguous_axis][0][0], operand.shape[memory._contiguous_axis]
     starts_panels_alike = width % panel == 0 or panel % width == 0
 
     def low_word(row: Index, depth: int) -> Value:
-        return start_field(operand.unswizzled_address([row, depth])) | low
+        return start_field(operand._unswizzled_address([row, depth])) | low
 
     first = opaque(low_word(first_row, 0))
 
     def at(offset: Sequence[int]) -> Operand:
         # Adding to the low word keeps this in 32 bits; a shared address cannot carry out of its field.
         if starts_panels_alike:
-            return descriptor(first + (memory.linear_offset(offset) >> 4), high)
+            return descriptor(first + (memory._linear_offset(offset) >> 4), high)
         return descriptor(low_word(first_row + offset[0], offset[1]), high)
 
     return at

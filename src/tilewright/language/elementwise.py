@@ -31,8 +31,8 @@ def in_registers(things: Sequence[Any]) -> Sequence[Any]:
             f"Start from a tile of that shape, such as tw.zeros({shape}).",
         )
     model = next((thing for thing in whole if isinstance(thing, Value)), whole[0])
-    first = model.loaded()
-    return [first if x is model else x.loaded(first.layout) if isinstance(x, Elements) else x for x in things]
+    first = model._loaded()
+    return [first if x is model else x._loaded(first.layout) if isinstance(x, Elements) else x for x in things]
 
 
 def common_dtype(operands: Sequence[Value | Number]) -> DType:
@@ -62,10 +62,10 @@ def common_layout(values: Sequence[Value]) -> ThreadLayout | None:
 
 def _outer_layout(layouts: list[ThreadLayout], shape: tuple[int, ...]) -> ThreadLayout:
     """For a column against a row: each thread gets the crossings of its own rows and columns."""
-    full_rank = [layout.with_axes([None] * (len(shape) - layout.rank) + [*range(layout.rank)]) for layout in layouts]
+    full_rank = [layout._with_axes([None] * (len(shape) - layout._rank) + [*range(layout._rank)]) for layout in layouts]
     lines = [next((layout for layout in full_rank if layout.shape[a] == n), full_rank[0]) for a, n in enumerate(shape)]
     factors = [
-        max(each, key=lambda factor: factor.step) for each in zip(*(line.threads for line in lines), strict=False)
+        max(each, key=lambda factor: factor.step) for each in zip(*(line._threads for line in lines), strict=False)
     ]
     lanes = len(lines[0].lanes)
     try:
@@ -83,7 +83,7 @@ def aligned(values: Sequence[Value]) -> tuple[list[Operand], ThreadLayout | None
     layout = common_layout(values)
     if layout:
         return [spread_over(value, layout) for value in values], layout
-    count = max(value.operand.count for value in values)
+    count = max(value._operand.count for value in values)
     return [repeated(value, count) for value in values], None
 
 
@@ -95,10 +95,10 @@ def _simplified(name: str, left: Value | Number, right: Value | Number) -> Value
     """Integer arithmetic that needs no instruction, or a cheaper one. Address sums are full of it."""
     if name in ("add", "mul") and type(left) is int:
         left, right = right, left
-    if not (isinstance(left, Value) and left.dtype.is_integer and type(right) is int and left.dtype.holds(right)):
+    if not (isinstance(left, Value) and left.dtype.is_integer and type(right) is int and left.dtype._holds(right)):
         return None
     if _NEUTRAL.get(name) == right:
-        return left.frozen()
+        return left._frozen()
     if name in ("floordiv", "mod"):
         if right == 0:
             raise InvalidValueError("Integer division by zero.")
@@ -128,7 +128,7 @@ def apply(name: str, *things: object) -> Value:
     inputs, layout = aligned(values)
     count = inputs[0].count
     result = current().compute(instruction, dtypes.bool_ if compares else working, count, *inputs, repeat=count)
-    multiples = [value.multiple_of for value in values]
+    multiples = [value._multiple_of for value in values]
     multiple = (
         multiples[0] * multiples[1] if name == "mul" else gcd(*multiples) if name in ("add", "sub", "min", "max") else 1
     )

@@ -30,13 +30,13 @@ def unpack_fp4(packed: Value, axis: int | None = None) -> Value | tuple[Value, V
     packed = as_value(packed)
     if packed.dtype not in (dtypes.float4_e2m1fn_x2, dtypes.uint8):
         raise InvalidTypeError(f"unpack_fp4 takes {dtypes.float4_e2m1fn_x2} or uint8, not {packed.dtype}.")
-    count = packed.operand.count
-    numbers = current().compute(UnpackFp4(), dtypes.float32, 2 * count, packed.operand, repeat=count)
+    count = packed._operand.count
+    numbers = current().compute(UnpackFp4(), dtypes.float32, 2 * count, packed._operand, repeat=count)
     if axis is None:
         first, second = (Value(numbers.pick(range(half, 2 * count, 2)), packed.layout) for half in (0, 1))
         return first, second
-    layout = packed.tile_layout("unpack_fp4 with an axis")
-    return Value(numbers, with_pairs(layout, axis_number(axis, layout.rank)))
+    layout = packed._tile_layout("unpack_fp4 with an axis")
+    return Value(numbers, with_pairs(layout, axis_number(axis, layout._rank)))
 
 
 def pack_fp4(numbers: Value | tuple[Numeric, Numeric], axis: int | None = None) -> Value:
@@ -50,11 +50,11 @@ def pack_fp4(numbers: Value | tuple[Numeric, Numeric], axis: int | None = None) 
         halves, layout = aligned([as_value(half, dtypes.float32) for half in numbers])
         return _packed(in_turn(*halves), layout)
     tile = as_value(numbers, dtypes.float32)
-    axis = axis_number(axis, tile.tile_layout("pack_fp4 with an axis").rank)
+    axis = axis_number(axis, tile._tile_layout("pack_fp4 with an axis")._rank)
     if tile.shape[axis] % 2:
         raise InvalidValueError(f"pack_fp4 packs pairs, and axis {axis} of a tile of shape {tile.shape} is odd.")
-    layout = halved_layout(tile.tile_layout("pack_fp4"), axis)
-    return _packed(relaid(tile, with_pairs(layout, axis)).operand, layout)
+    layout = halved_layout(tile._tile_layout("pack_fp4"), axis)
+    return _packed(relaid(tile, with_pairs(layout, axis))._operand, layout)
 
 
 def _packed(pairs: Operand, layout: ThreadLayout | None) -> Value:

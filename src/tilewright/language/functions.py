@@ -31,7 +31,7 @@ def _with_fast_form(name: str, summary: str) -> _MayApproximate:
         value = as_value(x)
         if not fast or value.dtype.size == 8:
             return apply(name, value)
-        floats, count = value.astype(dtypes.float32).operand, value.operand.count
+        floats, count = value.astype(dtypes.float32)._operand, value._operand.count
         result = Value(current().compute(Approximate(name), dtypes.float32, count, floats, repeat=count), value.layout)
         return result.astype(value.dtype) if value.dtype.is_float else result
 
@@ -66,9 +66,9 @@ def atan2(y: Numeric, x: Numeric) -> Value:
     return apply("atan2", y, x)
 
 
-def copysign(size: Numeric, sign: Numeric) -> Value:
+def copysign(magnitude: Numeric, sign: Numeric) -> Value:
     """The magnitude of the first, with the sign of the second."""
-    return apply("copysign", size, sign)
+    return apply("copysign", magnitude, sign)
 
 
 def fma(a: Numeric, b: Numeric, c: Numeric) -> Value:
@@ -113,7 +113,7 @@ def cdiv(a: Index, b: Index) -> Index:
     """`a / b`, rounded up. Works outside kernels too."""
     if isinstance(a, Value):
         a = at_least_32_bits(a)
-    if isinstance(b, int) and b > 0 and not (isinstance(a, Value) and a.dtype.kind != "signed"):
+    if isinstance(b, int) and b > 0 and not (isinstance(a, Value) and a.dtype._kind != "signed"):
         return (a + (b - 1)) // b
     quotient, rest = divmod(a, b)
     return quotient + (rest != 0)

@@ -38,57 +38,57 @@ class Places(NamedTuple):
 
 
 def _looked_up(indices: Tensor, positions: Value, in_range: Value) -> Value:
-    source, dtype, count = indices.source, indices.dtype, positions.operand.count
-    place = [positions if axis in indices.axes else start for axis, start in enumerate(indices.origin)]
-    inputs = (source.address + source.offset(place)).operand, in_range.operand
+    source, dtype, count = indices._source, indices.dtype, positions._operand.count
+    place = [positions if axis in indices._axes else start for axis, start in enumerate(indices._origin)]
+    inputs = (source.address + source.offset(place))._operand, in_range._operand
     found = current().compute(Load(Space.GLOBAL, dtype), dtype, count, *inputs, repeat=count, tensor=source.argument)
     return Value(found).astype(dtypes.int64)
 
 
 def global_places(tile: GlobalTile, vectors: Vectors) -> Places:
-    source, starts = tile.source, vectors.starts
-    within = position_of(thread_index(), vectors.layout.threads, len(tile.shape))
-    first = tile.position(within)
+    source, starts = tile._source, vectors.starts
+    within = position_of(thread_index(), vectors.layout._threads, len(tile.shape))
+    first = tile._position(within)
     thread_offset: list[Index] = [0] * len(first)
-    for axis, step in zip(tile.axes, within, strict=True):
+    for axis, step in zip(tile._axes, within, strict=True):
         thread_offset[axis] = step
-    origin, lookup = list(tile.origin), source.lookup
+    origin, lookup = list(tile._origin), source.lookup
     if lookup:
         thread_offset[lookup.axis] = origin[lookup.axis] = 0
     # Summed apart, the thread's part is worked out once for a whole loop, and the tile's once for all threads.
     addresses = source.address + source.offset(thread_offset) + source.offset(origin)
     inside, rooms = as_value(True), []
-    for i, axis in enumerate(tile.axes):
+    for i, axis in enumerate(tile._axes):
         steps, which = np.unique(starts[:, i], return_inverse=True)
         position = constants(steps) + first[axis]
         # As unsigned numbers, positions before the start are past the end.
         in_range = position.view(dtypes.uint32) < source.sizes[axis].view(dtypes.uint32)
-        inside &= in_range.pick(which)
-        rooms.append((source.sizes[axis] - position).pick(which))
+        inside &= in_range._pick(which)
+        rooms.append((source.sizes[axis] - position)._pick(which))
         stride = source.strides[axis]
         if lookup and lookup.axis == axis:
             found = _looked_up(lookup.indices, position, in_range)
-            inside &= ((found >= 0) & (found < lookup.limit)).pick(which)
-            addresses += (found * stride * tile.dtype.size).pick(which)
+            inside &= ((found >= 0) & (found < lookup.limit))._pick(which)
+            addresses += (found * stride * tile.dtype.size)._pick(which)
             continue
         if isinstance(stride, Value) and len(steps) > _MOST_KEPT_OFFSETS:
             stride = opaque(stride)
-        addresses += (constants(steps * tile.dtype.size, dtypes.int64) * stride).pick(which)
-    return Places(addresses, inside, rooms[tile.contiguous_axis])
+        addresses += (constants(steps * tile.dtype.size, dtypes.int64) * stride)._pick(which)
+    return Places(addresses, inside, rooms[tile._contiguous_axis])
 
 
 def _by_vectors_where_whole(tile: GlobalTile, vectors: Vectors, access: Callable[[Vectors], None]) -> None:
     """A vector must not straddle the tensor's edge, so a tile on a ragged edge goes element by element."""
-    if vectors.length == 1 or tile.source.type.ends_aligned:
+    if vectors.length == 1 or tile._source.type.ends_aligned:
         return access(vectors)
-    axis = tile.axes[tile.contiguous_axis]
-    size = tile.source.sizes[axis]
-    whole = (size % vectors.length == 0) | (size - tile.origin[axis] >= tile.shape[tile.contiguous_axis])
+    axis = tile._axes[tile._contiguous_axis]
+    size = tile._source.sizes[axis]
+    whole = (size % vectors.length == 0) | (size - tile._origin[axis] >= tile.shape[tile._contiguous_axis])
     return either(whole, lambda: access(vectors), lambda: access(Vectors(vectors.layout, ())))
 
 
 def global_vectors(tile: GlobalTile, layout: ThreadLayout) -> Vectors:
-    return widest_vectors(layout, tile.contiguous_axis, tile.dtype) if tile.starts_aligned else Vectors(layout, ())
+    return widest_vectors(layout, tile._contiguous_axis, tile.dtype) if tile._starts_aligned else Vectors(layout, ())
 
 
 def read_global_units(tile: GlobalTile, vectors: Vectors, into: Cell, mask: Operand | None = None) -> None:
@@ -97,13 +97,13 @@ def read_global_units(tile: GlobalTile, vectors: Vectors, into: Cell, mask: Oper
     def read(accesses: Vectors) -> None:
         unit, width = accesses.unit(tile.dtype)
         addresses, inside, _ = global_places(tile, accesses)
-        count = addresses.operand.count
+        count = addresses._operand.count
         load, inputs = (
-            Load(Space.GLOBAL, unit, width, evict=tile.evict),
-            (addresses.operand, (inside & Value(mask) if mask else inside).operand),
+            Load(Space.GLOBAL, unit, width, evict=tile._evict),
+            (addresses._operand, (inside & Value(mask) if mask else inside)._operand),
         )
         loaded: Operand = current().compute(
-            load, unit, width * count, *inputs, repeat=count, tensor=tile.source.argument
+            load, unit, width * count, *inputs, repeat=count, tensor=tile._source.argument
         )
         if accesses != vectors:
             loaded = bitcast(loaded.pick(vectors.order), vectors.unit(tile.dtype)[0])
@@ -118,7 +118,7 @@ def cell_for_units(tile: GlobalTile, vectors: Vectors) -> Cell:
 
 
 def unpacked(units: Value, dtype: DType, vectors: Vectors) -> Value:
-    return Value(bitcast(units.operand, dtype).pick(vectors.inverse), vectors.layout)
+    return Value(bitcast(units._operand, dtype).pick(vectors.inverse), vectors.layout)
 
 
 def read_global(tile: GlobalTile, layout: ThreadLayout, mask: Operand | None = None) -> Value:
@@ -130,9 +130,9 @@ def read_global(tile: GlobalTile, layout: ThreadLayout, mask: Operand | None = N
 
 def are_inside(tile: GlobalTile, layout: ThreadLayout) -> Value:
     """A tile that says which elements lie inside the tensor."""
-    vectors = global_vectors(tile, layout) if tile.source.type.ends_aligned else Vectors(layout, ())
-    inside = global_places(replace(tile, source=tile.source.moved(0)), vectors).inside  # any rank's copy will do
-    return inside.pick([place // vectors.length for place in vectors.inverse], layout)
+    vectors = global_vectors(tile, layout) if tile._source.type.ends_aligned else Vectors(layout, ())
+    inside = global_places(replace(tile, _source=tile._source.moved(0)), vectors).inside  # any rank's copy will do
+    return inside._pick([place // vectors.length for place in vectors.inverse], layout)
 
 
 def store_inputs(
@@ -140,30 +140,30 @@ def store_inputs(
 ) -> tuple[Operand, Operand, Operand]:
     """The addresses, values and guards."""
     addresses, inside, _ = global_places(tile, accesses)
-    guard = (is_inside or inside) & (store_guard() & is_first_copy(accesses.layout.threads))
+    guard = (is_inside or inside) & (store_guard() & is_first_copy(accesses.layout._threads))
     values = bitcast(elements.pick(accesses.order), accesses.unit(tile.dtype)[0])
-    return addresses.operand, values, repeated(guard & Value(mask) if mask else guard, addresses.operand.count)
+    return addresses._operand, values, repeated(guard & Value(mask) if mask else guard, addresses._operand.count)
 
 
 def write_global(
     tile: GlobalTile, layout: ThreadLayout, elements: Operand, mask: Operand | None = None, reduction: str | None = None
 ) -> None:
     def write(accesses: Vectors, is_inside: bool = False) -> None:
-        (unit, width), source = accesses.unit(tile.dtype), tile.source
+        (unit, width), source = accesses.unit(tile.dtype), tile._source
         inputs = store_inputs(tile, accesses, elements, mask, is_inside=is_inside)
-        store: Access = Store(Space.GLOBAL, unit, width, evict=tile.evict)
+        store: Access = Store(Space.GLOBAL, unit, width, evict=tile._evict)
         if reduction:
             store = Atomic.on(current().target, Space.GLOBAL, unit, reduction, returns=False, ranks=source.type.ranks)
         current().run(store, *inputs, repeat=inputs[0].count, tensor=source.argument)
 
     if not reduction:
         return _by_vectors_where_whole(tile, Vectors(layout, ()) if mask else global_vectors(tile, layout), write)
-    if tile.source.lookup:
+    if tile._source.lookup:
         return write(Vectors(layout, ()))
     # ptxas puts a branch around each atomic that has a guard.
     whole = as_value(True)
-    for axis, side in zip(tile.axes, tile.shape, strict=True):
-        whole &= (tile.origin[axis] >= 0) & (tile.source.sizes[axis] - tile.origin[axis] >= side)
+    for axis, side in zip(tile._axes, tile.shape, strict=True):
+        whole &= (tile._origin[axis] >= 0) & (tile._source.sizes[axis] - tile._origin[axis] >= side)
     return either(whole, lambda: write(Vectors(layout, ()), is_inside=True), lambda: write(Vectors(layout, ())))
 
 
@@ -173,10 +173,10 @@ def prefetch(tile: GlobalTile, *, into: Literal["L1", "L2"] = "L2") -> None:
         raise InvalidTypeError(f"prefetch takes a tile of a tensor, not {tile!r}.")
     if into not in ("L1", "L2"):
         raise InvalidValueError(f'into is "L1" or "L2", not {into!r}.')
-    axis = tile.contiguous_axis
+    axis = tile._contiguous_axis
     layout = runs_layout(tile.shape, axis, gcd(_SECTOR_BYTES // tile.dtype.size, tile.shape[axis]), warp_count())
     addresses, inside, _ = global_places(tile, widest_vectors(layout, axis, tile.dtype, _SECTOR_BYTES))
-    count = addresses.operand.count
+    count = addresses._operand.count
     current().run(
-        Prefetch(into), addresses.operand, repeated(inside & is_first_copy(layout.threads), count), repeat=count
+        Prefetch(into), addresses._operand, repeated(inside & is_first_copy(layout._threads), count), repeat=count
     )

@@ -44,7 +44,7 @@ def _cell(first: int, name: str) -> Cell:
 
 
 def _await(barrier: Barrier, parity: Value | int) -> None:
-    barrier.await_parity(parity)
+    barrier._await_parity(parity)
     current().run(TensorFence("after"))
 
 
@@ -52,7 +52,7 @@ def _hand_to_mma_warp(barrier: Barrier) -> None:
     trace = current()
     trace.run(TensorFence("before"))
     trace.run(SyncWarp())
-    barrier.signal(elected_lane(), 0 if blocks_in_mmas() > 1 else None)
+    barrier._signal(elected_lane(), 0 if blocks_in_mmas() > 1 else None)
 
 
 def _barriers(count: int) -> tuple[Barriers, Barriers]:
@@ -97,11 +97,11 @@ class AccumulatorRing:
 
     def _let_go(self) -> None:
         with when(self._of_compute.owner.get() == _COMPUTE_WARPS):
-            _hand_to_mma_warp(self._free.unchecked(self._of_compute.slot.get()))
+            _hand_to_mma_warp(self._free._unchecked(self._of_compute.slot.get()))
 
     def _await_free(self) -> None:
         """Passes at once if the compute warps have never had this buffer, or have given it back already."""
-        _await(self._free.unchecked(self._of_mma.slot.get()), self._of_mma.parity() ^ 1)
+        _await(self._free._unchecked(self._of_mma.slot.get()), self._of_mma.parity() ^ 1)
 
     def renew(self) -> None:
         """Where an accumulator is made."""
@@ -127,14 +127,14 @@ class AccumulatorRing:
         with in_mma_warp(), when((owner := self._of_mma.owner.get()) != _COMPUTE_WARPS):
             with when(owner == _NEW):
                 self._await_free()
-            commit_to(self._ready.unchecked(self._of_mma.slot.get()), blocks_in_mmas())
+            commit_to(self._ready._unchecked(self._of_mma.slot.get()), blocks_in_mmas())
             self._of_mma.give_to_compute_warps()
 
     def take(self, fill: Callable[[], None] | None) -> None:
         """`fill` runs if no MMA has."""
         ledger = self._of_compute
         with when((owner := ledger.owner.get()) != _COMPUTE_WARPS):
-            _await(self._ready.unchecked(ledger.slot.get()), ledger.parity())
+            _await(self._ready._unchecked(ledger.slot.get()), ledger.parity())
             ledger.give_to_compute_warps()
             if fill:
                 with when(owner == _NEW):
@@ -146,7 +146,7 @@ class OperandHatch:
 
     def __init__(self, columns: int) -> None:
         self._place = allocation().reserve(columns)
-        self._given, self._read = (barriers.unchecked for barriers in _barriers(1))
+        self._given, self._read = (barriers._unchecked for barriers in _barriers(1))
         self._parity_of_mma, self._parity_of_compute = _cell(0, "parity"), _cell(0, "parity")
 
     def address(self) -> Value:
@@ -171,7 +171,7 @@ class OperandHatch:
 
 def drain() -> None:
     """At the end, since tensor memory cannot be freed under an MMA whose result nothing has read."""
-    done = Barriers(1, lambda: 1).unchecked
+    done = Barriers(1, lambda: 1)._unchecked
     with in_mma_warp():
         commit_to(done(0), 1)
-        done(0).await_parity(0)
+        done(0)._await_parity(0)

@@ -23,7 +23,7 @@ class Home:
     shares_unlike: bool  # its ring holds other shapes too, whose MMAs are not ordered with its own
 
     def tile(self, address: Value) -> TensorMemoryTile:
-        return TensorMemoryTile.whole(address, self.variable.dtype, self.layout.shape, band_of(self.layout))
+        return TensorMemoryTile._whole(address, self.variable.dtype, self.layout.shape, band_of(self.layout))
 
 
 @dataclass
@@ -66,8 +66,8 @@ def _in_turns(body: Body, variables: set[Variable]) -> list[_Tenants]:
 
 def homes_for(body: Body) -> dict[Variable, Home]:
     """Takes what is left of tensor memory, so everything else must have its columns already."""
-    variables = {mma.total.registers.variable for mma in planned_mmas()}
-    in_parts = {x.variable for mma in planned_mmas() if (x := mma.total.registers).count < x.variable.count}
+    variables = {mma.total._registers.variable for mma in planned_mmas()}
+    in_parts = {x.variable for mma in planned_mmas() if (x := mma.total._registers).count < x.variable.count}
     groups, memory = _in_turns(body, variables), allocation()
     spare = memory.limit - memory.columns - sum(group.columns for group in groups)
     for group in sorted(groups, key=lambda group: -group.depth):

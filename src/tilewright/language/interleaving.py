@@ -27,7 +27,7 @@ def halved_layout(layout: ThreadLayout, axis: int) -> ThreadLayout:
     shape = tuple(side // 2 if a == axis else side for a, side in enumerate(layout.shape))
     if Factor(2, axis, 1) not in layout.registers:
         return ThreadLayout.spread(shape, layout.warp_count, along=axis)
-    return layout.remapped(
+    return layout._remapped(
         shape, lambda f: f if f.axis != axis else f._replace(step=f.step // 2) if f.step > 1 else Factor(2)
     )
 
@@ -43,13 +43,13 @@ def in_turn(even: Operand, odd: Operand) -> Operand:
 def deinterleave(tile: Value, axis: int = -1) -> tuple[Value, Value]:
     """The elements at even and at odd indices along `axis`. No data moves if each thread holds whole pairs."""
     tile = as_value(tile)
-    layout = tile.tile_layout("deinterleave")
-    axis = axis_number(axis, layout.rank)
+    layout = tile._tile_layout("deinterleave")
+    axis = axis_number(axis, layout._rank)
     if tile.shape[axis] % 2:
         raise InvalidValueError(f"deinterleave splits pairs, and axis {axis} of a tile of shape {tile.shape} is odd.")
     halved = halved_layout(layout, axis)
     pairs = relaid(tile, with_pairs(halved, axis))
-    even, odd = (pairs.pick(range(start, pairs.operand.count, 2), halved) for start in (0, 1))
+    even, odd = (pairs._pick(range(start, pairs._operand.count, 2), halved) for start in (0, 1))
     return even, odd
 
 
@@ -58,5 +58,5 @@ def interleave(even: Value, odd: Value, axis: int = -1) -> Value:
     even, odd = as_value(even), as_value(odd)
     if (even.shape, even.dtype) != (odd.shape, odd.dtype):
         raise InvalidValueError(f"interleave takes tiles of one shape and type, not {even!r} and {odd!r}.")
-    layout = even.tile_layout("interleave")
-    return Value(in_turn(*aligned([even, odd])[0]), with_pairs(layout, axis_number(axis, layout.rank)))
+    layout = even._tile_layout("interleave")
+    return Value(in_turn(*aligned([even, odd])[0]), with_pairs(layout, axis_number(axis, layout._rank)))

@@ -27,27 +27,27 @@ class Retrace(BaseException):
 class RunTimeIterable(Generic[T]):
     """What a `for` runs over on the GPU. Each method traces one part of the loop."""
 
-    drains = False  # whether every step must still be taken after a `break`
-    is_spare: Value | bool = False  # during an iteration: whether what it assigns is to be undone
+    _drains = False  # whether every step must still be taken after a `break`
+    _is_spare: Value | bool = False  # during an iteration: whether what it assigns is to be undone
 
-    def begin(self) -> None:
+    def _begin(self) -> None:
         """Before the loop."""
 
-    def has_more(self) -> Value:
+    def _has_more(self) -> Value:
         raise NotImplementedError
 
-    def iteration(self) -> AbstractContextManager[T]:
+    def _iteration(self) -> AbstractContextManager[T]:
         """Gives the item, and afterwards moves on to the next."""
         raise NotImplementedError
 
-    def end(self) -> None:
+    def _end(self) -> None:
         """After the loop."""
 
     def __iter__(self) -> Iterator[T]:
         raise UnsupportedError(
             "This runs on the GPU, so it can only stand directly after `in` in a for statement.",
-            "That must be in a function whose source can be read (not one typed at a bare prompt or passed to "
-            "exec) and that has no try or yield.",
+            "That must be in a function whose source can be read (not one passed to exec) "
+            "and that has no try or yield.",
         )
 
 
@@ -61,13 +61,13 @@ class Range(RunTimeIterable[Value]):
             raise InvalidValueError("A range's step cannot be zero.")
         self._ascends = ascends or (isinstance(self._step, int) and self._step > 0)
 
-    def begin(self) -> None:
+    def _begin(self) -> None:
         dtype = common_dtype([as_value(0), self._start, self._stop, self._step])
         self._counter = Cell.holding(as_value(self._start, dtype), "index")
 
-    def has_more(self) -> Value:
+    def _has_more(self) -> Value:
         self._index = self._counter.get()
-        self._index.multiple_of = gcd(as_value(self._start).multiple_of, as_value(self._step).multiple_of)
+        self._index._multiple_of = gcd(as_value(self._start)._multiple_of, as_value(self._step)._multiple_of)
         if self._ascends:
             return self._index < self._stop
         if isinstance(self._step, int):
@@ -75,32 +75,32 @@ class Range(RunTimeIterable[Value]):
         return where(self._step > 0, self._index < self._stop, (self._step < 0) & (self._index > self._stop))
 
     @contextmanager
-    def iteration(self) -> Iterator[Value]:
+    def _iteration(self) -> Iterator[Value]:
         yield self._index
         self._counter.set(self._index + self._step)
 
 
 class Enumerated(RunTimeIterable[tuple[Value, T]]):
     def __init__(self, items: RunTimeIterable[T], start: Index) -> None:
-        self._items, self._start, self.drains = items, as_index(start, "enumerate's start"), items.drains
+        self._items, self._start, self._drains = items, as_index(start, "enumerate's start"), items._drains
 
-    def begin(self) -> None:
+    def _begin(self) -> None:
         self._counter = Cell.holding(self._start, "index")
-        self._items.begin()
+        self._items._begin()
 
-    def has_more(self) -> Value:
-        return self._items.has_more()
+    def _has_more(self) -> Value:
+        return self._items._has_more()
 
     @contextmanager
-    def iteration(self) -> Iterator[tuple[Value, T]]:
+    def _iteration(self) -> Iterator[tuple[Value, T]]:
         number = self._counter.get()
         self._counter.set(number + 1)
-        with self._items.iteration() as item:
-            self.is_spare = self._items.is_spare
+        with self._items._iteration() as item:
+            self._is_spare = self._items._is_spare
             yield number, item
 
-    def end(self) -> None:
-        self._items.end()
+    def _end(self) -> None:
+        self._items._end()
 
 
 def loop(*bounds: Index) -> RunTimeIterable[Value]:
@@ -158,12 +158,12 @@ def when(condition: Numeric) -> AbstractContextManager[Any]:
     """For the language's own use: a branch that assigns no Python variable."""
     if condition is True:
         return nullcontext()
-    return current().inside(current().add(If(as_value(condition, dtypes.bool_).operand)).then)
+    return current().inside(current().add(If(as_value(condition, dtypes.bool_)._operand)).then)
 
 
 def either(condition: Value, then: Callable[[], object], otherwise: Callable[[], object]) -> None:
     """Likewise, with two arms."""
-    branch = current().add(If(condition.operand))
+    branch = current().add(If(condition._operand))
     for body, arm in zip(branch.bodies, (then, otherwise), strict=True):
         with current().inside(body):
             arm()

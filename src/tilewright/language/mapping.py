@@ -25,7 +25,7 @@ def map(function: Callable[..., Numeric], *tiles: Numeric, with_indices: bool = 
     """
     if not callable(function):
         raise InvalidTypeError(f"map takes a function first, not {function!r}.")
-    values = [as_value(tile).frozen() for tile in in_registers(tiles)]
+    values = [as_value(tile)._frozen() for tile in in_registers(tiles)]
     operands, layout = aligned(values) if values else ([], None)
     if not layout:
         raise InvalidTypeError("map takes at least one tile.", "Call the function itself on scalars.")
@@ -44,5 +44,5 @@ def map(function: Callable[..., Numeric], *tiles: Numeric, with_indices: bool = 
     dtype = common_dtype(results)
     mapped = current().variable(dtype, count).whole
     for register, result in enumerate(results):
-        assign(mapped.pick([register]), as_value(result, dtype).operand)
+        assign(mapped.pick([register]), as_value(result, dtype)._operand)
     return Value(mapped, layout)

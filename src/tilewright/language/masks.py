@@ -26,14 +26,14 @@ def triu(x: Numeric, diagonal: Index = 0, *, fill: Numeric = 0) -> Value:
 
 def _diagonals(tile: Value, diagonal: Index, doing: str) -> tuple[Value, Index]:
     """Each element's, and the given one, counted from that of the thread's first element. The former are constants."""
-    layout = tile.tile_layout(doing)
-    if layout.rank != 2:
+    layout = tile._tile_layout(doing)
+    if layout._rank != 2:
         raise InvalidValueError(f"{doing} takes a tile with two axes, not one of shape {tile.shape}.")
     (rows, columns), limit = layout.shape, as_index(diagonal, "A diagonal")
     if isinstance(limit, Value):  # brought near the tile, so that the sum below cannot overflow
-        limit = minimum(maximum(limit, -rows) if limit.dtype.kind == "signed" else limit, columns).astype(dtypes.int32)
+        limit = minimum(maximum(limit, -rows) if limit.dtype._kind == "signed" else limit, columns).astype(dtypes.int32)
     else:
         limit = min(max(limit, -rows), columns)
-    row, column = position_of(thread_index(), layout.threads, 2)
-    own = constants(layout.register_positions[:, 1] - layout.register_positions[:, 0])
-    return Value(own.operand, layout), limit + row - column
+    row, column = position_of(thread_index(), layout._threads, 2)
+    own = constants(layout._register_positions[:, 1] - layout._register_positions[:, 0])
+    return Value(own._operand, layout), limit + row - column

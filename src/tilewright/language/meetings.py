@@ -67,14 +67,14 @@ class Meeting:
 
     def _value(self, step: Index) -> Value:
         step = as_value(as_index(step, "A step"), dtypes.int32)
-        current().run(CheckIndex("the steps of a signal"), step.operand, int32(2**31 - 1))
+        current().run(CheckIndex("the steps of a signal"), step._operand, int32(2**31 - 1))
         return self._launch + step.astype(dtypes.int64)
 
     def _post(self, row: Index, to: Index | None, value: Value) -> None:
         signals, thread = self._signals, thread_index()
         with when(thread < (signals.rank_count if to is None else 1)):
-            address = signals.on_rank(thread if to is None else to).element_address((row, signals.own_rank))
-            current().run(PostSignal(), address.operand, value.operand, tensor=signals.source.argument)
+            address = signals.on_rank(thread if to is None else to)._element_address((row, signals.own_rank))
+            current().run(PostSignal(), address._operand, value._operand, tensor=signals._source.argument)
 
     def _await(self, wait: AwaitSignal, row: Index, rows: int, of: Index | None, value: Value) -> None:
         """Each warp for itself, with a lane for each word."""
@@ -84,8 +84,8 @@ class Meeting:
         for first in range(0, rows * senders, WARP):
             word = (first + lane_index()) % (rows * senders)
             sender = word % senders if named is None else named
-            address = signals.element_address((row + word // senders, sender))
-            trace.run(wait, address.operand, value.operand, signals.source.address.operand, int32(sender))
+            address = signals._element_address((row + word // senders, sender))
+            trace.run(wait, address._operand, value._operand, signals._source.address._operand, int32(sender))
         trace.run(SyncWarp())
         trace.later(lambda: trace.later(_fence_proxies))  # after every load and store has chosen its way
 
@@ -110,7 +110,7 @@ def meet(signals: Tensor, key: Index = 0) -> Meeting:
     """
     if not (isinstance(signals, Tensor) and signals.dtype is dtypes.int64 and signals.ndim == 2):
         raise InvalidTypeError(f"meet takes what distributed.signals gave, not {signals!r}.")
-    signals.source.copies()
+    signals._source.copies()
     if not is_sure_to_run() or _meetings():
         raise UnsupportedError("meet must stand once, where every thread is sure to reach it.")
     trace, started = current(), _count_start(signals)

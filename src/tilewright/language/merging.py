@@ -58,7 +58,7 @@ def _parts(thing: Any) -> dict[Any, Any] | None:
     if type(thing) is dict:
         return thing
     is_instance = dataclasses.is_dataclass(thing) and not isinstance(thing, type)
-    if is_instance and (hasattr(thing, "run_time_fields") or is_authors(type(thing).__module__)):
+    if is_instance and (hasattr(thing, "_run_time_fields") or is_authors(type(thing).__module__)):
         fields = {field.name: getattr(thing, field.name) for field in dataclasses.fields(thing)}
         return fields | getattr(thing, "__dict__", {})
     return None
@@ -77,7 +77,7 @@ def form_of(values: Sequence[Any], *, for_loop: bool = False, may_vary: bool = T
         return Fixed(first)
     parts = [found for value in values if type(value) is type(first) and (found := _parts(value)) is not None]
     if len(parts) == len(values) and all(found.keys() == parts[0].keys() for found in parts):
-        varying = getattr(first, "run_time_fields", parts[0].keys())
+        varying = getattr(first, "_run_time_fields", parts[0].keys())
         return Structure(
             first,
             {
@@ -120,7 +120,7 @@ def _held(values: Sequence[Any]) -> Held:
             dtype = float32
         return Held(dtype, layout)
     except Error as error:
-        raise MismatchError(f"different on two paths ({error.message})") from None
+        raise MismatchError(f"different on two paths ({error._message})") from None
 
 
 def first_form(value: Any) -> Form:
@@ -134,7 +134,7 @@ def widened(form: Form, value: Any, may_vary: bool = True) -> Form:
         parts = _parts(value)
         if type(value) is not type(form.example) or parts is None or parts.keys() != form.parts.keys():
             raise MismatchError(f"{form.example!r} on one path and {value!r} on another")
-        varying = getattr(value, "run_time_fields", parts.keys())
+        varying = getattr(value, "_run_time_fields", parts.keys())
         wider = {key: widened(part, parts[key], may_vary and key in varying) for key, part in form.parts.items()}
         return form if all(wider[key] is part for key, part in form.parts.items()) else Structure(value, wider)
     if isinstance(form, Held):

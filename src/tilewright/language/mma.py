@@ -43,7 +43,7 @@ def _check(total: Accumulator, a: Matrix, b: Matrix, precision: Precision) -> No
         raise InvalidTypeError(
             f"mma adds to a tw.accumulator, not {total!r}.", "`total *= x` keeps it one; `total = total * x` does not."
         )
-    total.tile_layout("mma")
+    total._tile_layout("mma")
     _check_operands(a, b)
     if not (len(a.shape) == len(b.shape) == 2 and a.shape[1] == b.shape[0] and (a.shape[0], b.shape[1]) == total.shape):
         raise InvalidValueError(f"mma cannot add {a.shape} @ {b.shape} to an accumulator of shape {total.shape}.")
@@ -63,7 +63,7 @@ def _warp_instructions(total: Accumulator, a: Matrix, b: Matrix) -> list[MmaSync
     types = (dtypes.float16,) * 2 if a.dtype in dtypes.FP8 and not target.has(Feature.MMA_FP8) else (a.dtype, b.dtype)
     # Volta's instruction reads an operand along whichever axis is contiguous.
     orders = [
-        ("row", "col")[1 - x.memory.contiguous_axis] if isinstance(x, SharedTile) else usual
+        ("row", "col")[1 - x._memory._contiguous_axis] if isinstance(x, SharedTile) else usual
         for x, usual in ((a, "row"), (b, "col"))
     ]
     fitting = [
@@ -100,9 +100,9 @@ def _multiply(
     total: Accumulator, a: Matrix, b: Matrix, precision: Precision, *, overwrite: bool, manual: bool, is_new: bool
 ) -> None:
     _check(total, a, b, precision)
-    total.check_may_change()
+    total._check_may_change()
     if total.transposed:
-        total, a, b = Accumulator(total.registers, total.layout.T, False), b.T, a.T
+        total, a, b = Accumulator(total._registers, total.layout.T, False), b.T, a.T
     on_tensor_cores = a.dtype is not dtypes.float32 or precision == "tf32"
     if on_tensor_cores and suits_wgmma(total, a, b):
         return multiply_by_warpgroups(total, a, b, overwrite, manual, is_new)
@@ -157,4 +157,4 @@ def mma_wait(*totals: Accumulator, pending: int = 0) -> None:
     if trace.target.has(Feature.WGMMA):
         trace.run(WaitGroups(Unit.WGMMA, groups))
         for total in totals:
-            pin(total.registers)
+            pin(total._registers)

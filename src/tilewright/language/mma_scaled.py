@@ -43,18 +43,18 @@ def as_scales(vector: SharedTile, rows: int, dtype: object) -> SharedTile:
     element = as_dtype(dtype)
     if element not in SCALE_BLOCKS:
         raise InvalidTypeError(f"Block scales are {' or '.join(map(str, SCALE_BLOCKS))}, not {element}.")
-    if positive_int(rows, "rows") % _PATCH_ROWS or vector.size_bytes % (rows * SCALES_IN_WORD):
+    if positive_int(rows, "rows") % _PATCH_ROWS or vector._size_bytes % (rows * SCALES_IN_WORD):
         raise InvalidValueError(
-            f"{vector.size_bytes} bytes are not {rows} rows of scales in whole patches.",
+            f"{vector._size_bytes} bytes are not {rows} rows of scales in whole patches.",
             f"A patch is {_PATCH_ROWS} rows of {SCALES_IN_WORD}.",
         )
-    if vector.memory.swizzle:
+    if vector._memory.swizzle:
         raise InvalidValueError("as_scales takes a vector with no swizzle.")
-    across = vector.size_bytes // (rows * SCALES_IN_WORD)
+    across = vector._size_bytes // (rows * SCALES_IN_WORD)
     down = (32, 16), (4, SCALES_IN_WORD), (rows // _PATCH_ROWS, across * _PATCH_BYTES)
     memory = MemoryLayout((down, ((SCALES_IN_WORD, 1), (across, _PATCH_BYTES))), 1)
-    address = vector.unswizzled_address([0])
-    return replace(vector, address=address, dtype=element, memory=memory, shape=memory.shape, origin=(0, 0))
+    address = vector._unswizzled_address([0])
+    return replace(vector, _address=address, dtype=element, _memory=memory, shape=memory.shape, _origin=(0, 0))
 
 
 def scaled_mma(total: Accumulator, a: SharedTile, b: SharedTile, scale_a: SharedTile, scale_b: SharedTile) -> None:
@@ -63,9 +63,9 @@ def scaled_mma(total: Accumulator, a: SharedTile, b: SharedTile, scale_a: Shared
     The scales are `[m, blocks]` and `[blocks, n]`: e8m0 for blocks of 32 numbers, or for fp4 e4m3 for blocks of 16.
     """
     _check(total, a, b, scale_a, scale_b)
-    total.check_may_change()
+    total._check_may_change()
     if total.transposed:
-        total = Accumulator(total.registers, total.layout.T, False)
+        total = Accumulator(total._registers, total.layout.T, False)
         a, b, scale_a, scale_b = b.T, a.T, scale_b.T, scale_a.T
     multiply = multiply_scaled_in_tensor_memory if current().target.has(Feature.TCGEN05) else _multiply_by_warps
     multiply(total, a, b, scale_a, scale_b)
@@ -80,7 +80,7 @@ def _check(total: Accumulator, a: SharedTile, b: SharedTile, scale_a: SharedTile
         )
     if not isinstance(total, Accumulator) or total.dtype is not dtypes.float32:
         raise InvalidTypeError(f"scaled_mma adds to a tw.accumulator of float32, not {total!r}.")
-    total.tile_layout("scaled_mma")
+    total._tile_layout("scaled_mma")
     for tile in (a, b, scale_a, scale_b):
         if not isinstance(tile, SharedTile) or len(tile.shape) != 2:
             raise InvalidTypeError(f"scaled_mma takes shared tiles of two axes, not {tile!r}.")
@@ -118,6 +118,6 @@ def _scale_words(mma: ScaledMmaSync, total: Accumulator, scales: SharedTile, axi
     whole = total.layout.T if axis else total.layout
     repeats = whole.registers[len(warp_fragment(mma, "c").registers) :]
     layout = operand_layout(whole, repeats, SCALE_FRAGMENTS[axis], SCALES_IN_WORD)
-    words = bitcast(read_shared(scales.tile(layout.shape, (0, word)), layout).operand, dtypes.uint32)
+    words = bitcast(read_shared(scales.tile(layout.shape, (0, word)), layout)._operand, dtypes.uint32)
     corners = positions(repeats, 2) * np.array([1, 0])
-    return words.pick(register // SCALES_IN_WORD for register in layout.registers_at(corners))
+    return words.pick(register // SCALES_IN_WORD for register in layout._registers_at(corners))

@@ -47,7 +47,7 @@ def planned_mmas() -> list[PlannedMma]:
 
 
 def is_read_by_mma_warp(buffer: Buffer) -> bool:
-    return any(tile.buffer is buffer for mma in planned_mmas() for tile in mma.tiles)
+    return any(tile._buffer is buffer for mma in planned_mmas() for tile in mma.tiles)
 
 
 def blocks_in_mmas() -> int:
@@ -90,9 +90,9 @@ def multiply_in_tensor_memory(
     mma = PlannedMma(form, total, a, b_rows, overwrite, scales)
     planned_mmas().append(mma)
     # Naming the operands checks that they exist here.
-    places = [index for tile in mma.tiles for index in (tile.address, *tile.origin)]
-    inputs = [value.operand for value in (total, a, *places) if isinstance(value, Value)]
-    current().run(mma, *inputs, into=(total.registers,), buffers=tuple(tile.buffer for tile in mma.tiles))
+    places = [index for tile in mma.tiles for index in (tile._address, *tile._origin)]
+    inputs = [value._operand for value in (total, a, *places) if isinstance(value, Value)]
+    current().run(mma, *inputs, into=(total._registers,), buffers=tuple(tile._buffer for tile in mma.tiles))
 
 
 def multiply_scaled_in_tensor_memory(

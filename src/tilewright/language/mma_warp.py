@@ -57,11 +57,11 @@ def _in_steps(
     layout = layout_of(step)
     if isinstance(matrix, SharedTile):
         held = _in_runs(layout, run)
-        return lambda number: Value(read_shared(matrix.tile(layout.shape, (0, number)), held).operand, layout)
+        return lambda number: Value(read_shared(matrix.tile(layout.shape, (0, number)), held)._operand, layout)
     whole_layout = layout_of(matrix.shape[1])
     whole = relaid(matrix, whole_layout)
-    return lambda number: whole.pick(
-        whole_layout.registers_at(layout.register_positions + np.array([0, number * step])), layout
+    return lambda number: whole._pick(
+        whole_layout._registers_at(layout._register_positions + np.array([0, number * step])), layout
     )
 
 
@@ -73,7 +73,7 @@ def multiply_by_warps(mma: MmaSync, total: Accumulator, a: Matrix, b: Matrix, *o
     fragments = warp_fragment(mma, "a"), warp_fragment(mma, "b").T
     step, run = max(mma.k, gcd(depth, CHUNK // a.dtype.size)), 1
     # A sum may be taken in any order, if both operands agree. This one suits ldmatrix, and float64's banks.
-    rows_are_contiguous = all(isinstance(x, SharedTile) and x.memory.contiguous_axis == 1 for x in (a, b.T))
+    rows_are_contiguous = all(isinstance(x, SharedTile) and x._memory._contiguous_axis == 1 for x in (a, b.T))
     if rows_are_contiguous and (a.dtype is not mma.a or a.dtype.size == 8) and depth % 16 == 0:
         step, run = 16, 4
     readers = (
@@ -85,22 +85,22 @@ def multiply_by_warps(mma: MmaSync, total: Accumulator, a: Matrix, b: Matrix, *o
     def words(operand: Value, axis: int, k: int) -> Value:
         assert operand.layout
         starts, which = np.unique(corners[:, axis], return_inverse=True)
-        wanted = np.stack([starts, np.full_like(starts, k)], axis=1)[:, None] + fragments[axis].register_positions
-        elements = operand.pick(operand.layout.registers_at(wanted.reshape(-1, 2))).astype(mma.b if axis else mma.a)
-        packed = bitcast(elements.operand, operand_register(mma.a))
+        wanted = np.stack([starts, np.full_like(starts, k)], axis=1)[:, None] + fragments[axis]._register_positions
+        elements = operand._pick(operand.layout._registers_at(wanted.reshape(-1, 2))).astype(mma.b if axis else mma.a)
+        packed = bitcast(elements._operand, operand_register(mma.a))
         width = packed.count // len(starts)
         return Value(packed.pick((which[:, None] * width + np.arange(width)).ravel().tolist()))
 
     for number in range(depth // step):
         x, y = readers[0](number), readers[1](number)
         for k in range(0, step, mma.k):
-            inputs = words(x, 0, k).operand, words(y, 1, k).operand, total.registers
-            current().run(mma, *inputs, *others, into=(total.registers,), repeat=len(corners))
+            inputs = words(x, 0, k)._operand, words(y, 1, k)._operand, total._registers
+            current().run(mma, *inputs, *others, into=(total._registers,), repeat=len(corners))
 
 
 def multiply_by_fma(total: Accumulator, a: Matrix, b: Matrix) -> None:
     """Each thread reads the rows of A and the columns of B that its own elements need."""
-    depth, count = a.shape[1], total.registers.count
+    depth, count = a.shape[1], total._registers.count
     if (
         isinstance(a, SharedTile)
         and isinstance(b, SharedTile)
@@ -113,20 +113,20 @@ def multiply_by_fma(total: Accumulator, a: Matrix, b: Matrix) -> None:
     step = gcd(depth, max(8 // a.dtype.size, 1))
 
     def lines(layout: ThreadLayout) -> Callable[[int], ThreadLayout]:
-        rows = layout.with_axes([0, None])
+        rows = layout._with_axes([0, None])
         return lambda k: ThreadLayout((rows.shape[0], k), (Factor(k, 1, 1), *rows.registers), rows.lanes, rows.warps)
 
     readers = _in_steps(a, lines(total.layout), step), _in_steps(b.T, lines(total.layout.T), step)
 
     def line(operand: Value, axis: int, k: int) -> Value:
         assert operand.layout
-        starts, which = np.unique(total.layout.register_positions[:, axis], return_inverse=True)
-        registers = operand.layout.registers_at(np.stack([starts, np.full_like(starts, k)], axis=1))
-        return operand.pick(registers).astype(total.dtype).pick(which.tolist())
+        starts, which = np.unique(total.layout._register_positions[:, axis], return_inverse=True)
+        registers = operand.layout._registers_at(np.stack([starts, np.full_like(starts, k)], axis=1))
+        return operand._pick(registers).astype(total.dtype)._pick(which.tolist())
 
     for number in range(depth // step):
         x, y = readers[0](number), readers[1](number)
         for k in range(step):
-            inputs = line(x, 0, k).operand, line(y, 1, k).operand, total.registers
-            current().run(Elementwise("fma", total.dtype), *inputs, into=(total.registers,), repeat=count)
+            inputs = line(x, 0, k)._operand, line(y, 1, k)._operand, total._registers
+            current().run(Elementwise("fma", total.dtype), *inputs, into=(total._registers,), repeat=count)
     return None

@@ -30,7 +30,7 @@ from tilewright.targets import Feature
 
 def _columns(layout: ThreadLayout) -> int:
     """How many of the accumulator's columns one warpgroup has."""
-    return int(layout.register_positions[:, 1].max()) // 8 * 8 + 8
+    return int(layout._register_positions[:, 1].max()) // 8 * 8 + 8
 
 
 def suits_wgmma(total: Accumulator, a: Matrix, b: Matrix) -> bool:
@@ -50,13 +50,13 @@ def multiply_by_warpgroups(
 ) -> None:
     trace, layout, n = current(), total.layout, _columns(total.layout)
     depth, k = a.shape[1], DEPTH_BYTES // a.dtype.size
-    tops = sorted(set((layout.register_positions[:, 0] // 16 * 16).tolist()))
+    tops = sorted(set((layout._register_positions[:, 0] // 16 * 16).tolist()))
     steps = [(number, top, start) for start in range(0, depth, k) for number, top in enumerate(tops)]
     row, column = position_of(warp_index() // WARPGROUP, layout.warps[2:], 2)
 
     words: Registers | None = None
     if isinstance(a, SharedTile) and is_readable(a, Wgmma.m):
-        a_at, buffers, a_mn_major = descriptors(a, row), [a.buffer], is_mn_major(a)
+        a_at, buffers, a_mn_major = descriptors(a, row), [a._buffer], is_mn_major(a)
         a_operands = [a_at((top, start)) for _, top, start in steps]
     else:
         words, buffers, a_mn_major = _packed_a(layout, a, [step[1:] for step in steps]), [], False
@@ -64,18 +64,18 @@ def multiply_by_warpgroups(
     b_rows = b.T if isinstance(b, SharedTile) else to_scratch(b.T)
     b_at = descriptors(b_rows, column)
     b_operands = {start: b_at((0, start)) for start in range(0, depth, k)}
-    buffers.append(b_rows.buffer)
+    buffers.append(b_rows._buffer)
 
     wgmma = Wgmma(n, a.dtype, b.dtype, total.dtype, False, words is not None, a_mn_major, is_mn_major(b_rows))
     in_flight = (words.variable,) if words else ()
-    group = trace.add(Block() if manual else MmaGroup([], total.registers.variable, in_flight, tuple(buffers)))
+    group = trace.add(Block() if manual else MmaGroup([], total._registers.variable, in_flight, tuple(buffers)))
     with trace.changed(body=group.body):
-        for registers in (*([] if is_new else [total.registers]), *(variable.whole for variable in in_flight)):
+        for registers in (*([] if is_new else [total._registers]), *(variable.whole for variable in in_flight)):
             pin(registers)
         trace.run(WgmmaFence())
         for (number, _, start), a_operand in zip(steps, a_operands, strict=True):
-            part = total.registers.pick(range(number * n // 2, (number + 1) * n // 2))
-            adds = as_value(start > 0 or not overwrite).operand
+            part = total._registers.pick(range(number * n // 2, (number + 1) * n // 2))
+            adds = as_value(start > 0 or not overwrite)._operand
             instruction = replace(wgmma, defines_d=is_new and start == 0)
             trace.run(instruction, part, a_operand, b_operands[start], adds, into=(part,), buffers=tuple(buffers))
         trace.run(Commit(Unit.WGMMA))
@@ -86,5 +86,5 @@ def _packed_a(total: ThreadLayout, a: Matrix, corners: list[tuple[int, int]]) ->
     fragment = operand_fragment(16, DEPTH_BYTES // a.dtype.size, a.dtype)
     layout = operand_layout(total, total.registers[2:], fragment, a.shape[1])
     held = read_shared(a, layout) if isinstance(a, SharedTile) else relaid(a, layout)
-    wanted = np.array(corners)[:, None] + fragment.register_positions
-    return snapshot(bitcast(held.operand.pick(layout.registers_at(wanted.reshape(-1, 2))), dtypes.uint32))
+    wanted = np.array(corners)[:, None] + fragment._register_positions
+    return snapshot(bitcast(held._operand.pick(layout._registers_at(wanted.reshape(-1, 2))), dtypes.uint32))

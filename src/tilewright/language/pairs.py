@@ -28,16 +28,16 @@ def tiles_to_halve() -> Halved:
     halved: Halved = {}
     for mma in planned_mmas():
         b, form = mma.b_rows, replace(mma.form, m=2 * mma.form.m, group=2)
-        places = [as_value(index).operand for tile in mma.tiles for index in (tile.address, *tile.origin)]
+        places = [as_value(index)._operand for tile in mma.tiles for index in (tile._address, *tile._origin)]
         if not (
             form.exists
             and form.n * b.dtype.size % (2 * DEPTH_BYTES) == 0
             and isinstance(mma.a, SharedTile)
-            and all(tile.buffer in rings and rings[tile.buffer].can_serve_a_pair for tile in mma.tiles)
+            and all(tile._buffer in rings and rings[tile._buffer].can_serve_a_pair for tile in mma.tiles)
             and not uniformity.of(*places) & Varies.IN_CLUSTER
-            and (axis := rings[b.buffer].common_axis(b)) is not None
-            and halved.setdefault((rings[b.buffer].number, b.part), axis) == axis
+            and (axis := rings[b._buffer].common_axis(b)) is not None
+            and halved.setdefault((rings[b._buffer].number, b._part), axis) == axis
         ):
             return {}
     others = (tile for mma in planned_mmas() for tile in mma.tiles if tile is not mma.b_rows)
-    return {} if any((rings[tile.buffer].number, tile.part) in halved for tile in others) else halved
+    return {} if any((rings[tile._buffer].number, tile._part) in halved for tile in others) else halved

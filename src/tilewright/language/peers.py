@@ -40,41 +40,43 @@ _WORD = 4
 
 
 def send(destination: SharedTile, source: Value | SharedTile, barrier: Barrier) -> None:
-    """Starts to write a register or shared tile to `tile.in_block(rank)`. That block's `barrier` must `expect` it.
+    """Starts to write a register or shared tile to `tile.in_block(block)`. That block's `barrier` must `expect` it.
 
     A shared source must stay as it is until that block has waited, and said so.
     """
-    if not isinstance(destination, SharedTile) or destination.block is None:
-        raise InvalidTypeError(f"send writes to `tile.in_block(rank)` in a cluster, not to {destination!r}.")
+    if not isinstance(destination, SharedTile) or destination._block is None:
+        raise InvalidTypeError(f"send writes to `tile.in_block(block)` in a cluster, not to {destination!r}.")
     if not isinstance(source, Value | SharedTile) or not isinstance(barrier, Barrier):
         raise InvalidTypeError("send takes a destination, a register or shared tile, and one tw.barrier.")
     if (source.shape, source.dtype) != (destination.shape, destination.dtype):
         raise InvalidValueError(f"{source!r} cannot be sent to {destination}: their shapes and types must match.")
-    to, credited = destination.reached(), barrier.in_block(destination.block).address.operand
+    to, credited = destination._reached(), barrier._in_block(destination._block)._address._operand
     if isinstance(source, Value):
         return _send_registers(to, source, credited)
     here, there = _offsets(source), _offsets(to)
     if here is None or there is None or (here - here.min() != there - there.min()).any():
-        layout = ThreadLayout.spread(to.shape, warp_count(), along=to.memory.contiguous_axis)
+        layout = ThreadLayout.spread(to.shape, warp_count(), along=to._memory._contiguous_axis)
         return _send_registers(to, read_shared(source, layout), credited)
     with one_thread():
-        inputs = (to.address + int(there.min())).operand, credited, (source.address + int(here.min())).operand
-        current().run(SendBytes(source.size_bytes), *inputs, buffers=(source.buffer, to.buffer))
+        inputs = (to._address + int(there.min()))._operand, credited, (source._address + int(here.min()))._operand
+        current().run(SendBytes(source._size_bytes), *inputs, buffers=(source._buffer, to._buffer))
     return None
 
 
 def _offsets(tile: SharedTile) -> Table | None:
     """Of its elements, if they are this block's and fill a run of whole chunks."""
-    if tile.block is not None or not all(isinstance(start, int) for start in tile.origin):
+    if tile._block is not None or not all(isinstance(start, int) for start in tile._origin):
         return None
-    offsets: Table = tile.memory.offsets()[tuple(slice(o, o + n) for o, n in zip(tile.origin, tile.shape, strict=True))]
-    is_whole = np.ptp(offsets) + tile.dtype.size == tile.size_bytes
-    return offsets if is_whole and tile.size_bytes % CHUNK == offsets.min() % CHUNK == 0 else None
+    offsets: Table = tile._memory.offsets()[
+        tuple(slice(o, o + n) for o, n in zip(tile._origin, tile.shape, strict=True))
+    ]
+    is_whole = np.ptp(offsets) + tile.dtype.size == tile._size_bytes
+    return offsets if is_whole and tile._size_bytes % CHUNK == offsets.min() % CHUNK == 0 else None
 
 
 def _send_registers(to: SharedTile, source: Value, barrier: Operand) -> None:
-    layout, axis = source.tile_layout("send"), to.memory.contiguous_axis
-    if gcd(to.run_bytes, to.shape[axis] * to.dtype.size) % _WORD:
+    layout, axis = source._tile_layout("send"), to._memory._contiguous_axis
+    if gcd(to._run_bytes, to.shape[axis] * to.dtype.size) % _WORD:
         raise InvalidValueError(
             f"send moves whole words, and the rows of {to} are not a multiple of {_WORD} bytes.",
             "tw.store takes any tile.",
@@ -83,10 +85,10 @@ def _send_registers(to: SharedTile, source: Value, barrier: Operand) -> None:
         layout = runs_layout(to.shape, axis, _WORD // to.dtype.size, warp_count())
         source = relaid(source, layout)
     vectors = shared_vectors(to, layout)
-    addresses = shared_addresses(to, layout.threads, vectors.starts).operand
-    words, count = bitcast(source.frozen().operand.pick(vectors.order), dtypes.uint32), addresses.count
-    inputs = addresses, words, repeated(Value(barrier), count), repeated(is_first_copy(layout.threads), count)
-    current().run(SendWords(words.count // count), *inputs, repeat=count, buffers=(to.buffer,))
+    addresses = shared_addresses(to, layout._threads, vectors.starts)._operand
+    words, count = bitcast(source._frozen()._operand.pick(vectors.order), dtypes.uint32), addresses.count
+    inputs = addresses, words, repeated(Value(barrier), count), repeated(is_first_copy(layout._threads), count)
+    current().run(SendWords(words.count // count), *inputs, repeat=count, buffers=(to._buffer,))
 
 
 @overload
@@ -105,11 +107,11 @@ def cluster_gather(values: Numeric | tuple[Numeric, ...]) -> list[Any]:
         raise InvalidValueError("cluster_gather takes at least one value.")
     if trace.at.scope != Scope(0, trace.program.compute_warps):
         raise UnsupportedError("cluster_gather needs the whole block, so it cannot stand in a role or a smaller scope.")
-    operands, layout = aligned([value.frozen() for value in given])
+    operands, layout = aligned([value._frozen() for value in given])
     gathered = [tuple(Value(operand, layout) for operand in operands)]
     if trace.program.cluster_size > 1:
-        threads = gathered[0][0].tile_layout("cluster_gather").threads if layout else (Factor(warp_count() * WARP),)
-        words = [bitcast(value.astype(dtypes.widened(value.dtype)).operand, dtypes.uint32) for value in gathered[0]]
+        threads = gathered[0][0]._tile_layout("cluster_gather")._threads if layout else (Factor(warp_count() * WARP),)
+        words = [bitcast(value.astype(dtypes.widened(value.dtype))._operand, dtypes.uint32) for value in gathered[0]]
         gathered = [
             tuple(
                 Value(bitcast(part, dtypes.widened(value.dtype)), layout).astype(value.dtype)
@@ -144,22 +146,22 @@ def _exchanged(parts: list[Operand], threads: tuple[Factor, ...]) -> list[list[O
         rounds = Cell.holding(0, "round")
     number = rounds.get()
     rounds.set((number + 1) % 4)
-    barrier, first = Barriers(2, lambda: 1).unchecked(number % 2), buffer_address(buffer, number % 2)
+    barrier, first = Barriers(2, lambda: 1)._unchecked(number % 2), buffer_address(buffer, number % 2)
     first += owner * width * _WORD
 
     sync_threads()  # all have read the last round
     with one_thread():
-        barrier.expect_bytes(buffer.part_bytes)
+        barrier._expect_bytes(buffer.part_bytes)
     own = first + cluster_rank() * accesses * step
     for start in range(0, blocks, copies):
         block = as_value(copy + start)
         addresses = mapped_to_block(own, block % blocks) + constants(range(0, accesses * step, step))
-        others = (repeated(each, accesses) for each in (barrier.in_block(block % blocks).address, block < blocks))
-        trace.run(SendWords(width), addresses.operand, words, *others, repeat=accesses, buffers=(buffer,))
-    barrier.await_parity(number // 2)  # not for the whole cluster, which would empty the L1 cache
+        others = (repeated(each, accesses) for each in (barrier._in_block(block % blocks)._address, block < blocks))
+        trace.run(SendWords(width), addresses._operand, words, *others, repeat=accesses, buffers=(buffer,))
+    barrier._await_parity(number // 2)  # not for the whole cluster, which would empty the L1 cache
 
     count = blocks * accesses
-    inputs = (first + constants(range(0, count * step, step))).operand, repeated(True, count)
+    inputs = (first + constants(range(0, count * step, step)))._operand, repeated(True, count)
     load = Load(Space.SHARED, dtypes.uint32, width)
     found = trace.compute(load, dtypes.uint32, count * width, *inputs, repeat=count, buffers=(buffer,))
     return [

@@ -65,7 +65,7 @@ def _parts_of(thing: object, tiles: list[_Tile], as_text: Callable[[object], str
         tiles.append(thing)
         return [f"<{thing.dtype} tile {thing.shape}>"]
     if isinstance(thing, Tensor):
-        raise InvalidTypeError(f"tw.print takes a tile, not all of {thing.source}.", "x.tile(shape, index) makes one.")
+        raise InvalidTypeError(f"tw.print takes a tile, not all of {thing._source}.", "x.tile(shape, index) makes one.")
     if isinstance(thing, SharedTiles):
         raise InvalidTypeError(f"These are {len(thing)} shared tiles, and tw.print takes one.", "Index them.")
     if isinstance(thing, tuple | list):
@@ -90,7 +90,7 @@ def _check_size(tile: _Tile) -> None:
 
 
 def _print_line(parts: Sequence[_Part]) -> None:
-    values = [part.astype(printed_type(part.dtype)).operand for part in parts if isinstance(part, Value)]
+    values = [part.astype(printed_type(part.dtype))._operand for part in parts if isinstance(part, Value)]
     current().run(Print(tuple(part if isinstance(part, str) else part.dtype for part in parts)), *values)
 
 
@@ -100,7 +100,7 @@ def _print_row(row: Sequence[Value], width: int, read: Callable[[Value], Value])
     def print_line(start: Value, count: int) -> None:
         elements = read(constants(range(count)) + start)
         place: list[_Part] = [*row, ", " if row else "", start, ":", start + count]
-        _print_line(["[", *place, "] ", *_joined(([elements.pick([i])] for i in range(count)), " ")])
+        _print_line(["[", *place, "] ", *_joined(([elements._pick([i])] for i in range(count)), " ")])
 
     whole_lines, rest = divmod(width, ELEMENTS_PER_LINE)
     if whole_lines:
@@ -111,13 +111,13 @@ def _print_row(row: Sequence[Value], width: int, read: Callable[[Value], Value])
 
 
 def _read_elements(tile: SharedTile | GlobalTile, within: Sequence[Value]) -> Value:
-    count, inside = within[-1].operand.count, as_value(True)
+    count, inside = within[-1]._operand.count, as_value(True)
     if isinstance(tile, SharedTile):
-        space, addresses = Space.SHARED, tile.address_of(within)
-        touched: dict[str, Any] = {"buffers": (tile.buffer,)}
+        space, addresses = Space.SHARED, tile._address_of(within)
+        touched: dict[str, Any] = {"buffers": (tile._buffer,)}
     else:
-        position, source = tile.position(within), tile.source
-        for axis in tile.axes:
+        position, source = tile._position(within), tile._source
+        for axis in tile._axes:
             inside &= (as_value(position[axis]) >= 0) & (position[axis] < source.sizes[axis])
         space, addresses, touched = Space.GLOBAL, source.address + source.offset(position), {"tensor": source.argument}
     inputs = repeated(addresses, count), repeated(inside, count)
@@ -132,15 +132,15 @@ def _print_memory(tile: SharedTile | GlobalTile) -> None:
 
 def _print_registers(tile: Value) -> None:
     """Goes through shared memory a row at a time, since a kernel may have little of it to spare."""
-    trace, layout, width = current(), tile.tile_layout("print"), tile.shape[-1]
+    trace, layout, width = current(), tile._tile_layout("print"), tile.shape[-1]
     staged, position = scratch((width,), tile.dtype), indices(tile)
-    addresses = spread_over(staged.address_of([position[-1]]), layout)
-    trace.add(AwaitReads(staged.buffer))
+    addresses = spread_over(staged._address_of([position[-1]]), layout)
+    trace.add(AwaitReads(staged._buffer))
     with counting_to(prod(tile.shape[:-1])) as index:
-        row = [index] * (layout.rank - 1)
-        writes = as_value(is_first_copy(layout.threads)) & (position[0] == index if row else True)
-        inputs = addresses, tile.operand, spread_over(writes, layout)
-        trace.run(Store(Space.SHARED, tile.dtype), *inputs, repeat=layout.register_count, buffers=(staged.buffer,))
+        row = [index] * (layout._rank - 1)
+        writes = as_value(is_first_copy(layout._threads)) & (position[0] == index if row else True)
+        inputs = addresses, tile._operand, spread_over(writes, layout)
+        trace.run(Store(Space.SHARED, tile.dtype), *inputs, repeat=layout.register_count, buffers=(staged._buffer,))
         sync_threads()
         with when(thread_index() == 0):
             _print_row(row, width, lambda columns: _read_elements(staged, [columns]))

@@ -17,20 +17,20 @@ from tilewright.layouts.thread import Factor, ThreadLayout, positions
 
 
 def reduce_tile(name: str, tile: Value, axis: int | None, keepdims: bool, initial: Numeric | None = None) -> Value:
-    layout, dtype = tile.tile_layout("a reduction"), tile.dtype
-    if axis is not None and axis not in range(-layout.rank, layout.rank):
+    layout, dtype = tile._tile_layout("a reduction"), tile.dtype
+    if axis is not None and axis not in range(-layout._rank, layout._rank):
         raise InvalidValueError(f"A tile of shape {tile.shape} has no axis {axis}.")
-    axes = range(layout.rank) if axis is None else [axis % layout.rank]
+    axes = range(layout._rank) if axis is None else [axis % layout._rank]
     working = dtypes.widened(dtype)
-    kept = layout.with_axes([None if a in axes else a for a in range(layout.rank)])
+    kept = layout._with_axes([None if a in axes else a for a in range(layout._rank)])
     partial = _within_threads(name, tile.astype(working), kept, tuple(f for f in layout.registers if f.axis in axes))
     for bit, factor in enumerate(layout.lanes):
         if factor.axis in axes:
             partial = apply(name, partial, shuffled(partial, "bfly", 1 << bit))
     if any(factor.axis in axes for factor in layout.warps):
         partial = _across_warps(name, partial, kept, [factor.axis in axes for factor in layout.warps])
-    others = [a for a in range(layout.rank) if a not in axes]
-    result = Value(partial.operand, kept if keepdims else layout.with_axes(others) if others else None)
+    others = [a for a in range(layout._rank) if a not in axes]
+    result = Value(partial._operand, kept if keepdims else layout._with_axes(others) if others else None)
     dtype = working if name in ("add", "mul") and not dtype.is_float else dtype
     if initial is None:
         return result.astype(dtype)
@@ -41,14 +41,14 @@ def reduce_tile(name: str, tile: Value, axis: int | None, keepdims: bool, initia
 def _within_threads(name: str, tile: Value, kept: ThreadLayout, reduced: tuple[Factor, ...]) -> Value:
     """Halves the number of terms each round, which keeps a sum's error small."""
     assert tile.layout
-    wanted = positions(reduced, kept.rank)[:, None] + kept.register_positions
-    terms, width = tile.pick(tile.layout.registers_at(wanted.reshape(-1, kept.rank))), kept.register_count
+    wanted = positions(reduced, kept._rank)[:, None] + kept._register_positions
+    terms, width = tile._pick(tile.layout._registers_at(wanted.reshape(-1, kept._rank))), kept.register_count
     odd_ones = []
-    while (count := terms.operand.count // width) > 1:
+    while (count := terms._operand.count // width) > 1:
         half = count // 2 * width
         if count % 2:
-            odd_ones.append(terms.pick(range(2 * half, 2 * half + width)))
-        terms = apply(name, terms.pick(range(half)), terms.pick(range(half, 2 * half)))
+            odd_ones.append(terms._pick(range(2 * half, 2 * half + width)))
+        terms = apply(name, terms._pick(range(half)), terms._pick(range(half, 2 * half)))
     for odd in odd_ones:
         terms = apply(name, terms, odd)
     return terms
@@ -58,11 +58,11 @@ def _across_warps(name: str, partial: Value, kept: ThreadLayout, is_reduced: lis
     """Lays the warps' results out as the rows of a tile, gives every thread all the rows, and reduces those."""
     longest = int(np.argmax(kept.shape))
     rows, warps = 1, []
-    line = kept.with_axes([None, longest])
+    line = kept._with_axes([None, longest])
     for factor, reduced in zip(line.warps, is_reduced, strict=True):
         warps.append(Factor(factor.size, 0, rows) if reduced else factor)
         rows *= factor.size if reduced else 1
     shape = (rows, prod(kept.shape))
     gathered = replace(line, shape=shape, registers=(*line.registers, Factor(rows, 0, 1)))
-    everything = relaid(Value(partial.operand, replace(line, shape=shape, warps=tuple(warps))), gathered)
+    everything = relaid(Value(partial._operand, replace(line, shape=shape, warps=tuple(warps))), gathered)
     return _within_threads(name, everything, line, gathered.registers[len(line.registers) :])

@@ -30,7 +30,7 @@ def reshape(tile: Any, shape: int | Sequence[int]) -> Any:
     Registers pass through shared memory only if the new rows cut across the threads' pattern.
     """
     if isinstance(tile, Complex):
-        return tile.each(lambda part: reshape(part, shape))
+        return tile._each(lambda part: reshape(part, shape))
     if not isinstance(tile, Value | SharedTile):
         raise InvalidTypeError(
             f"reshape takes a register tile or a shared one, not {tile!r}.",
@@ -43,7 +43,7 @@ def reshape(tile: Any, shape: int | Sequence[int]) -> Any:
 
 
 def _in_registers(tile: Value, shape: tuple[int, ...]) -> Value:
-    layout, columns = tile.tile_layout("reshape"), shape[-1]
+    layout, columns = tile._tile_layout("reshape"), shape[-1]
 
     def flat(factor: Factor) -> Factor:
         return Factor(factor.size, 0, factor.step * prod(layout.shape[(factor.axis or 0) + 1 :]))
@@ -52,10 +52,10 @@ def _in_registers(tile: Value, shape: tuple[int, ...]) -> Value:
         is_within_row = factor.step < columns
         return factor._replace(axis=len(shape) - 1) if is_within_row else factor._replace(step=factor.step // columns)
 
-    line = layout.remapped([prod(shape)], flat)
-    if columns in (prod(shape), *(factor.step for factor in line.registers + line.threads)):
-        return Value(tile.frozen().operand, line.remapped(shape, folded))
-    staged = _view(to_scratch(Value(tile.frozen().operand, line)), shape)
+    line = layout._remapped([prod(shape)], flat)
+    if columns in (prod(shape), *(factor.step for factor in line.registers + line._threads)):
+        return Value(tile._frozen()._operand, line._remapped(shape, folded))
+    staged = _view(to_scratch(Value(tile._frozen()._operand, line)), shape)
     return read_shared(staged, ThreadLayout.spread(shape, layout.warp_count))
 
 
@@ -63,8 +63,8 @@ def _view(tile: SharedTile, shape: tuple[int, ...]) -> SharedTile:
     """TMA and the tensor cores read only the layouts that `tw.shared` makes, so a matrix must come out as one."""
     if shape == tile.shape:
         return tile
-    size, swizzle = tile.dtype.size, tile.memory.swizzle
-    if tile.shape != tile.memory.shape or tile.memory != _dense(tile.shape, size, swizzle):
+    size, swizzle = tile.dtype.size, tile._memory.swizzle
+    if tile.shape != tile._memory.shape or tile._memory != _dense(tile.shape, size, swizzle):
         raise InvalidValueError(
             f"reshape takes a whole shared tile whose rows follow each other in memory, and {tile} is not one.",
             "They do in row order, with swizzle=0 or rows of 32, 64 or 128 bytes. Or load it, and reshape that.",
@@ -74,7 +74,7 @@ def _view(tile: SharedTile, shape: tuple[int, ...]) -> SharedTile:
             f"{tile} is swizzled in rows of {swizzle} bytes, and those of shape {shape} have {shape[1] * size}.",
             "Make it with swizzle=0; or load it, and reshape that.",
         )
-    return replace(tile, memory=memory, shape=shape, origin=(0,) * len(shape))
+    return replace(tile, _memory=memory, shape=shape, _origin=(0,) * len(shape))
 
 
 def _dense(shape: tuple[int, ...], size: int, swizzle: int) -> MemoryLayout | None:

@@ -68,7 +68,7 @@ def move_to_tensor_memory() -> None:
             _move()
         except Error as error:
             trace.learnt.pop(HALVED_TILES, None)
-            trace.learnt[WHY_NOT_TCGEN05] = f"{error.line}: {error.message}" if error.line else error.message
+            trace.learnt[WHY_NOT_TCGEN05] = f"{error._line}: {error._message}" if error._line else error._message
             raise Retrace from None
         if not by_hand and HALVED_TILES not in trace.learnt and (halved := tiles_to_halve()):
             trace.learnt[HALVED_TILES] = halved
@@ -104,7 +104,7 @@ class _Mover:
         mmas = planned_mmas()
         written = {b for op in compute_ops(body) if op.instruction.traits.writes is Space.SHARED for b in op.buffers}
         # The MMA warp waits for a stream's stages itself. For any other operand, the compute warps say when.
-        buffers = (tile.buffer for mma in mmas for tile in mma.tiles)
+        buffers = (tile._buffer for mma in mmas for tile in mma.tiles)
         self._supplied = {buffer for buffer in buffers if buffer in written or not buffer.copies_are_stages}
         stored = [columns_for(m.a.shape, m.a.dtype, m.form.m // m.form.group) for m in mmas if isinstance(m.a, Value)]
         self._hatch = OperandHatch(max(stored, default=0)) if stored or self._supplied else None
@@ -117,7 +117,7 @@ class _Mover:
 
     def _copies(self, scales: SharedTile) -> int:
         """Nothing orders a copy after an earlier MMA but that MMA's stage coming round, so each stage has its own."""
-        return 1 if scales.buffer in self._supplied else scales.buffer.copies
+        return 1 if scales._buffer in self._supplied else scales._buffer.copies
 
     def _uses(self, node: Node) -> tuple[dict[AccumulatorRing, None], dict[Home, None]]:
         """The rings that the MMA warp works on in `node`, and the accumulators that the compute warps do."""
@@ -211,36 +211,36 @@ class _Mover:
         return writes and isinstance(node, Op) and not self._supplied.isdisjoint(node.buffers)
 
     def _multiply(self, mma: PlannedMma) -> None:
-        home, band = self._homes[mma.total.registers.variable], min(mma.form.m, LANES)
+        home, band = self._homes[mma.total._registers.variable], min(mma.form.m, LANES)
         reading: AbstractContextManager[None] = nullcontext()
 
         def stored_a() -> TensorMemoryTile:
             assert self._hatch
-            return TensorMemoryTile.whole(self._hatch.address(), mma.a.dtype, mma.a.shape, band)
+            return TensorMemoryTile._whole(self._hatch.address(), mma.a.dtype, mma.a.shape, band)
 
-        if self._hatch and (isinstance(mma.a, Value) or any(tile.buffer in self._supplied for tile in mma.tiles)):
+        if self._hatch and (isinstance(mma.a, Value) or any(tile._buffer in self._supplied for tile in mma.tiles)):
             self._hatch.await_reads()
             if isinstance(mma.a, Value):
                 word = mma.a.dtype if mma.a.dtype.size == CELL_BYTES else dtypes.uint32
-                _store(stored_a(), mma.a, bitcast(mma.a.operand, word))
+                _store(stored_a(), mma.a, bitcast(mma.a._operand, word))
             self._hatch.give()
             reading = self._hatch.reading()
         with home.ring.multiplying() as holds_sums, reading:
             if mma.scales:
                 current().run(TensorFence("after"))
-            whole, corner = home.tile(home.ring.address(in_mma_warp=True)), mma.total.registers.indices[0]
-            address = whole.address + whole.offset(*home.layout.register_positions[corner].tolist())
+            whole, corner = home.tile(home.ring.address(in_mma_warp=True)), mma.total._registers.indices[0]
+            address = whole._address + whole._offset(*home.layout._register_positions[corner].tolist())
             with one_thread():
                 a = stored_a() if isinstance(mma.a, Value) else mma.a
                 scales = tuple(map(self._copied, mma.scales))
-                total = replace(whole, address=address, shape=mma.total.shape)
+                total = replace(whole, _address=address, shape=mma.total.shape)
                 issue_mmas(mma.form, total, a, mma.b_rows, not mma.overwrite and holds_sums, scales)
 
     def _copied(self, scales: SharedTile) -> TensorMemoryTile:
         place: Index = self._scale_places[scales]
         if self._copies(scales) > 1:
-            stage = (scales.address - buffer_address(scales.buffer)) // scales.buffer.stride
+            stage = (scales._address - buffer_address(scales._buffer)) // scales._buffer.stride
             place += stage * columns_for(scales.shape, scales.dtype, WARP)
-        tile = TensorMemoryTile.of_scales(allocation().address(place), scales.dtype, scales.shape)
+        tile = TensorMemoryTile._of_scales(allocation().address(place), scales.dtype, scales.shape)
         issue_copies(tile, scales)
         return tile

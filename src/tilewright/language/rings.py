@@ -67,11 +67,11 @@ class Ring:
         self._example = self._example or tiles
         if [(t.shape, t.dtype) for t in tiles] != [(t.shape, t.dtype) for t in self._example]:
             raise InvalidValueError("A stream's load function must give the same shapes and types at every step.")
-        places = [operand for tile in tiles for operand in tile.whereabouts]
+        places = [operand for tile in tiles for operand in tile._whereabouts]
 
         def check_uniform() -> None:
             assert trace.uniformity
-            if trace.uniformity.of(self.steps.operand, *places) & Varies.IN_BLOCK:
+            if trace.uniformity.of(self.steps._operand, *places) & Varies.IN_BLOCK:
                 raise UnsupportedError(
                     "A stream's tiles and its number of steps must be the same in all threads.",
                     "tw.broadcast(value) gives them all one thread's value.",
@@ -89,7 +89,7 @@ class Ring:
         """Made once the load function has shown what a stage holds."""
         end, alignment = 0, 1
         for part, tile in enumerate(self._example):
-            memory = MemoryLayout.for_tile(self._own_shape(part), tile.dtype.size, along=tile.contiguous_axis)
+            memory = MemoryLayout.for_tile(self._own_shape(part), tile.dtype.size, along=tile._contiguous_axis)
             start = -(-end // tile_alignment(memory)) * tile_alignment(memory)
             self._parts.append((start, memory))
             end, alignment = start + memory.size_bytes, max(alignment, tile_alignment(memory))

@@ -92,8 +92,8 @@ class RegisterRing(Ring):
         with when(step < self.steps):
             registers = 0
             for i, tile in enumerate(self.tiles_of(step)):
-                registers += prod(tile.shape) * tile.dtype.size // (4 * WARP * warp_count()) * tile.in_chunks
-                if tile.in_chunks and registers <= _MOST_WAITING_REGISTERS:
+                registers += prod(tile.shape) * tile.dtype.size // (4 * WARP * warp_count()) * tile._in_chunks
+                if tile._in_chunks and registers <= _MOST_WAITING_REGISTERS:
                     if i not in self._waiting:
                         vectors = global_vectors(tile, chunk_layout(tile))
                         with current().moved(self._declarations):
@@ -108,7 +108,7 @@ class RegisterRing(Ring):
         current().later(await_readers)
         stage = self.stage(self._slot.get())
         for i, (vectors, units) in self._waiting.items():
-            write_shared(stage[i], vectors.layout, unpacked(units.get(), stage[i].dtype, vectors).operand)
+            write_shared(stage[i], vectors.layout, unpacked(units.get(), stage[i].dtype, vectors)._operand)
         if len(self._waiting) < len(stage):
             for i, tile in enumerate(self.tiles_of(step)):
                 if i not in self._waiting:

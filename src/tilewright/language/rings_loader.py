@@ -68,7 +68,7 @@ def _gather(pairs: list[tuple[SharedTile, GlobalTile]], full: Barrier) -> None:
 
     for shared, tile in pairs:
         start_copy_in_slabs(shared, tile, _GATHERED_AT_ONCE)
-    trace.run(ArriveAfterCopies(), full.address.operand)
+    trace.run(ArriveAfterCopies(), full._address._operand)
     trace.once(_gather, outlast_copies)
 
 
@@ -105,7 +105,7 @@ class LoaderRing(Ring):
         """Whether the loads depend on memory that this kernel writes, or waits for other ranks to write."""
         trace = current()
         loading = list(ops([site for site in self._sites if isinstance(site, LoaderSection)]))
-        read = {op.tensor for op in loading} | {tile.source.argument for _, tile in self._tma_tiles}
+        read = {op.tensor for op in loading} | {tile._source.argument for _, tile in self._tma_tiles}
         written = trace.program.written_tensors() | trace.late_stores.keys()
         written |= trace.symmetric_tensors if trace.awaits_ranks else set()
         return bool(read & written) or any(op.instruction.traits.reads is Space.SHARED for op in loading)
@@ -149,15 +149,15 @@ class LoaderRing(Ring):
 
     def common_axis(self, rows: SharedTile) -> int | None:
         """The axis of a stage's tile that runs down these rows, if they are all of it and both blocks want them."""
-        axis = int(rows.memory != self._parts[rows.part][1])
-        is_common = all(0 in self._sharing_axes(tile) for part, tile in self._tma_tiles if part == rows.part)
-        return axis if is_common and rows.shape[0] == rows.memory.shape[0] else None
+        axis = int(rows._memory != self._parts[rows._part][1])
+        is_common = all(0 in self._sharing_axes(tile) for part, tile in self._tma_tiles if part == rows._part)
+        return axis if is_common and rows.shape[0] == rows._memory.shape[0] else None
 
     def _sharing_axes(self, tile: GlobalTile) -> list[int]:
         """The axes of the cluster along which all blocks want this same tile."""
         trace = current()
         assert trace.uniformity
-        varies = trace.uniformity.of(*tile.whereabouts)
+        varies = trace.uniformity.of(*tile._whereabouts)
         flags = Varies.CLUSTER_X, Varies.CLUSTER_Y
         return [axis for axis, side in enumerate(trace.program.cluster) if side > 1 and flags[axis] not in varies]
 
@@ -196,7 +196,7 @@ class LoaderRing(Ring):
         return self.stage(slot)
 
     def _await_full(self, slot: Value, parity: Value) -> None:
-        self._full.unchecked(slot).await_parity(parity)
+        self._full._unchecked(slot)._await_parity(parity)
         if self._gathers:
             current().add(Publish(self.buffer))  # the loader does not see its copies land, so it cannot fence them
 
@@ -208,20 +208,20 @@ class LoaderRing(Ring):
         by_tma: list[tuple[SharedTile, GlobalTile]] = []
         gathered: list[tuple[SharedTile, GlobalTile]] = []
         for shared, tile in pairs:
-            if tile.source.lookup and can_copy_async(shared, tile):
+            if tile._source.lookup and can_copy_async(shared, tile):
                 gathered.append((shared, tile))
             else:
-                (by_threads if why_not_tma(tile.unsliced(), shared.memory) else by_tma).append((shared, tile))
-        warps, full = WARPGROUP if by_threads or gathered else 1, self._full.unchecked(slot)
+                (by_threads if why_not_tma(tile._unsliced(), shared._memory) else by_tma).append((shared, tile))
+        warps, full = WARPGROUP if by_threads or gathered else 1, self._full._unchecked(slot)
         arrivals = bool(by_tma) + warps * bool(by_threads) + warps * WARP * bool(gathered)
         if self._full_arrivals not in (0, arrivals):
             raise InvalidValueError("A stream's load function must give tiles of the same alignment at every step.")
         self._full_arrivals = arrivals
         self._gathers |= bool(gathered)
-        self._threads_copy |= warps > 1 or any(tile.source.whole for tile in tiles)
-        self._tma_tiles += [(shared.part, tile) for shared, tile in by_tma]
-        trace.late_loads.update(tile.source.argument for _, tile in by_tma)
-        self._empty.unchecked(slot).await_parity(parity ^ 1)
+        self._threads_copy |= warps > 1 or any(tile._source.whole for tile in tiles)
+        self._tma_tiles += [(shared._part, tile) for shared, tile in by_tma]
+        trace.late_loads.update(tile._source.argument for _, tile in by_tma)
+        self._empty._unchecked(slot)._await_parity(parity ^ 1)
         with trace.changed(scope=Scope(trace.program.compute_warps, warps)):
             if by_tma:
                 self._fill_by_tma(by_tma, full)
@@ -231,33 +231,33 @@ class LoaderRing(Ring):
                 copy(shared, tile)
             if by_threads:
                 trace.run(SyncWarp())
-                full.signal(elected_lane())
+                full._signal(elected_lane())
         return warps
 
     def _own_share(self, shared: SharedTile, tile: GlobalTile) -> tuple[SharedTile, GlobalTile]:
-        if shared.part not in self._halved:
+        if shared._part not in self._halved:
             return shared, tile
-        shape = self._own_shape(shared.part)
-        origin = tile.position([(whole - own) * cluster_rank() for whole, own in zip(tile.shape, shape, strict=True)])
-        return replace(shared, shape=shape), replace(tile, shape=shape, origin=tuple(origin))
+        shape = self._own_shape(shared._part)
+        origin = tile._position([(whole - own) * cluster_rank() for whole, own in zip(tile.shape, shape, strict=True)])
+        return replace(shared, shape=shape), replace(tile, shape=shape, _origin=tuple(origin))
 
     def _fill_by_tma(self, pairs: list[tuple[SharedTile, GlobalTile]], full: Barrier) -> None:
         """TMA cannot stop at a slice's end, so the first warp copies the tiles that cross one."""
-        trace, within = current(), [tile.is_within_slice() for _, tile in pairs]
+        trace, within = current(), [tile._is_within_slice() for _, tile in pairs]
         crossing = [(pair, ~inside) for pair, inside in zip(pairs, within, strict=True) if isinstance(inside, Value)]
         for (shared, tile), crosses in crossing:
             with when(crosses & (warp_index() == 0)), trace.changed(scope=trace.at.scope._replace(warps=1)):
                 copy_in_slabs(shared, tile)
 
         def issue() -> None:
-            size = sum(shared.size_bytes * inside for (shared, _), inside in zip(pairs, within, strict=True))
+            size = sum(shared._size_bytes * inside for (shared, _), inside in zip(pairs, within, strict=True))
             if self._serves_a_pair:
                 with when(cluster_rank() == 0):
-                    full.expect_bytes(2 * size)
+                    full._expect_bytes(2 * size)
                 for shared, tile in pairs:
                     Boxes.of(shared, tile).load_for_pair(full)
                 return
-            full.expect_bytes(size)
+            full._expect_bytes(size)
             for (shared, tile), inside in zip(pairs, within, strict=True):
                 with when(inside):
                     self._issue(shared, tile, full)
@@ -266,7 +266,7 @@ class LoaderRing(Ring):
             trace.later(issue)
 
     def _issue(self, shared: SharedTile, tile: GlobalTile, full: Barrier) -> None:
-        cluster, boxes = current().program.cluster, Boxes.of(shared, tile.unsliced())
+        cluster, boxes = current().program.cluster, Boxes.of(shared, tile._unsliced())
         for axis in self._sharing_axes(tile) if self._blocks_in_step > 1 else ():
             place, stride = special(f"cluster_ctaid.{'xy'[axis]}"), cluster[0] if axis else 1
             if share := boxes.share(cluster[axis], place):
@@ -278,7 +278,7 @@ class LoaderRing(Ring):
         trace = current()
 
         def arrive() -> None:
-            empty, blocks = self._empty.unchecked(slot), self._blocks_in_step
+            empty, blocks = self._empty._unchecked(slot), self._blocks_in_step
             if is_read_by_mma_warp(self.buffer):
                 with in_mma_warp():
                     commit_to(empty, blocks)
@@ -287,9 +287,9 @@ class LoaderRing(Ring):
             trace.add(FinishReads(self.buffer))
             trace.run(SyncWarp())
             if blocks == 1:
-                empty.signal(lane_index() == 0)
+                empty._signal(lane_index() == 0)
             else:
-                empty.signal(lane_index() < blocks, lane_index() % blocks)
+                empty._signal(lane_index() < blocks, lane_index() % blocks)
 
         trace.later(arrive)
 

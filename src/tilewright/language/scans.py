@@ -29,7 +29,7 @@ def cumsum(x: Value, axis: int, *, reverse: bool = False) -> Value:
     Narrow floats are summed in float32 and rounded back. Booleans and narrow integers give int32.
     """
     tile = as_value(x)
-    rank, dtype = tile.tile_layout("cumsum").rank, tile.dtype
+    rank, dtype = tile._tile_layout("cumsum")._rank, tile.dtype
     if not isinstance(axis, int) or axis not in range(-rank, rank):
         raise InvalidValueError(f"A tile of shape {tile.shape} has no axis {axis}.")
     if not isinstance(reverse, bool):
@@ -45,18 +45,18 @@ def _plus(earlier: Value | None, terms: Value) -> Value:
 
 def _sums_before(terms: Value, axis: int, reverse: bool) -> Value | None:
     """For each element, the sum of those before it. None if there are none."""
-    layout = terms.tile_layout("cumsum")
+    layout = terms._tile_layout("cumsum")
     if layout.shape[axis] == 1:
         return None
     if (size := _neighbours(layout.registers, axis)) > 1:
         return _within_threads(terms, axis, size, reverse)
     size = max(_neighbours(layout.warps, axis), 2)
     groups = _grouped(layout, axis, size)
-    place = position_of(thread_index(), layout.threads, layout.rank)[axis] % size
+    place = position_of(thread_index(), layout._threads, layout._rank)[axis] % size
     rank_in_group = size - 1 - place if reverse else place
     if (lowest := Factor(2, axis, 1)) in layout.lanes:
-        other = Value(shuffled(terms, "bfly", 1 << layout.lanes.index(lowest)).operand, groups)
-        total, before = Value(terms.operand, groups) + other, where(rank_in_group > 0, other, 0)
+        other = Value(shuffled(terms, "bfly", 1 << layout.lanes.index(lowest))._operand, groups)
+        total, before = Value(terms._operand, groups) + other, where(rank_in_group > 0, other, 0)
     else:
         gathered = replace(
             layout, registers=(*layout.registers, Factor(size, axis, 1)), warps=_shared(layout, axis, size)
@@ -64,19 +64,19 @@ def _sums_before(terms: Value, axis: int, reverse: bool) -> Value | None:
         members = _members(relaid(terms, gathered), groups, axis, size, reverse)
         total = reduce(add, members)
         before = reduce(add, (where(rank_in_group > i, member, 0) for i, member in enumerate(members[:-1])))
-    return Value(_plus(_sums_before(total, axis, reverse), before).operand, layout)
+    return Value(_plus(_sums_before(total, axis, reverse), before)._operand, layout)
 
 
 def _within_threads(terms: Value, axis: int, size: int, reverse: bool) -> Value:
-    layout = terms.tile_layout("cumsum")
+    layout = terms._tile_layout("cumsum")
     groups = _grouped(layout, axis, size)
     *running, total = accumulate(_members(terms, groups, axis, size, reverse), add)
     earlier = _sums_before(total, axis, reverse)
-    first = as_value(0, terms.dtype).pick([0] * groups.register_count) if earlier is None else earlier
+    first = as_value(0, terms.dtype)._pick([0] * groups.register_count) if earlier is None else earlier
     result = current().variable(terms.dtype, layout.register_count).whole
     sums = first, *(_plus(earlier, each) for each in running)
     for registers, each in zip(_member_registers(layout, groups, axis, size, reverse), sums, strict=True):
-        assign(result.pick(registers), each.operand)
+        assign(result.pick(registers), each._operand)
     return Value(result, layout)
 
 
@@ -101,20 +101,20 @@ def _grouped(layout: ThreadLayout, axis: int, size: int) -> ThreadLayout:
             return factor
         return Factor(factor.size) if factor.step < size else factor._replace(step=factor.step // size)
 
-    return layout.remapped([side // size if a == axis else side for a, side in enumerate(layout.shape)], moved)
+    return layout._remapped([side // size if a == axis else side for a, side in enumerate(layout.shape)], moved)
 
 
 def _member_registers(
     layout: ThreadLayout, groups: ThreadLayout, axis: int, size: int, reverse: bool
 ) -> list[list[int]]:
     """Those that hold the first of each group, the second of each, and so on."""
-    places, members = groups.register_positions.copy(), []
+    places, members = groups._register_positions.copy(), []
     for member in range(size):
-        places[:, axis] = groups.register_positions[:, axis] * size + member
-        members.append(layout.registers_at(places))
+        places[:, axis] = groups._register_positions[:, axis] * size + member
+        members.append(layout._registers_at(places))
     return members[::-1] if reverse else members
 
 
 def _members(terms: Value, groups: ThreadLayout, axis: int, size: int, reverse: bool) -> list[Value]:
-    registers = _member_registers(terms.tile_layout("cumsum"), groups, axis, size, reverse)
-    return [Value(terms.operand.pick(each), groups) for each in registers]
+    registers = _member_registers(terms._tile_layout("cumsum"), groups, axis, size, reverse)
+    return [Value(terms._operand.pick(each), groups) for each in registers]

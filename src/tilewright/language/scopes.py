@@ -48,7 +48,7 @@ def _warp_in_block() -> Value:
         # The shuffle tells ptxas that the lanes agree, and it can then use uniform registers.
         with trace.in_prologue():
             shuffle = Shuffle("idx", dtypes.int32, same_lane_for_all=True)
-            return Value(trace.compute(shuffle, dtypes.int32, 1, (special("tid.x") // WARP).operand, int32(0)))
+            return Value(trace.compute(shuffle, dtypes.int32, 1, (special("tid.x") // WARP)._operand, int32(0)))
 
     return trace.once(_warp_in_block, make)
 

@@ -39,7 +39,7 @@ def buffer_address(buffer: Buffer, part: Index = 0) -> Value:
 
 
 def mapped_to_block(address: Value, block: Index) -> Value:
-    return Value(current().compute(MapToBlock(), dtypes.int32, 1, address.operand, int32(block)))
+    return Value(current().compute(MapToBlock(), dtypes.int32, 1, address._operand, int32(block)))
 
 
 def tile_alignment(memory: MemoryLayout) -> int:
@@ -50,35 +50,35 @@ def tile_alignment(memory: MemoryLayout) -> int:
 class SharedTile(SharedArithmetic):
     """A tile or vector in shared memory, with a `shape` and a `dtype`. Arithmetic loads it, and gives a `Value`."""
 
-    buffer: Buffer
-    address: Value
+    _buffer: Buffer
+    _address: Value
     dtype: DType
-    memory: MemoryLayout  # of the whole tile that this may be part of
+    _memory: MemoryLayout  # of the whole tile that this may be part of
     shape: tuple[int, ...]
-    origin: tuple[Index, ...]
-    part: int = 0  # which of the tiles of a stream's stage
-    block: Index | None = None  # the rank of the block that it lies in, if that may be another
+    _origin: tuple[Index, ...]
+    _part: int = 0  # which of the tiles of a stream's stage
+    _block: Index | None = None  # the rank of the block that it lies in, if that may be another
 
-    run_time_fields = ("address", "origin", "block")
+    _run_time_fields = ("_address", "_origin", "_block")
 
     @classmethod
-    def whole(cls, buffer: Buffer, address: Value, dtype: DType, memory: MemoryLayout) -> SharedTile:
+    def _whole(cls, buffer: Buffer, address: Value, dtype: DType, memory: MemoryLayout) -> SharedTile:
         return cls(buffer, address, dtype, memory, memory.shape, (0,) * len(memory.shape))
 
     @property
     def T(self) -> SharedTile:
         """The transpose, as a view of the same elements."""
-        return replace(self, memory=self.memory.T, shape=self.shape[::-1], origin=self.origin[::-1])
+        return replace(self, _memory=self._memory.T, shape=self.shape[::-1], _origin=self._origin[::-1])
 
     @property
-    def size_bytes(self) -> int:
+    def _size_bytes(self) -> int:
         """The bytes that its elements take."""
         return prod(self.shape) * self.dtype.size
 
     @property
-    def run_bytes(self) -> int:
+    def _run_bytes(self) -> int:
         """How many lie together along the contiguous axis, but for the swizzle."""
-        return self.memory.axes[self.memory.contiguous_axis][0][0] * self.dtype.size
+        return self._memory.axes[self._memory._contiguous_axis][0][0] * self.dtype.size
 
     def tile(self, shape: int | Sequence[int], index: Index | Sequence[Index]) -> SharedTile:
         """The part numbered `index`, when this tile is cut into parts of `shape`."""
@@ -98,73 +98,76 @@ class SharedTile(SharedArithmetic):
         if isinstance(index, Value):
             index = index.astype(dtypes.int32)
             # Where all the parts look alike, a run-time index only moves the address, which is far cheaper.
-            offsets = np.moveaxis(self.memory.offsets(), axis, 0).reshape(
-                -1, side, prod(self.memory.shape) // self.memory.shape[axis]
+            offsets = np.moveaxis(self._memory.offsets(), axis, 0).reshape(
+                -1, side, prod(self._memory.shape) // self._memory.shape[axis]
             )
             steps = offsets - offsets[0]
             stride = int(steps[min(1, len(steps) - 1), 0, 0])
-            if stride % self.memory.period == 0 and (steps == stride * np.arange(len(steps))[:, None, None]).all():
-                return replace(self, address=self.address + index * stride)
-        return replace(self, origin=tuple(o + index * side if a == axis else o for a, o in enumerate(self.origin)))
+            if stride % self._memory.period == 0 and (steps == stride * np.arange(len(steps))[:, None, None]).all():
+                return replace(self, _address=self._address + index * stride)
+        return replace(self, _origin=tuple(o + index * side if a == axis else o for a, o in enumerate(self._origin)))
 
-    def in_block(self, rank: Index) -> SharedTile:
+    def in_block(self, block: Index) -> SharedTile:
         """The same tile in that block of the cluster, to load, store, copy, index or `tw.send` to."""
         blocks = current().program.cluster_size
-        rank = checked_index(as_index(rank, "A rank"), blocks, "the blocks of the cluster")
-        return replace(self, block=rank) if blocks > 1 else self
+        block = checked_index(as_index(block, "A rank"), blocks, "the blocks of the cluster")
+        return replace(self, _block=block) if blocks > 1 else self
 
     @property
-    def space(self) -> Space:
-        return Space.SHARED if self.block is None else Space.CLUSTER
+    def _space(self) -> Space:
+        return Space.SHARED if self._block is None else Space.CLUSTER
 
-    def reached(self) -> SharedTile:
+    def _reached(self) -> SharedTile:
         """With the addresses that instructions on its `space` take."""
-        if self.block is None:
+        if self._block is None:
             return self
-        visited_buffers()[self.buffer] = None
-        return replace(self, address=mapped_to_block(self.address, self.block), block=None)
+        visited_buffers()[self._buffer] = None
+        return replace(self, _address=mapped_to_block(self._address, self._block), _block=None)
 
-    def check_own(self) -> None:
-        if self.block is not None:
+    def _check_own(self) -> None:
+        if self._block is not None:
             raise UnsupportedError(
                 f"This takes a tile of the block's own shared memory, not {self}.",
                 "Bring it here with tw.copy or tw.load first.",
             )
 
-    def address_of(self, position: Sequence[Index]) -> Value:
-        self.check_own()
-        return self.address + self.memory.offset([o + p for o, p in zip(self.origin, position, strict=True)])  # type: ignore[no-any-return]
+    def _address_of(self, position: Sequence[Index]) -> Value:
+        self._check_own()
+        return self._address + self._memory.offset([o + p for o, p in zip(self._origin, position, strict=True)])  # type: ignore[no-any-return]
 
-    def unswizzled_address(self, position: Sequence[Index]) -> Value:
+    def _unswizzled_address(self, position: Sequence[Index]) -> Value:
         """For TMA and wgmma, which apply the swizzle themselves."""
-        self.check_own()
-        return self.address + self.memory.linear_offset([o + p for o, p in zip(self.origin, position, strict=True)])  # type: ignore[no-any-return]
+        self._check_own()
+        return self._address + self._memory._linear_offset([o + p for o, p in zip(self._origin, position, strict=True)])  # type: ignore[no-any-return]
 
-    def element_address(self, key: object) -> Value:
+    def _element_address(self, key: object) -> Value:
         place = index_tuple(key)
         if len(place) != len(self.shape):
             raise InvalidValueError(f"One element of {self} takes {len(self.shape)} indices.")
         checked = (
             checked_index(i, n, f"axis {a} of {self}") for a, (i, n) in enumerate(zip(place, self.shape, strict=True))
         )
-        return self.address_of([as_value(index, dtypes.int32) for index in checked])
+        return self._address_of([as_value(index, dtypes.int32) for index in checked])
 
     def __getitem__(self, key: Index | tuple[Index, ...]) -> Value:
         """Reads one element in each thread. Only the simulator checks a run-time index."""
-        inputs = self.reached().element_address(key).operand, as_value(True).operand
-        return Value(current().compute(Load(self.space, self.dtype), self.dtype, 1, *inputs, buffers=(self.buffer,)))
+        inputs = self._reached()._element_address(key)._operand, as_value(True)._operand
+        return Value(current().compute(Load(self._space, self.dtype), self.dtype, 1, *inputs, buffers=(self._buffer,)))
 
     def __setitem__(self, key: Index | tuple[Index, ...], value: Numeric) -> None:
         """Writes one element from each thread, converted to the tile's type. Sync before others read it."""
-        inputs = self.reached().element_address(key), scalar_to_store(value, self.dtype), as_value(True)
-        current().run(Store(self.space, self.dtype), *(v.operand for v in inputs), buffers=(self.buffer,))
-        current().add(Publish(self.buffer))
+        inputs = self._reached()._element_address(key), scalar_to_store(value, self.dtype), as_value(True)
+        current().run(Store(self._space, self.dtype), *(v._operand for v in inputs), buffers=(self._buffer,))
+        current().add(Publish(self._buffer))
 
     def __iter__(self) -> Any:
         raise InvalidTypeError("A shared tile cannot be iterated over or unpacked.")
 
     def __repr__(self) -> str:
-        name, where = f"`{self.buffer.name}` " * bool(self.buffer.name), " of another block" * (self.block is not None)
+        name, where = (
+            f"`{self._buffer.name}` " * bool(self._buffer.name),
+            " of another block" * (self._block is not None),
+        )
         return f"shared {self.dtype} tile {name}{self.shape}{where}"
 
 
@@ -172,17 +175,17 @@ class SharedTile(SharedArithmetic):
 class SharedTiles:
     """Several shared tiles of one shape, from `tw.shared(count=)`. The index may be a run-time value."""
 
-    buffer: Buffer
+    _buffer: Buffer
     dtype: DType
-    memory: MemoryLayout
+    _memory: MemoryLayout
 
     def __len__(self) -> int:
-        return self.buffer.copies
+        return self._buffer.copies
 
     def __getitem__(self, index: Index) -> SharedTile:
         """One of them, by an index that may be a run-time value."""
-        part = checked_index(as_index(index, "An index"), len(self), f"the shared tiles `{self.buffer.name}`")
-        return SharedTile.whole(self.buffer, buffer_address(self.buffer, part), self.dtype, self.memory)
+        part = checked_index(as_index(index, "An index"), len(self), f"the shared tiles `{self._buffer.name}`")
+        return SharedTile._whole(self._buffer, buffer_address(self._buffer, part), self.dtype, self._memory)
 
 
 def positive_int(number: object, what: str) -> int:
@@ -240,7 +243,7 @@ def scratch(shape: tuple[int, ...], dtype: DType, along: int = -1) -> SharedTile
     buffer = trace.once((scratch, scope, scope.groups > 1 and (memory.size_bytes, memory.period)), reserve)
     buffer.part_bytes = max(buffer.part_bytes, memory.size_bytes)
     buffer.alignment = max(buffer.alignment, tile_alignment(memory))
-    return SharedTile.whole(buffer, buffer_address(buffer, group_index()), dtype, memory)
+    return SharedTile._whole(buffer, buffer_address(buffer, group_index()), dtype, memory)
 
 
 @contextmanager

@@ -24,25 +24,25 @@ from tilewright.targets import Feature
 
 def shared_addresses(tile: SharedTile, threads: Factors, starts: Table) -> Value:
     """Each thread's address for each of `starts`."""
-    tile.check_own()
-    rank, memory = len(tile.shape), tile.memory
+    tile._check_own()
+    rank, memory = len(tile.shape), tile._memory
     position = position_of(thread_index(), threads, rank)
-    if all(isinstance(start, int) for start in tile.origin):
+    if all(isinstance(start, int) for start in tile._origin):
         # Nearly always an address is the thread's own offset, with a few bits flipped, plus a constant.
         # The GPU then keeps a handful of addresses, and the constants go into the instructions.
-        places = positions(threads, rank)[:, None] + np.vstack([np.zeros(rank, int), starts + np.array(tile.origin)])
+        places = positions(threads, rank)[:, None] + np.vstack([np.zeros(rank, int), starts + np.array(tile._origin)])
         firsts, offsets = np.hsplit(memory.offset(list(np.moveaxis(places, 2, 0))), [1])
         flips = offsets[0] & swizzle_mask(memory.swizzle)
         rest = offsets[0] - flips
         if (offsets == (firsts ^ flips) + rest).all():
             first: Index = memory.offset(position)
             distinct, which = np.unique(flips, return_inverse=True)
-            return (tile.address + (constants(distinct) ^ first)).pick(which) + constants(rest)
-    return tile.address_of([p + constants(starts[:, axis]) for axis, p in enumerate(position)])
+            return (tile._address + (constants(distinct) ^ first))._pick(which) + constants(rest)
+    return tile._address_of([p + constants(starts[:, axis]) for axis, p in enumerate(position)])
 
 
 def shared_vectors(tile: SharedTile, layout: ThreadLayout) -> Vectors:
-    return widest_vectors(layout, tile.memory.contiguous_axis, tile.dtype, min(tile.run_bytes, CHUNK))
+    return widest_vectors(layout, tile._memory._contiguous_axis, tile.dtype, min(tile._run_bytes, CHUNK))
 
 
 class _Matrices(NamedTuple):
@@ -55,9 +55,9 @@ class _Matrices(NamedTuple):
 
 
 def _as_matrices(tile: SharedTile, layout: ThreadLayout) -> _Matrices | None:
-    if tile.run_bytes < CHUNK or tile.block is not None:
+    if tile._run_bytes < CHUNK or tile._block is not None:
         return None
-    axis, size = tile.memory.contiguous_axis, tile.dtype.size
+    axis, size = tile._memory._contiguous_axis, tile.dtype.size
     word = widest_vectors(layout, axis, tile.dtype, 4)
     if word.length * size == 4 and layout.lanes[:2] == (Factor(2, axis, word.length), Factor(2, axis, 2 * word.length)):
         inner, rows, transposed = word.inner, layout.lanes[2:], False
@@ -77,50 +77,50 @@ def read_shared(tile: SharedTile, layout: ThreadLayout, mask: Operand | None = N
     matrices = _as_matrices(tile, layout) if trace.target.has(Feature.LDMATRIX) and not mask else None
     if matrices:
         vectors, unit, width = matrices.vectors, dtypes.uint32, matrices.number
-        addresses = shared_addresses(tile, matrices.row_threads, vectors.starts).operand
+        addresses = shared_addresses(tile, matrices.row_threads, vectors.starts)._operand
         instruction, inputs = LoadMatrix(width, matrices.transposed), [addresses]
         loaded = trace.compute(
-            instruction, unit, width * addresses.count, *inputs, repeat=addresses.count, buffers=(tile.buffer,)
+            instruction, unit, width * addresses.count, *inputs, repeat=addresses.count, buffers=(tile._buffer,)
         )
     else:
         vectors = Vectors(layout, ()) if mask else shared_vectors(tile, layout)
         unit, width = vectors.unit(tile.dtype)
-        addresses = shared_addresses(tile.reached(), layout.threads, vectors.starts).operand
+        addresses = shared_addresses(tile._reached(), layout._threads, vectors.starts)._operand
         count = addresses.count
         loaded = trace.compute(
-            Load(tile.space, unit, width),
+            Load(tile._space, unit, width),
             unit,
             width * count,
             addresses,
             mask or repeated(True, count),
             repeat=count,
-            buffers=(tile.buffer,),
+            buffers=(tile._buffer,),
         )
     return Value(bitcast(loaded, tile.dtype).pick(vectors.inverse), layout)
 
 
 def write_shared(tile: SharedTile, layout: ThreadLayout, elements: Operand, mask: Operand | None = None) -> None:
     trace = current()
-    has_copies = any(factor.axis is None for factor in layout.threads)
+    has_copies = any(factor.axis is None for factor in layout._threads)
     matrices = _as_matrices(tile, layout) if trace.target.has(Feature.STMATRIX) and not (mask or has_copies) else None
     if matrices:
-        addresses = shared_addresses(tile, matrices.row_threads, matrices.vectors.starts).operand
+        addresses = shared_addresses(tile, matrices.row_threads, matrices.vectors.starts)._operand
         words = bitcast(elements.pick(matrices.vectors.order), dtypes.uint32)
         trace.run(
             StoreMatrix(matrices.number, matrices.transposed),
             addresses,
             words,
             repeat=addresses.count,
-            buffers=(tile.buffer,),
+            buffers=(tile._buffer,),
         )
     else:
         vectors = Vectors(layout, ()) if mask else shared_vectors(tile, layout)
         unit, width = vectors.unit(tile.dtype)
-        addresses = shared_addresses(tile.reached(), layout.threads, vectors.starts).operand
-        first = is_first_copy(layout.threads)
+        addresses = shared_addresses(tile._reached(), layout._threads, vectors.starts)._operand
+        first = is_first_copy(layout._threads)
         guard = repeated(Value(mask) & first if mask else first, addresses.count)
         units = bitcast(elements.pick(vectors.order), unit)
         trace.run(
-            Store(tile.space, unit, width), addresses, units, guard, repeat=addresses.count, buffers=(tile.buffer,)
+            Store(tile._space, unit, width), addresses, units, guard, repeat=addresses.count, buffers=(tile._buffer,)
         )
-    trace.add(Publish(tile.buffer))
+    trace.add(Publish(tile._buffer))

@@ -13,14 +13,14 @@ from tilewright.layouts.thread import ThreadLayout
 class SharedArithmetic(Elements):
     __hash__ = object.__hash__
 
-    def loaded(self: Any, like: ThreadLayout | None = None) -> Value:
+    def _loaded(self: Any, like: ThreadLayout | None = None) -> Value:
         from tilewright.language.tiles import load  # it builds on this module
 
         return load(self, like=like)
 
     def astype(self, dtype: object) -> Value:
         """Loads it into registers, converted by value to `dtype`."""
-        return self.loaded().astype(dtype)
+        return self._loaded().astype(dtype)
 
     def __pow__(self, exponent: Numeric) -> Value:
         base, exponent = in_registers([self, exponent])
@@ -28,13 +28,13 @@ class SharedArithmetic(Elements):
 
     def view(self, dtype: object) -> Value:
         """Loads it into registers, with its bits taken as another type of the same size."""
-        return self.loaded().view(dtype)
+        return self._loaded().view(dtype)
 
     def __pos__(self) -> Value:
-        return self.loaded()
+        return self._loaded()
 
     def __round__(self) -> Value:
-        return round(self.loaded())
+        return round(self._loaded())
 
     def _refuse_in_place(self, other: object) -> NoReturn:
         raise UnsupportedError(

@@ -34,9 +34,9 @@ def blaming_missing_source() -> Iterator[None]:
     try:
         yield
     except UnsupportedError as error:
-        if error.line and error.line.code.co_filename in _unreadable:
-            error.hint = (
-                f"`{error.line.code.co_name}` has no source to read, which control flow on the GPU needs. "
+        if error._line and error._line.code.co_filename in _unreadable:
+            error._hint = (
+                f"`{error._line.code.co_name}` has no source to read, which control flow on the GPU needs. "
                 "Define it in a file or a notebook's cell, and not under %%time or in exec."
             )
         raise

@@ -91,8 +91,8 @@ class Source:
 
     def gathered(self, axis: int, indices: Tensor) -> Source:
         if indices.ndim != 1 or indices.dtype not in (dtypes.int32, dtypes.int64):
-            raise InvalidTypeError(f"Indices are a vector of int32 or int64, and {indices.source} is not.")
-        if self.lookup or indices.source.lookup:
+            raise InvalidTypeError(f"Indices are a vector of int32 or int64, and {indices._source} is not.")
+        if self.lookup or indices._source.lookup:
             raise InvalidValueError(f"Only one axis of {self} can be gathered, once, and by plain indices.")
         kind = self.type
         if axis == kind.unit_axis:

@@ -46,7 +46,7 @@ class Manner(NamedTuple):
 
 def _warp_slice(tile: GlobalTile, layout: ThreadLayout) -> ThreadLayout | None:
     """The layout of the largest rectangle that a warp holds all of and that fits a staging buffer."""
-    axis, size = tile.contiguous_axis, tile.dtype.size
+    axis, size = tile._contiguous_axis, tile.dtype.size
     shape = [1, 1]
     lanes_span = [max((f.size * f.step for f in layout.lanes if f.axis == a), default=1) for a in (0, 1)]
     for along in (axis, 1 - axis):
@@ -55,7 +55,7 @@ def _warp_slice(tile: GlobalTile, layout: ThreadLayout) -> ThreadLayout | None:
         for factor in sorted((f for f in layout.registers + layout.lanes if f.axis == along), key=lambda f: f.step):
             if factor.step == shape[along] and factor.size == 2 and 2 * factor.step <= limit:
                 shape[along] *= 2
-    if any(f.axis is None for f in layout.threads) or any(f.step >= shape[f.axis or 0] for f in layout.lanes):
+    if any(f.axis is None for f in layout._threads) or any(f.step >= shape[f.axis or 0] for f in layout.lanes):
         return None
     registers = tuple(f for f in layout.registers if f.step < shape[f.axis or 0])
     return ThreadLayout(tuple(shape), registers, layout.lanes)
@@ -110,18 +110,18 @@ def _staging() -> _Staging | None:
 
 def is_scattered(tile: GlobalTile, layout: ThreadLayout) -> bool:
     """Whether a warp's own store would write runs of less than 64 bytes."""
-    axis = tile.contiguous_axis
+    axis = tile._contiguous_axis
     run = global_vectors(tile, layout).length
     while Factor(2, axis, run) in layout.lanes:
         run *= 2
-    return layout.rank == 2 and run * tile.dtype.size < 64 and tile.axes[axis] == tile.source.type.unit_axis
+    return layout._rank == 2 and run * tile.dtype.size < 64 and tile._axes[axis] == tile._source.type.unit_axis
 
 
 def try_staged_store(
     tile: GlobalTile, layout: ThreadLayout, elements: Operand, manner: Manner, *, may_use_tma: bool, may_sync: bool
 ) -> bool:
     """Run once the whole kernel is known. Says whether it stored the tile."""
-    trace, axis, part = current(), tile.contiguous_axis, _warp_slice(tile, layout)
+    trace, axis, part = current(), tile._contiguous_axis, _warp_slice(tile, layout)
     if part is None or part.shape[axis] * tile.dtype.size < SWIZZLE_WIDTHS[-1]:
         return False
     # The swizzle keeps eight rows apart. Volta's lanes reach over sixteen, and would fight over banks.
@@ -136,7 +136,7 @@ def try_staged_store(
     teams = Scope(scope.first_warp, team, scope.groups * scope.warps // team)
     sent = tuple(side if a == axis else side // team for a, side in enumerate(part.shape))
     pooled, own = (MemoryLayout.for_tile(shape, tile.dtype.size, along=axis) for shape in (part.shape, sent))
-    by_tma = may_use_tma and trace.target.has(Feature.TMA) and tile.on_grid and tile.source.type.ends_aligned
+    by_tma = may_use_tma and trace.target.has(Feature.TMA) and tile._on_grid and tile._source.type.ends_aligned
     by_tma = by_tma and not why_not_tma(replace(tile, shape=sent), own)
     if manner.reduction and not (by_tma and tile.dtype in REDUCED_TYPES[manner.reduction]):
         return False
@@ -158,13 +158,13 @@ def try_staged_store(
             elif trace.target.has(Feature.TMA):
                 trace.run(WaitGroups(Unit.TMA_STORE, staging.rounds - 1, reads_only=True))
             sync_threads()
-            staged = SharedTile.whole(staging.buffer, address - member * _SLICE_BYTES, tile.dtype, pooled)
-            write_shared(staged, part, elements.pick(layout.registers_at(start + part.register_positions)))
+            staged = SharedTile._whole(staging.buffer, address - member * _SLICE_BYTES, tile.dtype, pooled)
+            write_shared(staged, part, elements.pick(layout._registers_at(start + part._register_positions)))
             sync_threads()
-        origin = tile.position([c + step for c, step in zip(corner, start.tolist(), strict=True)])
+        origin = tile._position([c + step for c, step in zip(corner, start.tolist(), strict=True)])
         with trace.changed(scope=Scope(0, 1, warps)):
-            destination = replace(tile, origin=tuple(origin), shape=sent)
-            rows = SharedTile.whole(staging.buffer, address, tile.dtype, own)
+            destination = replace(tile, _origin=tuple(origin), shape=sent)
+            rows = SharedTile._whole(staging.buffer, address, tile.dtype, own)
             if by_tma:
                 _send_by_tma(destination, rows, manner.reduction)
             else:
@@ -180,6 +180,6 @@ def try_staged_store(
 
 
 def _send_by_tma(destination: GlobalTile, staged: SharedTile, reduction: str | None) -> None:
-    rows, columns = (destination.origin[axis] for axis in destination.axes)
+    rows, columns = (destination._origin[axis] for axis in destination._axes)
     with when(elected_lane()), when(store_guard() & (rows >= 0) & (columns >= 0)):
         Boxes.of(staged, destination).store(reduction)

@@ -24,7 +24,7 @@ from tilewright.targets import Feature
 class Stream(RunTimeIterable[Any]):
     """Tiles that are loaded ahead, from `tw.stream`. Loop over it with `for`, or call `take` and `release`."""
 
-    drains = True
+    _drains = True
 
     def __init__(self, load: Callable[[Value], Any], steps: Index, stages: int | None) -> None:
         trace = current()
@@ -63,7 +63,7 @@ class Stream(RunTimeIterable[Any]):
             )
         with self._in_own_scope("take"):
             step = self._step.get()
-            trace.run(CheckIndex("the stream's steps"), step.operand, ring.steps.operand)
+            trace.run(CheckIndex("the stream's steps"), step._operand, ring.steps._operand)
             tiles = ring.take(step)
             self._step.set(step + 1)
         held = trace.at.held[self] = trace.at.held.get(self, 0) + 1
@@ -87,11 +87,11 @@ class Stream(RunTimeIterable[Any]):
             self._ring.release(may_lag=may_lag)
         trace.at.held[self] -= 1
 
-    def has_more(self) -> Value:
+    def _has_more(self) -> Value:
         return self._step.get() < self._ring.steps
 
     @contextmanager
-    def iteration(self) -> Iterator[Any]:
+    def _iteration(self) -> Iterator[Any]:
         if current().at.held.get(self) and not self._is_looping:
             raise InvalidValueError(
                 "A stream's stages are released in order, so a for loop cannot start while one is held.",
@@ -112,7 +112,7 @@ class Stream(RunTimeIterable[Any]):
             self._is_looping = False
         self._release(may_lag=True)
 
-    def end(self) -> None:
+    def _end(self) -> None:
         self._ring.flush()
 
 

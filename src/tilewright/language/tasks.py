@@ -34,7 +34,7 @@ class _Tasks(RunTimeIterable[Any]):
             raise InvalidValueError(f"first_block is a Python int, and starts a cluster; it is {first_block!r}.")
         self._idle = first_block // cluster[0]
 
-    def begin(self) -> None:
+    def _begin(self) -> None:
         program = current().program
         if current().at.in_task:
             raise InvalidValueError(
@@ -43,12 +43,12 @@ class _Tasks(RunTimeIterable[Any]):
             )
         self._clusters = [as_value(cdiv(n, side)) for n, side in zip(self._counts, self._sides, strict=True)]
         total = reduce(mul, self._clusters)
-        program.task_counts.append(total.operand)
+        program.task_counts.append(total._operand)
         kind = "clusterid.x" if program.cluster_size > 1 else "ctaid.x"
         program.idle_clusters = max(program.idle_clusters, self._idle)
         own, count = special(kind) - self._idle, special("n" + kind) - self._idle
         self._numbers = Range(where(own < 0, total, own) if self._idle else own, total, count, ascends=True)
-        self._numbers.begin()
+        self._numbers._begin()
         self._odometer: list[tuple[Cell, Value]] = []
         if self._band == 1 and len(self._clusters) > 1:
             # In plain order, each task's place is the last one's plus a fixed step, and needs no division.
@@ -64,8 +64,8 @@ class _Tasks(RunTimeIterable[Any]):
             cell.set(where(carry, place[axis] - room, digit))
         return place
 
-    def has_more(self) -> Value:
-        return self._numbers.has_more()
+    def _has_more(self) -> Value:
+        return self._numbers._has_more()
 
     def _cluster_place(self, number: Value) -> list[Value]:
         """The last two axes go in bands of rows, column by column, so that one wave shares operands in L2."""
@@ -84,9 +84,9 @@ class _Tasks(RunTimeIterable[Any]):
         return [value.view(dtypes.int32) for value in ([number, *place] if sizes else place)]
 
     @contextmanager
-    def iteration(self) -> Iterator[Any]:
+    def _iteration(self) -> Iterator[Any]:
         trace = current()
-        with self._numbers.iteration() as number:
+        with self._numbers._iteration() as number:
             place, is_own = self._next_place() or self._cluster_place(number), None
             for name, axis in zip("xy", range(max(len(place) - 2, 0), len(place)), strict=False):
                 if self._sides[axis] > 1:
@@ -94,7 +94,7 @@ class _Tasks(RunTimeIterable[Any]):
                     own = place[axis] * self._sides[axis] + special(f"cluster_ctaid.{name}")
                     is_own = (own < self._counts[axis]) & (True if is_own is None else is_own)
                     place[axis] = minimum(own, self._counts[axis] - 1)
-            self.is_spare = False if is_own is None else ~is_own
+            self._is_spare = False if is_own is None else ~is_own
             with trace.changed(may_store=is_own, in_task=True):
                 mark_spare()
                 yield tuple(place) if self._gives_tuples else place[0]

@@ -70,7 +70,7 @@ def _checked(tile: object, doing: str, *, may_hold_scales: bool = False) -> Tens
         raise InvalidTypeError(
             f"{doing} takes a tile in tensor memory first, not {tile!r}.", "tw.tensor_memory makes one."
         )
-    if tile.holds_scales and not may_hold_scales:
+    if tile._holds_scales and not may_hold_scales:
         raise InvalidTypeError(f"{doing} cannot take a tile of scales.", "tw.tcgen05_copy fills one.")
     return tile
 
@@ -82,7 +82,7 @@ def register_layout(tile: TensorMemoryTile, *, by_rows: bool) -> ThreadLayout:
             f"Each warp reaches a quarter of tensor memory's lanes, so loads and stores take whole warpgroups; this "
             f"scope has {scope.warps} warps, starting at warp {scope.first_warp}."
         )
-    if by_rows and tile.band != LANES:
+    if by_rows and tile._band != LANES:
         raise InvalidValueError(f"A thread has a row to itself only in a tile of a multiple of {LANES} rows.")
     down = next(n for n in (16, 8, 4) if scope.warps % n == rows % (16 * n) == 0 and not (by_rows and n > WARPGROUP))
     across = scope.warps // down
@@ -91,7 +91,7 @@ def register_layout(tile: TensorMemoryTile, *, by_rows: bool) -> ThreadLayout:
             f"{scope.warps} warps cannot divide {tile}: it needs a multiple of {across * fragment.shape[1]} columns."
         )
     if not by_rows:
-        return dealt_to_warps(fragment, tile.shape, down, across, tile.band)
+        return dealt_to_warps(fragment, tile.shape, down, across, tile._band)
     registers = Factor(columns // across, 1, 1), Factor(rows // LANES, 0, LANES)
     warps = Factor(WARPGROUP, 0, WARP), Factor(across, 1, columns // across)
     return ThreadLayout(tile.shape, registers, (Factor(WARP, 0, 1),), warps)
@@ -110,15 +110,19 @@ def tcgen05_load(tile: TensorMemoryTile, *, by_rows: bool = False, manual: bool 
     return Value(bitcast(words, dtype), layout)
 
 
-def tcgen05_store(tile: TensorMemoryTile, value: Value, *, manual: bool = False) -> None:
+def tcgen05_store(destination: TensorMemoryTile, value: Value, *, manual: bool = False) -> None:
     """Writes a register tile to tensor memory. If it lies otherwise than a load gives, it is moved first."""
-    _checked(tile, "tcgen05_store")
-    if not isinstance(value, Value) or (value.shape, value.dtype) != (tile.shape, tile.dtype):
-        raise InvalidTypeError(f"{tile} takes a register tile of that shape and type, not {value!r}.")
-    layout = register_layout(tile, by_rows=is_by_rows(value.tile_layout("tcgen05_store")) and tile.band == LANES)
-    words = bitcast(relaid(value, layout).operand, tile.dtype if tile.dtype.size == CELL_BYTES else dtypes.uint32)
+    _checked(destination, "tcgen05_store")
+    if not isinstance(value, Value) or (value.shape, value.dtype) != (destination.shape, destination.dtype):
+        raise InvalidTypeError(f"{destination} takes a register tile of that shape and type, not {value!r}.")
+    layout = register_layout(
+        destination, by_rows=is_by_rows(value._tile_layout("tcgen05_store")) and destination._band == LANES
+    )
+    words = bitcast(
+        relaid(value, layout)._operand, destination.dtype if destination.dtype.size == CELL_BYTES else dtypes.uint32
+    )
     with _fenced(manual, Unit.TENSOR_STORE):
-        write_tensor_memory(tile, layout, words)
+        write_tensor_memory(destination, layout, words)
 
 
 @contextmanager
@@ -136,11 +140,13 @@ def tcgen05_copy(destination: TensorMemoryTile, source: SharedTile, *, manual: b
     _checked(destination, "tcgen05_copy", may_hold_scales=True)
     if not isinstance(source, SharedTile) or (source.shape, source.dtype) != (destination.shape, destination.dtype):
         raise InvalidTypeError(f"{destination} is copied from a shared tile of that shape and type, not {source!r}.")
-    if destination.holds_scales and not has_interleaved_scales(source):
+    if destination._holds_scales and not has_interleaved_scales(source):
         raise InvalidValueError(
             f"The scales in {source} are not in the order that tensor cores read.", "See tw.as_scales."
         )
-    if not destination.holds_scales and (destination.band != LANES or is_mn_major(source) or not source.memory.swizzle):
+    if not destination._holds_scales and (
+        destination._band != LANES or is_mn_major(source) or not source._memory.swizzle
+    ):
         raise InvalidValueError(f"tcgen05_copy takes a multiple of {LANES} rows, each contiguous and swizzled.")
     with issuing_thread(), _fenced(manual):
         issue_copies(destination, source)
@@ -166,14 +172,14 @@ def tcgen05_mma(
     if len(a.shape) != 2 or a.shape[0] != m or b.shape != (a.shape[1], n // group):
         half = ", of which each block of a pair has half of B" * (group > 1)
         raise InvalidValueError(f"tcgen05_mma cannot add {a.shape} @ {b.shape} to {total.shape}{half}.")
-    for operand, rows in ((a, total.band), (b.T, n // group)):
+    for operand, rows in ((a, total._band), (b.T, n // group)):
         if isinstance(operand, SharedTile) and not is_readable(operand, rows):
             raise InvalidValueError(f"{operand} is not laid out as tensor cores read it.", _READABLE)
-    if isinstance(a, TensorMemoryTile) and _checked(a, "tcgen05_mma's A").band != total.band:
+    if isinstance(a, TensorMemoryTile) and _checked(a, "tcgen05_mma's A")._band != total._band:
         raise InvalidValueError(f"{a} and {total} are cut from tiles whose rows lie in different lanes.")
     _check_scales(scales, total, a)
     given = a if isinstance(a, SharedTile) else a.dtype
-    form = form_of(total.band, n, total.dtype, given, b.T, group, scales[0].dtype if scales else None)
+    form = form_of(total._band, n, total.dtype, given, b.T, group, scales[0].dtype if scales else None)
     if not form.exists or total.dtype.size != CELL_BYTES or a.shape[1] % form.k:
         raise InvalidValueError(
             f"No tcgen05 instruction adds {a.dtype} {a.shape} @ {b.dtype} {b.shape} to {total}.",
@@ -190,7 +196,10 @@ def tcgen05_mma(
 def _check_scales(scales: object, total: TensorMemoryTile, a: SharedTile | TensorMemoryTile) -> None:
     if scales is None:
         return
-    if not (isinstance(scales, tuple) and [getattr(x, "holds_scales", False) for x in scales] == [True, True]):
+    if not (
+        isinstance(scales, tuple)
+        and [isinstance(x, TensorMemoryTile) and x._holds_scales for x in scales] == [True, True]
+    ):
         raise InvalidTypeError(f"scales= takes two tiles made by tw.tensor_memory(..., scales=True), not {scales!r}.")
     of_a, of_b = scales
     check_microscaled(a.dtype, a.dtype, of_a.dtype, of_b.dtype)

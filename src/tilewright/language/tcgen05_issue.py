@@ -44,48 +44,48 @@ def issue_mmas(
     trace, depth, blocks = current(), a.shape[1], scales[0].shape[1] if scales else 0
     block = depth * a.dtype.numbers // blocks if scales else 0
     instruction = Tcgen05Mma(form.kind or "", form.group, isinstance(a, TensorMemoryTile), block, exact)
-    a_at = descriptors(a, 0) if isinstance(a, SharedTile) else lambda at: (a.address + a.offset(*at)).operand
+    a_at = descriptors(a, 0) if isinstance(a, SharedTile) else lambda at: (a._address + a._offset(*at))._operand
     b_at = descriptors(b_rows, 0)
-    buffers = tuple(operand.buffer for operand in (a, b_rows) if isinstance(operand, SharedTile))
+    buffers = tuple(operand._buffer for operand in (a, b_rows) if isinstance(operand, SharedTile))
     for start in range(0, depth, form.k):
         first_scale = start * blocks // depth
         bits = as_value(replace(form, scale_bytes=(first_scale % CELL_BYTES,) * 2).descriptor, dtypes.uint32)
-        for top in range(0, total.shape[0], total.band):
-            operands = (total.address + total.offset(top, 0)).operand, a_at((top, start)), b_at((0, start))
+        for top in range(0, total.shape[0], total._band):
+            operands = (total._address + total._offset(top, 0))._operand, a_at((top, start)), b_at((0, start))
             places = [
-                (x.address + x.offset(row, first_scale)).operand for x, row in zip(scales, (top, 0), strict=False)
+                (x._address + x._offset(row, first_scale))._operand for x, row in zip(scales, (top, 0), strict=False)
             ]
             trace.run(
-                instruction, *operands, bits.operand, as_value(start > 0 or adds).operand, *places, buffers=buffers
+                instruction, *operands, bits._operand, as_value(start > 0 or adds)._operand, *places, buffers=buffers
             )
 
 
 def has_interleaved_scales(tile: SharedTile) -> bool:
     """Whether each 128 rows by 4 scales are the 512 bytes that one copy takes."""
-    if len(tile.shape) != 2 or tile.shape[0] % LANES or tile.shape[1] % CELL_BYTES or tile.memory.swizzle:
+    if len(tile.shape) != 2 or tile.shape[0] % LANES or tile.shape[1] % CELL_BYTES or tile._memory.swizzle:
         return False
-    blocks = tile.memory.offsets().reshape(-1, LANES, tile.memory.shape[1] // CELL_BYTES, CELL_BYTES)
+    blocks = tile._memory.offsets().reshape(-1, LANES, tile._memory.shape[1] // CELL_BYTES, CELL_BYTES)
     row, firsts = np.arange(LANES)[:, None, None], blocks[:, :1, :, :1]
     pattern = row % WARP * CHUNK + row // WARP * CELL_BYTES + np.arange(CELL_BYTES)
     return bool((blocks - firsts == pattern).all() and not (firsts % CHUNK).any())
 
 
 def issue_copies(destination: TensorMemoryTile, source: SharedTile) -> None:
-    trace, scales = current(), destination.holds_scales
+    trace, scales = current(), destination._holds_scales
     copy = CopyToTensorMemory("32x128b.warpx4" if scales else "128x256b", allocation().group)
     low, high = descriptor_fields(trace.target, 0, 8 * CHUNK, 0)
     at = (
-        (lambda place: descriptor(start_field(source.unswizzled_address(place)) | low, high))
+        (lambda place: descriptor(start_field(source._unswizzled_address(place)) | low, high))
         if scales
         else descriptors(source, 0)
     )
     for column in range(0, source.shape[1], CELL_BYTES if scales else DEPTH_BYTES // source.dtype.size):
         for row in range(0, source.shape[0], LANES):
-            address = destination.address + destination.offset(row, column)
-            trace.run(copy, address.operand, at((row, column)), buffers=(source.buffer,))
+            address = destination._address + destination._offset(row, column)
+            trace.run(copy, address._operand, at((row, column)), buffers=(source._buffer,))
 
 
 def commit(barrier: Barrier, group: int, blocks: Index | None) -> None:
     """`blocks` is a mask of ranks."""
     instruction = CommitToBarrier(group, multicast=blocks is not None)
-    current().run(instruction, barrier.address.operand, int32(0 if blocks is None else blocks))
+    current().run(instruction, barrier._address._operand, int32(0 if blocks is None else blocks))

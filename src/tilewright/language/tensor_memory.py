@@ -43,33 +43,33 @@ _ALIGNMENT = 16  # columns
 class TensorMemoryTile:
     """A tile in tensor memory. Rows lie in lanes; each 128 of them, or each 64, have columns of their own."""
 
-    address: Value
+    _address: Value
     dtype: DType
     shape: tuple[int, ...]
-    band: int  # the rows that one MMA covers in this block
-    pitch: int  # the columns of each band
-    holds_scales: bool = False
+    _band: int  # the rows that one MMA covers in this block
+    _pitch: int  # the columns of each band
+    _holds_scales: bool = False
 
-    run_time_fields = ("address",)
+    _run_time_fields = ("_address",)
 
     @classmethod
-    def whole(cls, address: Value, dtype: DType, shape: tuple[int, ...], band: int) -> TensorMemoryTile:
+    def _whole(cls, address: Value, dtype: DType, shape: tuple[int, ...], band: int) -> TensorMemoryTile:
         return cls(address, dtype, shape, band, shape[1] * dtype.size // CELL_BYTES)
 
     @classmethod
-    def of_scales(cls, address: Value, dtype: DType, shape: tuple[int, ...]) -> TensorMemoryTile:
-        return cls(address, dtype, shape, LANES, shape[0] // WARP, holds_scales=True)
+    def _of_scales(cls, address: Value, dtype: DType, shape: tuple[int, ...]) -> TensorMemoryTile:
+        return cls(address, dtype, shape, LANES, shape[0] // WARP, _holds_scales=True)
 
-    def offset(self, row: Index, column: Index) -> Index:
-        if self.holds_scales:  # four to a cell, and 32 rows to a column of cells
-            return column // CELL_BYTES * self.pitch + row // WARP
-        lane = row % LANES if self.band == LANES else row % self.band // 16 * WARP
-        return (lane << LANE_SHIFT) + row // self.band * self.pitch + column * self.dtype.size // CELL_BYTES
+    def _offset(self, row: Index, column: Index) -> Index:
+        if self._holds_scales:  # four to a cell, and 32 rows to a column of cells
+            return column // CELL_BYTES * self._pitch + row // WARP
+        lane = row % LANES if self._band == LANES else row % self._band // 16 * WARP
+        return (lane << LANE_SHIFT) + row // self._band * self._pitch + column * self.dtype.size // CELL_BYTES
 
     def tile(self, shape: Sequence[int], index: Sequence[Index]) -> TensorMemoryTile:
         """The part numbered `index`, when this tile is cut into parts of `shape`."""
         sides, place = tile_shape(shape), index_tuple(index)
-        least = self.band, CELL_BYTES if self.holds_scales else DEPTH_BYTES // self.dtype.size
+        least = self._band, CELL_BYTES if self._holds_scales else DEPTH_BYTES // self.dtype.size
         if not len(sides) == len(place) == 2 or any(
             n % side or side % unit for n, side, unit in zip(self.shape, sides, least, strict=True)
         ):
@@ -80,7 +80,7 @@ class TensorMemoryTile:
             checked_index(i, n // side, f"the parts along axis {axis} of {self}") * side
             for axis, (i, n, side) in enumerate(zip(place, self.shape, sides, strict=True))
         )
-        return replace(self, address=self.address + as_value(self.offset(row, column), dtypes.int32), shape=sides)
+        return replace(self, _address=self._address + as_value(self._offset(row, column), dtypes.int32), shape=sides)
 
     def __repr__(self) -> str:
         return f"tensor-memory {self.dtype} tile {self.shape}"
@@ -146,13 +146,13 @@ class Allocation:
         self._barrier = BlockBarriers(1, self._line)
         trace.program.block_barriers.append(self._barrier)
         trace.program.arena.buffers.append(buffer)
-        address = buffer_address(buffer).operand
+        address = buffer_address(buffer)._operand
         with self._in_first_warp():
             trace.run(AllocateColumns(self.group, self._size), address, buffers=(buffer,))
             trace.run(EndAllocations(self.group))
         self._sync_everyone()
         load = Load(Space.SHARED, dtypes.int32)
-        trace.run(load, address, as_value(True).operand, into=(self._first,), buffers=(buffer,))
+        trace.run(load, address, as_value(True)._operand, into=(self._first,), buffers=(buffer,))
 
     def free(self) -> None:
         self._sync_everyone()
@@ -185,5 +185,5 @@ def tensor_memory(shape: Sequence[int], dtype: object, *, pair: bool = False, sc
     memory.group, band = 1 + pair, WARP if scales else 64 if sides[0] % LANES else LANES
     address = memory.address(memory.reserve(columns_for(sides, element, band)))
     if scales:
-        return TensorMemoryTile.of_scales(address, element, sides)
-    return TensorMemoryTile.whole(address, element, sides, band)
+        return TensorMemoryTile._of_scales(address, element, sides)
+    return TensorMemoryTile._whole(address, element, sides, band)

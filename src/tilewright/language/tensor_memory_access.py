@@ -31,16 +31,16 @@ def _moves(
     """The fewest instructions that cover these of a thread's words: each one's shape, repeats, address and words."""
     shape: MoveShape = "32x32b" if is_by_rows(layout) else "16x256b" if tile.dtype.size == CELL_BYTES else "16x128b"
     each, columns = moved_cells(shape).register_count, moved_cells(shape).shape[1]
-    corners = layout.register_positions[:: each * CELL_BYTES // tile.dtype.size].tolist()
-    offsets = {word // each: tile.offset(*corners[word // each]) for word in sorted(words)}
-    first = tile.address + tile.offset(*position_of(warp_index(), layout.warps, 2))
+    corners = layout._register_positions[:: each * CELL_BYTES // tile.dtype.size].tolist()
+    offsets = {word // each: tile._offset(*corners[word // each]) for word in sorted(words)}
+    first = tile._address + tile._offset(*position_of(warp_index(), layout.warps, 2))
     while offsets:
         start, repeats = next(iter(offsets)), 1
         while 2 * repeats * each <= _MOST_WORDS and all(
             offsets.get(start + i) == offsets[start] + i * columns for i in range(2 * repeats)
         ):
             repeats *= 2
-        yield shape, repeats, (first + offsets[start]).operand, range(start * each, (start + repeats) * each)
+        yield shape, repeats, (first + offsets[start])._operand, range(start * each, (start + repeats) * each)
         for i in range(repeats):
             del offsets[start + i]
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from tilewright import dtypes
 from tilewright.dtypes import DType
-from tilewright.errors import InvalidTypeError, InvalidValueError, OutOfBoundsError
+from tilewright.errors import InvalidIndexError, InvalidTypeError, InvalidValueError
 from tilewright.ir.values import Operand
 from tilewright.isa.cache_hints import Eviction
 from tilewright.isa.machine import Space
@@ -44,9 +44,9 @@ def checked_index(index: Index, size: Index, what: str) -> Index:
     counted = index + size if isinstance(index, int) and index < 0 else index
     if isinstance(counted, int) and isinstance(size, int):
         if not 0 <= counted < size:
-            raise OutOfBoundsError(f"Index {index} is out of bounds for {what}, whose size is {size}.")
+            raise InvalidIndexError(f"Index {index} is out of bounds for {what}, whose size is {size}.")
     else:
-        current().run(CheckIndex(what), as_value(counted).operand, as_value(size).operand)
+        current().run(CheckIndex(what), as_value(counted)._operand, as_value(size)._operand)
     return counted
 
 
@@ -57,7 +57,7 @@ def store_guard() -> Value:
 
 def mark_spare() -> None:
     if current().program.cluster_size > 1:
-        current().run(MarkSpare(), (~store_guard()).operand)
+        current().run(MarkSpare(), (~store_guard())._operand)
 
 
 def scalar_to_store(thing: Numeric, dtype: DType) -> Value:
@@ -71,62 +71,62 @@ def scalar_to_store(thing: Numeric, dtype: DType) -> Value:
 class Tensor:
     """A kernel's tensor argument, which lies in global memory, or a view of one."""
 
-    source: Source
-    axes: tuple[int, ...]  # the source's axes that are left, in order
-    origin: tuple[Index, ...]  # along each of the source's axes
+    _source: Source
+    _axes: tuple[int, ...]  # the source's axes that are left, in order
+    _origin: tuple[Index, ...]  # along each of the source's axes
 
-    run_time_fields = ("origin",)
+    _run_time_fields = ("_origin",)
 
     @property
     def dtype(self) -> DType:
         """The element type."""
-        return self.source.type.dtype
+        return self._source.type.dtype
 
     @property
     def shape(self) -> tuple[Value, ...]:
         """The sizes, as run-time int32 values."""
-        return tuple(self.source.sizes[axis] for axis in self.axes)
+        return tuple(self._source.sizes[axis] for axis in self._axes)
 
     @property
     def ndim(self) -> int:
         """How many axes it has, as a Python int."""
-        return len(self.axes)
+        return len(self._axes)
 
     @property
     def T(self) -> Tensor:
         """The last two axes swapped."""
-        return replace(self, axes=(*self.axes[:-2], *self.axes[-2:][::-1]))
+        return replace(self, _axes=(*self._axes[:-2], *self._axes[-2:][::-1]))
 
     @property
     def own_rank(self) -> Value:
         """The rank that runs this kernel, among those that have a copy of the tensor."""
-        return self.source.copies().own
+        return self._source.copies().own
 
     @property
     def rank_count(self) -> int:
         """How many ranks have a copy of the tensor, as a Python int."""
-        return len(self.source.copies().offsets)
+        return len(self._source.copies().offsets)
 
     @property
     def has_multicast(self) -> bool:
         """Whether the switch can reach all the copies at once."""
-        return self.source.copies().multicast is not None
+        return self._source.copies().multicast is not None
 
     def on_rank(self, rank: Index) -> Tensor:
         """That rank's copy, for all that a tensor can do."""
         rank = checked_index(as_index(rank, "A rank"), self.rank_count, f"the ranks of {self._own_copy}")
-        return replace(self, source=self.source.moved(self.source.copies().offset(rank), rank))
+        return replace(self, _source=self._source.moved(self._source.copies().offset(rank), rank))
 
     def on_all_ranks(self) -> Tensor:
         """All the copies: a store writes each, and a load with `reduce=` combines them, in the switch if it can."""
-        self.source.copies()
-        return replace(self, source=self._own_copy.moved(0, to_all=True))
+        self._source.copies()
+        return replace(self, _source=self._own_copy.moved(0, to_all=True))
 
     @property
     def _own_copy(self) -> Source:
-        if self.source.on_rank is not None or self.source.is_on_all_ranks:
-            raise InvalidValueError(f"It has already been chosen whose copy of {self.source} this is.")
-        return self.source
+        if self._source.on_rank is not None or self._source.is_on_all_ranks:
+            raise InvalidValueError(f"It has already been chosen whose copy of {self._source} this is.")
+        return self._source
 
     def grid(self, *shape: int) -> tuple[Index, ...]:
         """How many tiles of this shape cover the last axes, after the sizes of the axes before them."""
@@ -155,58 +155,60 @@ class Tensor:
             raise InvalidTypeError("tile() takes either the tile's index or at=, its first element.")
         place = index_tuple(index if at is None else at)
         if len(place) != self.ndim:
-            raise InvalidValueError(f"{self.source} has {self.ndim} axes here, and the tile's place has {len(place)}.")
+            raise InvalidValueError(f"{self._source} has {self.ndim} axes here, and the tile's place has {len(place)}.")
         tensor = self._fixed(place[: self.ndim - len(sides)])
-        origin = list(tensor.origin)
-        for axis, start, side in zip(tensor.axes, place[-len(sides) :], sides, strict=True):
+        origin = list(tensor._origin)
+        for axis, start, side in zip(tensor._axes, place[-len(sides) :], sides, strict=True):
             origin[axis] = as_value(start * side if at is None else start, dtypes.int32)
-        unit = self.source.type.unit_axis
-        aligned = self.source.type.aligned and unit in tensor.axes
-        aligned = aligned and as_value(origin[unit or 0]).multiple_of * self.dtype.size % CHUNK == 0
+        unit = self._source.type.unit_axis
+        aligned = self._source.type.aligned and unit in tensor._axes
+        aligned = aligned and as_value(origin[unit or 0])._multiple_of * self.dtype.size % CHUNK == 0
         hint = evict if current().target.has(Feature.CACHE_HINTS) else None
-        return GlobalTile(tensor.source, tensor.axes, tuple(origin), sides, aligned, at is None, hint)
+        return GlobalTile(tensor._source, tensor._axes, tuple(origin), sides, aligned, at is None, hint)
 
     def _fitting(self, shape: object) -> tuple[int, ...]:
         sides = tile_shape(shape)
         if len(sides) > self.ndim:
-            raise InvalidValueError(f"A tile of shape {sides} has more axes than {self.source}, which has {self.ndim}.")
+            raise InvalidValueError(
+                f"A tile of shape {sides} has more axes than {self._source}, which has {self.ndim}."
+            )
         return sides
 
     def _fixed(self, indices: tuple[Index, ...]) -> Tensor:
         if len(indices) > self.ndim:
-            raise InvalidValueError(f"{self.source} has {self.ndim} axes here, and {len(indices)} indices were given.")
-        source, origin = self.source, list(self.origin)
-        for axis, index in zip(self.axes, indices, strict=False):
+            raise InvalidValueError(f"{self._source} has {self.ndim} axes here, and {len(indices)} indices were given.")
+        source, origin = self._source, list(self._origin)
+        for axis, index in zip(self._axes, indices, strict=False):
             if source.lookup and source.lookup.axis == axis:
                 index, source = source.lookup.indices[index], source.ungathered()
-                if left := self.axes[len(indices) :]:
+                if left := self._axes[len(indices) :]:
                     exists = (index >= 0) & (index < source.sizes[axis])
                     for each in left:
                         source = source.emptied(each, unless=exists)
                     origin[axis] = where(exists, index, 0).astype(dtypes.int32)
                     continue
             origin[axis] = checked_index(index, source.sizes[axis], f"axis {axis} of {source}")
-        return Tensor(source, self.axes[len(indices) :], tuple(origin))
+        return Tensor(source, self._axes[len(indices) :], tuple(origin))
 
     def _sliced(self, parts: tuple[Index | slice | Tensor, ...]) -> Tensor:
         if len(parts) > self.ndim:
-            raise InvalidValueError(f"{self.source} has {self.ndim} axes here, and {len(parts)} indices were given.")
+            raise InvalidValueError(f"{self._source} has {self.ndim} axes here, and {len(parts)} indices were given.")
         tensor = self
-        for axis, part in zip(self.axes, parts, strict=False):
+        for axis, part in zip(self._axes, parts, strict=False):
             if isinstance(part, Tensor):
-                tensor = replace(tensor, source=tensor.source.gathered(axis, part))
+                tensor = replace(tensor, _source=tensor._source.gathered(axis, part))
             elif not isinstance(part, slice):
-                others = tuple(other for other in tensor.axes if other != axis)
-                tensor = replace(tensor, axes=(axis, *others))._fixed(index_tuple(part))
+                others = tuple(other for other in tensor._axes if other != axis)
+                tensor = replace(tensor, _axes=(axis, *others))._fixed(index_tuple(part))
             elif any(bound is not None for bound in (part.start, part.stop, part.step)):
-                tensor = replace(tensor, source=tensor.source.sliced(axis, part))
+                tensor = replace(tensor, _source=tensor._source.sliced(axis, part))
         return tensor
 
-    def element_address(self, key: object) -> Value:
+    def _element_address(self, key: object) -> Value:
         element = self._fixed(index_tuple(key))
-        if element.axes:
-            raise InvalidValueError(f"One element of {self.source} takes {self.ndim} indices.")
-        return self.source.address + self.source.offset(element.origin)
+        if element._axes:
+            raise InvalidValueError(f"One element of {self._source} takes {self.ndim} indices.")
+        return self._source.address + self._source.offset(element._origin)
 
     def __getitem__(self, key: Index | slice | Tensor | tuple[Index | slice | Tensor, ...]) -> Any:
         """With an integer for every axis, reads one element in each thread. Otherwise it gives a view.
@@ -217,95 +219,97 @@ class Tensor:
         parts = key if isinstance(key, tuple) else (key,)
         if any(isinstance(part, Elements) and getattr(part, "shape", ()) for part in parts):
             raise InvalidTypeError(
-                f"{self.source} is gathered by a vector in global memory, and not by a tile.",
+                f"{self._source} is gathered by a vector in global memory, and not by a tile.",
                 "Pass the indices as a tensor, or store them in one and sync first.",
             )
         if any(isinstance(part, slice | Tensor) for part in parts):
             return self._sliced(parts)
         if len(indices := index_tuple(key)) < self.ndim:
             return self._fixed(indices)
-        inputs = self.element_address(key).operand, as_value(True).operand
+        inputs = self._element_address(key)._operand, as_value(True)._operand
         return Value(
-            current().compute(Load(Space.GLOBAL, self.dtype), self.dtype, 1, *inputs, tensor=self.source.argument)
+            current().compute(Load(Space.GLOBAL, self.dtype), self.dtype, 1, *inputs, tensor=self._source.argument)
         )
 
     def __setitem__(self, key: Index | tuple[Index, ...], value: Numeric) -> None:
         """Writes one element from each thread, converted to the tensor's type. Only the simulator checks bounds."""
-        inputs = self.element_address(key), scalar_to_store(value, self.dtype), store_guard()
-        current().run(Store(Space.GLOBAL, self.dtype), *(v.operand for v in inputs), tensor=self.source.argument)
+        inputs = self._element_address(key), scalar_to_store(value, self.dtype), store_guard()
+        current().run(Store(Space.GLOBAL, self.dtype), *(v._operand for v in inputs), tensor=self._source.argument)
 
     def __iter__(self) -> Any:
         raise InvalidTypeError("A tensor cannot be iterated over.", "Use `for i in range(x.shape[0])`.")
 
     def __repr__(self) -> str:
-        return f"<tensor {self.source}>"
+        return f"<tensor {self._source}>"
 
 
 @dataclass(frozen=True, eq=False)
 class GlobalTile:
     """A rectangle of a tensor, from `Tensor.tile`, to load, store, copy or stream. `shape` has its sizes."""
 
-    source: Source
-    axes: tuple[int, ...]
-    origin: tuple[Index, ...]
+    _source: Source
+    _axes: tuple[int, ...]
+    _origin: tuple[Index, ...]
     shape: tuple[int, ...]
-    starts_aligned: bool  # every row starts at a multiple of 16 bytes
-    on_grid: bool  # so it lies wholly before the tensor's start, or not at all
-    evict: Eviction | None = None
+    _starts_aligned: bool  # every row starts at a multiple of 16 bytes
+    _on_grid: bool  # so it lies wholly before the tensor's start, or not at all
+    _evict: Eviction | None = None
 
-    run_time_fields = ("origin",)
+    _run_time_fields = ("_origin",)
 
     @property
     def dtype(self) -> DType:
         """The element type."""
-        return self.source.type.dtype
+        return self._source.type.dtype
 
     @property
     def T(self) -> GlobalTile:
         """The transpose, as a view of the same elements."""
-        return replace(self, axes=self.axes[::-1], shape=self.shape[::-1])
+        return replace(self, _axes=self._axes[::-1], shape=self.shape[::-1])
 
     @property
-    def contiguous_axis(self) -> int:
+    def _contiguous_axis(self) -> int:
         """The last, if neither is."""
-        unit = self.source.type.unit_axis
-        return self.axes.index(unit) if unit in self.axes else len(self.axes) - 1
+        unit = self._source.type.unit_axis
+        return self._axes.index(unit) if unit in self._axes else len(self._axes) - 1
 
     @property
-    def in_chunks(self) -> bool:
+    def _in_chunks(self) -> bool:
         """Whether it can be moved 16 bytes at a time."""
-        return self.starts_aligned and self.shape[self.contiguous_axis] * self.dtype.size % CHUNK == 0
+        return self._starts_aligned and self.shape[self._contiguous_axis] * self.dtype.size % CHUNK == 0
 
     @property
-    def whereabouts(self) -> list[Operand]:
+    def _whereabouts(self) -> list[Operand]:
         """All that says which elements it has."""
-        bounds = (bound for axis, start in self.source.starts for bound in (start, self.source.sizes[axis]))
-        lookup = self.source.lookup
-        list_of_rows = (lookup.indices.source.address, *lookup.indices.origin, *lookup.indices.shape) if lookup else ()
-        rank = () if self.source.on_rank is None else (self.source.on_rank,)
-        return [as_value(index).operand for index in (*self.origin, *bounds, *list_of_rows, *rank)]
+        bounds = (bound for axis, start in self._source.starts for bound in (start, self._source.sizes[axis]))
+        lookup = self._source.lookup
+        list_of_rows = (
+            (lookup.indices._source.address, *lookup.indices._origin, *lookup.indices.shape) if lookup else ()
+        )
+        rank = () if self._source.on_rank is None else (self._source.on_rank,)
+        return [as_value(index)._operand for index in (*self._origin, *bounds, *list_of_rows, *rank)]
 
-    def unsliced(self) -> GlobalTile:
+    def _unsliced(self) -> GlobalTile:
         """The tile at the same place in the whole argument, which a slice's ends do not clip."""
-        if self.source.lookup:
+        if self._source.lookup:
             return self
-        starts = dict(self.source.starts)
-        origin = tuple(index + starts.get(axis, 0) for axis, index in enumerate(self.origin))
-        return replace(self, source=self.source.whole or self.source, origin=origin)
+        starts = dict(self._source.starts)
+        origin = tuple(index + starts.get(axis, 0) for axis, index in enumerate(self._origin))
+        return replace(self, _source=self._source.whole or self._source, _origin=origin)
 
-    def is_within_slice(self) -> Value | bool:
+    def _is_within_slice(self) -> Value | bool:
         within: Value | bool = True
-        for axis, side in zip(self.axes, self.shape, strict=True):
-            if axis in dict(self.source.starts):
-                within &= (self.origin[axis] >= 0) & (self.source.sizes[axis] - self.origin[axis] >= side)
+        for axis, side in zip(self._axes, self.shape, strict=True):
+            if axis in dict(self._source.starts):
+                within &= (self._origin[axis] >= 0) & (self._source.sizes[axis] - self._origin[axis] >= side)
         return within
 
-    def position(self, within: Sequence[Index]) -> list[Index]:
+    def _position(self, within: Sequence[Index]) -> list[Index]:
         """Where an element of the tile lies, along each of the source's axes."""
-        position = list(self.origin)
-        for axis, step in zip(self.axes, within, strict=True):
+        position = list(self._origin)
+        for axis, step in zip(self._axes, within, strict=True):
             position[axis] = position[axis] + step
         return position
 
     def __repr__(self) -> str:
-        return f"<{self.dtype} tile {self.shape} of {self.source}>"
+        return f"<{self.dtype} tile {self.shape} of {self._source}>"

@@ -28,7 +28,7 @@ def shuffled(value: Value, mode: Literal["idx", "bfly"], lane: Index) -> Value:
     dtype = value.dtype
     if dtype.size < 4:
         return shuffled(value.astype(dtypes.widened(dtype)), mode, lane).astype(dtype)
-    words = value.operand if dtype.size == 4 else bitcast(value.operand, dtypes.uint32)
+    words = value._operand if dtype.size == 4 else bitcast(value._operand, dtypes.uint32)
     shuffle = Shuffle(mode, words.dtype, same_lane_for_all=mode == "idx" and isinstance(lane, int))
     lanes = repeated(lane, words.count, dtypes.int32)
     moved = current().compute(shuffle, words.dtype, words.count, words, lanes, repeat=words.count)
@@ -46,8 +46,8 @@ def shuffle(value: Numeric, lane: Index) -> Value:
 def any_in_warp(condition: Numeric) -> Value:
     """Whether it holds in any lane of this warp; for a tile, at any element that this warp has."""
     flags = as_value(condition, dtypes.bool_)
-    own = reduce(or_, (flags.pick([register]) for register in range(flags.operand.count)))
-    return Value(current().compute(VoteAny(), dtypes.bool_, 1, own.operand))
+    own = reduce(or_, (flags._pick([register]) for register in range(flags._operand.count)))
+    return Value(current().compute(VoteAny(), dtypes.bool_, 1, own._operand))
 
 
 def broadcast(value: Numeric) -> Value:
@@ -60,7 +60,7 @@ def broadcast(value: Numeric) -> Value:
     buffer = Buffer("broadcast", scalar.dtype.size, scalar.dtype.size, trace.line())
     trace.program.arena.buffers.append(buffer)
     inputs = buffer_address(buffer), scalar, thread_index() == 0
-    trace.run(Store(Space.SHARED, scalar.dtype), *(v.operand for v in inputs), buffers=(buffer,))
+    trace.run(Store(Space.SHARED, scalar.dtype), *(v._operand for v in inputs), buffers=(buffer,))
     return Value(trace.add(Handover(trace.variable(scalar.dtype).whole, buffer)).result)
 
 

@@ -35,12 +35,12 @@ def _layout(shape: tuple[int, ...], like: Like | None, doing: str, along: int = 
     if isinstance(like, MemoryLayout):
         raise InvalidTypeError("like= takes a thread layout, and this is a memory layout.", DIFFERENCE)
     if isinstance(like, GlobalTile):
-        vector = CHUNK // like.dtype.size if like.starts_aligned else 1
-        like = ThreadLayout.spread(like.shape, warp_count(), along=like.contiguous_axis, vector=vector)
+        vector = CHUNK // like.dtype.size if like._starts_aligned else 1
+        like = ThreadLayout.spread(like.shape, warp_count(), along=like._contiguous_axis, vector=vector)
     if not isinstance(like, Like):
         raise InvalidTypeError(f"like= takes a register tile, a thread layout or a tile of a tensor, not {like!r}.")
-    model = like if isinstance(like, Value) else Value(constants([0]).operand, like)
-    return model.tile_layout(doing).projected(shape)
+    model = like if isinstance(like, Value) else Value(constants([0])._operand, like)
+    return model._tile_layout(doing)._projected(shape)
 
 
 def full(shape: int | Sequence[int], value: Numeric, dtype: object = None, *, like: Like | None = None) -> Value:
@@ -49,8 +49,8 @@ def full(shape: int | Sequence[int], value: Numeric, dtype: object = None, *, li
     `dtype` defaults to the value's: int32 for a Python int, and float32 for a float.
     """
     layout = _layout(tile_shape(shape), like, "full")
-    value = value.loaded(layout.projected(value.shape)) if isinstance(value, SharedTile) else value
-    return Value(spread_over(as_value(value, None if dtype is None else as_dtype(dtype)).frozen(), layout), layout)
+    value = value._loaded(layout._projected(value.shape)) if isinstance(value, SharedTile) else value
+    return Value(spread_over(as_value(value, None if dtype is None else as_dtype(dtype))._frozen(), layout), layout)
 
 
 def zeros(shape: int | Sequence[int], dtype: object = dtypes.float32, *, like: Like | None = None) -> Value:
@@ -60,11 +60,11 @@ def zeros(shape: int | Sequence[int], dtype: object = dtypes.float32, *, like: L
 
 def indices(tile: Value) -> tuple[Value, ...]:
     """A tuple with, for each axis, every element's index along it, shaped to broadcast against the tile."""
-    layout = as_value(tile).tile_layout("indices")
-    position = position_of(thread_index(), layout.threads, layout.rank)
-    lines = [layout.with_axes([a if a == axis else None for a in range(layout.rank)]) for axis in range(layout.rank)]
+    layout = as_value(tile)._tile_layout("indices")
+    position = position_of(thread_index(), layout._threads, layout._rank)
+    lines = [layout._with_axes([a if a == axis else None for a in range(layout._rank)]) for axis in range(layout._rank)]
     return tuple(
-        Value((constants(line.register_positions[:, axis]) + position[axis]).operand, line)
+        Value((constants(line._register_positions[:, axis]) + position[axis])._operand, line)
         for axis, line in enumerate(lines)
     )
 
@@ -76,7 +76,7 @@ def _layout_to_go_with(mask: Value | None, tile: MemoryTile, like: Like | None, 
 
 
 def _guard(mask: Value | None, layout: ThreadLayout) -> Operand | None:
-    given: Numeric | None = mask.loaded(layout) if isinstance(mask, Elements) else mask
+    given: Numeric | None = mask._loaded(layout) if isinstance(mask, Elements) else mask
     return None if given is None else spread_over(as_value(given, dtypes.bool_), layout)
 
 
@@ -109,7 +109,7 @@ def load(
 
 def _read_all_ranks(tile: MemoryTile, layout: ThreadLayout, guard: Operand | None, reduce: Reduction) -> Value:
     check_reduction(reduce, tile.dtype)
-    if isinstance(tile, SharedTile) or not tile.source.is_on_all_ranks:
+    if isinstance(tile, SharedTile) or not tile._source.is_on_all_ranks:
         raise InvalidValueError(
             f"A load's reduce= combines the ranks' copies, and {tile!r} is only one.",
             "x.on_all_ranks().tile(...) stands for all of them.",
@@ -118,7 +118,7 @@ def _read_all_ranks(tile: MemoryTile, layout: ThreadLayout, guard: Operand | Non
 
 
 def store(
-    tile: MemoryTile,
+    destination: MemoryTile,
     value: Numeric,
     *,
     mask: Value | None = None,
@@ -131,27 +131,31 @@ def store(
     `once` promises that nothing else in the kernel writes these elements, but by `reduce`, or reads them afterwards.
     The store may then go by TMA whatever else is done to the tensor, and only `tw.fence` waits for it.
     """
-    if not isinstance(tile, MemoryTile):
-        raise InvalidTypeError(f"store writes to a tile in memory, not {tile!r}.", "The destination comes first.")
+    if not isinstance(destination, MemoryTile):
+        raise InvalidTypeError(
+            f"store writes to a tile in memory, not {destination!r}.", "The destination comes first."
+        )
     value = plain(in_registers([value, mask])[0] if isinstance(value, SharedTile) else value)
     if not isinstance(value, Value) or not value.layout:
-        value = full(tile.shape, value, tile.dtype, like=_layout_to_go_with(mask, tile, None, "store"))
-    layout = value.tile_layout("store")
-    if value.shape != tile.shape:
-        raise InvalidValueError(f"A tile of shape {value.shape} cannot be stored in one of shape {tile.shape}.")
-    if value.dtype is not tile.dtype:
-        raise InvalidTypeError(
-            f"A {value.dtype} tile cannot be stored as {tile.dtype}.", f"Use .astype(tw.{tile.dtype})."
+        value = full(
+            destination.shape, value, destination.dtype, like=_layout_to_go_with(mask, destination, None, "store")
         )
-    check_reduction(reduce, tile.dtype)
-    _sync_copies(tile, layout)
-    _write(tile, layout, value, _guard(mask, layout), Manner(reduce, once))
-    _sync_copies(tile, layout)
+    layout = value._tile_layout("store")
+    if value.shape != destination.shape:
+        raise InvalidValueError(f"A tile of shape {value.shape} cannot be stored in one of shape {destination.shape}.")
+    if value.dtype is not destination.dtype:
+        raise InvalidTypeError(
+            f"A {value.dtype} tile cannot be stored as {destination.dtype}.", f"Use .astype(tw.{destination.dtype})."
+        )
+    check_reduction(reduce, destination.dtype)
+    _sync_copies(destination, layout)
+    _write(destination, layout, value, _guard(mask, layout), Manner(reduce, once))
+    _sync_copies(destination, layout)
 
 
 def _sync_copies(tile: MemoryTile, layout: ThreadLayout) -> None:
     """Where threads hold copies, all of them load an element and one stores it. Updates in place must still work."""
-    if all(factor.axis is not None for factor in layout.threads):
+    if all(factor.axis is not None for factor in layout._threads):
         return
     trace = current()
     here = trace.add(Block())
@@ -160,7 +164,7 @@ def _sync_copies(tile: MemoryTile, layout: ThreadLayout) -> None:
         assert trace.uniformity
         reads = (op for op in ops(trace.program.body) if op.instruction.traits.reads)
         is_read = any(
-            tile.buffer in op.buffers if isinstance(tile, SharedTile) else op.tensor == tile.source.argument
+            tile._buffer in op.buffers if isinstance(tile, SharedTile) else op.tensor == tile._source.argument
             for op in reads
         )
         divides_scope = Varies.IN_BLOCK if warp_count() > 1 else Varies.LANE
@@ -173,23 +177,23 @@ def _sync_copies(tile: MemoryTile, layout: ThreadLayout) -> None:
 def _write(tile: MemoryTile, layout: ThreadLayout, value: Value, guard: Operand | None, manner: Manner) -> None:
     if isinstance(tile, SharedTile):
         if manner.reduction:
-            return reduce_into_shared(tile, layout, value.operand, guard, manner.reduction)
-        return write_shared(tile, layout, value.operand, guard)
+            return reduce_into_shared(tile, layout, value._operand, guard, manner.reduction)
+        return write_shared(tile, layout, value._operand, guard)
     if guard or not is_scattered(tile, layout):
-        return write_tensor(tile, layout, value.operand, guard, manner.reduction)
-    trace, elements = current(), value.frozen().operand
+        return write_tensor(tile, layout, value._operand, guard, manner.reduction)
+    trace, elements = current(), value._frozen()._operand
     trace.check_visible(elements)
     here = trace.add(Block())
 
     def choose() -> None:
         assert trace.uniformity
         # TMA's writes are not ordered with a thread's own, so it is used only if nothing else touches the tensor.
-        may_use_tma = manner.once or tile.source.argument not in _tensors_touched()
+        may_use_tma = manner.once or tile._source.argument not in _tensors_touched()
         may_sync = not trace.uniformity.of_reaching(here) & Varies.IN_BLOCK
         if not try_staged_store(tile, layout, elements, manner, may_use_tma=may_use_tma, may_sync=may_sync):
             write_tensor(tile, layout, elements, reduction=manner.reduction)
 
-    trace.late_stores[tile.source.argument] += 1
+    trace.late_stores[tile._source.argument] += 1
     return trace.later(choose)
 
 
@@ -204,20 +208,20 @@ def _tensors_touched() -> set[int | None]:
     return trace.once(_tensors_touched, find)
 
 
-def to_scratch(tile: Value, along: int = -1) -> SharedTile:
+def to_scratch(tile: Value) -> SharedTile:
     """Puts a register tile where every thread of the scope can read it, until the scope next does this."""
-    layout = tile.tile_layout("a change of layout")
-    staged = scratch(tile.shape, tile.dtype, along)
-    current().add(AwaitReads(staged.buffer))
+    layout = tile._tile_layout("a change of layout")
+    staged = scratch(tile.shape, tile.dtype)
+    current().add(AwaitReads(staged._buffer))
     sync_threads()
-    write_shared(staged, layout, tile.operand)
+    write_shared(staged, layout, tile._operand)
     sync_threads()
     return staged
 
 
 def relaid(tile: Value, layout: ThreadLayout) -> Value:
-    registers = tile.tile_layout("a change of layout").registers_for(layout)
-    return read_shared(to_scratch(tile), layout) if registers is None else tile.pick(registers, layout)
+    registers = tile._tile_layout("a change of layout")._registers_for(layout)
+    return read_shared(to_scratch(tile), layout) if registers is None else tile._pick(registers, layout)
 
 
 def convert(tile: Value, *, like: Like) -> Value:
@@ -225,4 +229,4 @@ def convert(tile: Value, *, like: Like) -> Value:
     if isinstance(tile, SharedTile):
         return load(tile, like=like)
     tile = as_value(tile)
-    return relaid(tile, _layout(tile.tile_layout("convert").shape, like, "convert"))
+    return relaid(tile, _layout(tile._tile_layout("convert").shape, like, "convert"))

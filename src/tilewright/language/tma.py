@@ -35,22 +35,22 @@ from tilewright.targets import Feature
 
 def why_not_tma(tile: GlobalTile, memory: MemoryLayout) -> str | None:
     """What stops TMA from moving this tile to or from shared memory laid out so."""
-    if tile.source.lookup:
+    if tile._source.lookup:
         return "TMA cannot look rows up"
-    if tile.source.is_on_all_ranks:
+    if tile._source.is_on_all_ranks:
         return "TMA reaches one rank's copy at a time"
-    if not tile.in_chunks:
+    if not tile._in_chunks:
         return (
             "TMA needs a contiguous axis, with the tensor's address, its other strides, and the tile's start "
             f"and width all multiples of {CHUNK} bytes"
         )
-    if tile.source.type.rank > MAX_RANK:
+    if tile._source.type.rank > MAX_RANK:
         return f"TMA takes at most {MAX_RANK} axes"
-    if tile.source.whole:
+    if tile._source.whole:
         return "TMA stops only at a tensor's edges, and not at a slice's"
     if len(memory.shape) == 1 and memory.swizzle:
         return "the shared vector is a view of a swizzled matrix"
-    if memory.contiguous_axis != tile.contiguous_axis:
+    if memory._contiguous_axis != tile._contiguous_axis:
         return "the two tiles are contiguous along different axes (see order= in tw.shared)"
     return (
         None
@@ -61,7 +61,7 @@ def why_not_tma(tile: GlobalTile, memory: MemoryLayout) -> str | None:
 
 def _box(tile: GlobalTile, memory: MemoryLayout) -> tuple[int, ...] | None:
     """The largest box that tiles the tile and lies in one piece in shared memory."""
-    axis, cut = tile.contiguous_axis, 0 if len(tile.shape) == 1 else 1 - tile.contiguous_axis
+    axis, cut = tile._contiguous_axis, 0 if len(tile.shape) == 1 else 1 - tile._contiguous_axis
     box = list(tile.shape)
     if cut != axis:
         box[axis] = memory.axes[axis][0][0]
@@ -95,43 +95,45 @@ class Boxes:
 
     @classmethod
     def of(cls, shared: SharedTile, tile: GlobalTile) -> Boxes:
-        return cls(shared, tile, _checked_box(tile, shared.memory))
+        return cls(shared, tile, _checked_box(tile, shared._memory))
 
     def share(self, parts: int, part: Index) -> Boxes | None:
         """One of `parts` equal shares of the copy; None if it does not divide."""
-        axis = self.tile.contiguous_axis
+        axis = self.tile._contiguous_axis
         for cut in dict.fromkeys((axis, len(self.box) - 1 - axis)):
             side, rest = divmod(self.tile.shape[cut], parts)
             box = tuple(min(n, side) if a == cut else n for a, n in enumerate(self.box))
             keeps_panels = cut != axis or len(box) == 1 or box == self.box
-            if not rest and side % box[cut] == 0 and keeps_panels and _starts_aligned(box, self.shared.memory):
+            if not rest and side % box[cut] == 0 and keeps_panels and _starts_aligned(box, self.shared._memory):
                 shape = tuple(side if a == cut else n for a, n in enumerate(self.tile.shape))
                 index = [part if a == cut else 0 for a in range(len(box))]
-                origin = self.tile.position([i * n for i, n in zip(index, shape, strict=True)])
-                return Boxes(self.shared.tile(shape, index), replace(self.tile, origin=tuple(origin), shape=shape), box)
+                origin = self.tile._position([i * n for i, n in zip(index, shape, strict=True)])
+                return Boxes(
+                    self.shared.tile(shape, index), replace(self.tile, _origin=tuple(origin), shape=shape), box
+                )
         return None
 
     def _each(self, instruction: TensorLoad | TensorStore, *operands: Index) -> None:
-        instruction = replace(instruction, evict=self.tile.evict)
+        instruction = replace(instruction, evict=self.tile._evict)
         for start, corner in _corners(self.tile, instruction.tensor_map):
-            inputs = map(int32, (self.shared.unswizzled_address(start), *operands, *corner))
-            current().run(instruction, *inputs, buffers=(self.shared.buffer,), tensor=self.tile.source.argument)
+            inputs = map(int32, (self.shared._unswizzled_address(start), *operands, *corner))
+            current().run(instruction, *inputs, buffers=(self.shared._buffer,), tensor=self.tile._source.argument)
 
     def _map(self, reduction: str | None = None) -> Parameter:
-        return _map_of(self.tile, self.box, self.shared.memory.swizzle, reduction)
+        return _map_of(self.tile, self.box, self.shared._memory.swizzle, reduction)
 
     def load(self, barrier: Barrier, blocks: Index | None = None) -> None:
         """Run by one thread. `blocks` is a mask of the ranks that receive it."""
         own_block_only = blocks is None and not current().target.has(Feature.MULTICAST)
         self._each(
             TensorLoad(self._map(), blocks is not None, own_block_only),
-            barrier.address,
+            barrier._address,
             0 if blocks is None else blocks,
         )
 
     def load_for_pair(self, barrier: Barrier) -> None:
         """Run by one thread. The bytes count at that barrier of the even block."""
-        self._each(TensorLoad(self._map(), in_pair=True), barrier.in_block(0).address, 0)
+        self._each(TensorLoad(self._map(), in_pair=True), barrier._in_block(0)._address, 0)
 
     def store(self, reduction: str | None = None) -> None:
         """Run by one thread."""
@@ -143,7 +145,7 @@ def tensor_maps() -> dict[tuple[int, TensorMap, int], Parameter]:
 
 
 def _map_of(tile: GlobalTile, box: tuple[int, ...], swizzle: int, reduction: str | None = None) -> Parameter:
-    source, sides = tile.source, dict(zip(tile.axes, box, strict=True))
+    source, sides = tile._source, dict(zip(tile._axes, box, strict=True))
     axes = sorted(range(source.type.rank), key=lambda a: (a != source.type.unit_axis, a not in sides, -a))
     layout = TensorMap(tuple(axes), tuple(sides.get(axis, 1) for axis in axes), swizzle, reduction)
     maps, ranks = tensor_maps(), 0 if source.on_rank is None else source.type.ranks
@@ -153,10 +155,10 @@ def _map_of(tile: GlobalTile, box: tuple[int, ...], swizzle: int, reduction: str
 
 def _corners(tile: GlobalTile, layout: TensorMap) -> Iterator[tuple[tuple[int, ...], list[Index]]]:
     """Where each box starts: in the tile, and in the tensor as the map sees it."""
-    box = [layout.box[layout.axes.index(axis)] for axis in tile.axes]
-    rank = [] if tile.source.on_rank is None else [tile.source.on_rank]
+    box = [layout.box[layout.axes.index(axis)] for axis in tile._axes]
+    rank = [] if tile._source.on_rank is None else [tile._source.on_rank]
     for start in product(*(range(0, n, side) for n, side in zip(tile.shape, box, strict=True))):
-        position = tile.position(start)
+        position = tile._position(start)
         yield start, [position[axis] for axis in layout.axes] + rank
 
 
@@ -164,8 +166,8 @@ def tma_prefetch(tile: GlobalTile) -> None:
     """Starts to bring a tile into L2. One thread issues it, and it changes nothing but speed."""
     if not isinstance(tile, GlobalTile):
         raise InvalidTypeError(f"tma_prefetch takes a tile of a tensor, not {tile!r}.")
-    memory = MemoryLayout.for_tile(tile.shape, tile.dtype.size, along=tile.contiguous_axis)
-    prefetch = TensorPrefetch(_map_of(tile, _checked_box(tile, memory), memory.swizzle), evict=tile.evict)
+    memory = MemoryLayout.for_tile(tile.shape, tile.dtype.size, along=tile._contiguous_axis)
+    prefetch = TensorPrefetch(_map_of(tile, _checked_box(tile, memory), memory.swizzle), evict=tile._evict)
     with one_thread():
         for _, corner in _corners(tile, prefetch.tensor_map):
             current().run(prefetch, *map(int32, corner))
@@ -194,9 +196,9 @@ def tma_store(destination: GlobalTile, source: SharedTile, *, reduce: Reduction 
     if reduce and source.dtype not in REDUCED_TYPES[reduce]:
         raise InvalidTypeError(f"TMA has no {reduce} for {source.dtype}.", "tw.store has, with the same reduce=.")
     boxes = Boxes.of(source, destination)
-    if not destination.source.type.ends_aligned:
+    if not destination._source.type.ends_aligned:
         raise InvalidValueError(
-            f"TMA stores whole {CHUNK}-byte chunks, so it would write past the ends of {destination.source}'s rows.",
+            f"TMA stores whole {CHUNK}-byte chunks, so it would write past the ends of {destination._source}'s rows.",
             "tw.copy and tw.store take any tile.",
         )
     with one_thread():

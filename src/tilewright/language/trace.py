@@ -211,7 +211,7 @@ class Trace:
                 with self.moved(position):
                     fill()
             except Error as error:
-                error.line = error.line or position.line
+                error._line = error._line or position.line
                 raise
 
 

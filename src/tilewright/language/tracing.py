@@ -75,7 +75,7 @@ def _run(function: Callable[..., object], types: dict[str, ArgumentType]) -> Non
     except Unreachable:
         pass  # it ends in a loop that nothing leaves
     except Error as error:
-        error.line = error.line or _innermost_line(error.__traceback__)
+        error._line = error._line or _innermost_line(error.__traceback__)
         raise
     except NameError as error:
         if error.name not in flow().lost:
@@ -155,7 +155,7 @@ def _set_up_and_wind_down() -> None:
                     if not parameter.ranks:
                         trace.run(PrefetchMap(parameter))
                 for barriers in all_barriers():
-                    barriers.initialise()
+                    barriers._initialise()
                 if all_barriers() and trace.target.has(Feature.CLUSTERS):
                     trace.run(InitFence())
         if in_cluster:

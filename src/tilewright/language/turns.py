@@ -31,7 +31,7 @@ def _barriers(scope: Scope) -> tuple[Value, Value]:
         first = Value(trace.compute(BarrierNumber(trace.program.block_barriers[-1]), dtypes.int32, 1))
         group = warp_index() // WARPGROUP
         with when(group == groups - 1):
-            trace.run(ArriveAtBarrier(_THREADS), first.operand)
+            trace.run(ArriveAtBarrier(_THREADS), first._operand)
         return first + group, first + where(group == groups - 1, 0, group + 1)
 
 
@@ -53,9 +53,9 @@ def in_turns() -> Iterator[None]:
     own, following = trace.once((in_turns, scope), lambda: _barriers(scope))
 
     def hand_on() -> None:
-        trace.run(ArriveAtBarrier(_THREADS), following.operand)
+        trace.run(ArriveAtBarrier(_THREADS), following._operand)
 
-    trace.run(SyncBarrier(_THREADS), own.operand)
+    trace.run(SyncBarrier(_THREADS), own._operand)
     with cleaning_up(hand_on):
         yield
     hand_on()

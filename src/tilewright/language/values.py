@@ -9,7 +9,7 @@ import numpy as np
 
 from tilewright import dtypes
 from tilewright.dtypes import DType, as_dtype
-from tilewright.errors import InvalidTypeError, InvalidValueError, OutOfBoundsError, UnsupportedError
+from tilewright.errors import InvalidIndexError, InvalidTypeError, InvalidValueError, UnsupportedError
 from tilewright.ir.values import Constant, Operand, Registers
 from tilewright.isa.arithmetic import Elementwise
 from tilewright.isa.special import PinRegisters
@@ -42,7 +42,7 @@ class Elements:
 
     __array_ufunc__ = None  # NumPy's scalars then leave arithmetic to us
 
-    def loaded(self, like: ThreadLayout | None = None) -> Value:
+    def _loaded(self, like: ThreadLayout | None = None) -> Value:
         raise NotImplementedError
 
     def sum(self, axis: int | None = None, *, keepdims: bool = False, initial: Numeric | None = None) -> Value:
@@ -110,40 +110,40 @@ class Value(Elements):
     """
 
     def __init__(self, operand: Operand, layout: ThreadLayout | None = None, multiple_of: int = 1) -> None:
-        self._operand, self.layout = operand, layout
-        self.multiple_of = multiple_of  # an integer's known divisor, which shows that an address is aligned
+        self._held, self.layout = operand, layout
+        self._multiple_of = multiple_of  # an integer's known divisor, which shows that an address is aligned
 
     @property
-    def operand(self) -> Operand:
-        return self._operand
+    def _operand(self) -> Operand:
+        return self._held
 
     @property
     def dtype(self) -> DType:
         """The element type."""
-        return self._operand.dtype
+        return self._held.dtype
 
     @property
     def shape(self) -> tuple[int, ...]:
         """A tile's sizes, as Python ints; `()` for a scalar."""
         return self.layout.shape if self.layout else ()
 
-    def loaded(self, like: ThreadLayout | None = None) -> Value:
+    def _loaded(self, like: ThreadLayout | None = None) -> Value:
         return self
 
-    def frozen(self) -> Value:
+    def _frozen(self) -> Value:
         """This value as it is now, whatever happens to an accumulator later."""
         return self
 
-    def pick(self, registers: Iterable[int], layout: ThreadLayout | None = None) -> Value:
-        return Value(self.frozen().operand.pick(registers), layout)
+    def _pick(self, registers: Iterable[int], layout: ThreadLayout | None = None) -> Value:
+        return Value(self._frozen()._operand.pick(registers), layout)
 
     def astype(self, dtype: object) -> Value:
         """Converts by value. Floats round to nearest even, and become integers by truncation."""
         result = as_dtype(dtype)
         if result is self.dtype:
-            return self.frozen()
-        multiple = self.multiple_of if result.is_integer and result.size >= self.dtype.size else 1
-        return Value(conversions.convert(self.operand, result), self.layout, multiple)
+            return self._frozen()
+        multiple = self._multiple_of if result.is_integer and result.size >= self.dtype.size else 1
+        return Value(conversions.convert(self._operand, result), self.layout, multiple)
 
     def view(self, dtype: object) -> Value:
         """The same bits as another type of the same size."""
@@ -152,9 +152,9 @@ class Value(Elements):
             raise InvalidTypeError(
                 f"The bits of {self.dtype} cannot be viewed as {result}.", "astype converts by value."
             )
-        return Value(conversions.bitcast(self.frozen().operand, result), self.layout)
+        return Value(conversions.bitcast(self._frozen()._operand, result), self.layout)
 
-    def tile_layout(self, doing: str) -> ThreadLayout:
+    def _tile_layout(self, doing: str) -> ThreadLayout:
         if self.layout is None:
             raise InvalidTypeError(f"{doing} takes a tile, and this is a scalar.", "tw.full makes a tile of one.")
         warps = current().at.scope.warps
@@ -168,7 +168,7 @@ class Value(Elements):
     @property
     def T(self) -> Value:
         """The transpose. No data moves: the layout changes."""
-        return Value(self.frozen().operand, self.layout and self.layout.T)
+        return Value(self._frozen()._operand, self.layout and self.layout.T)
 
     def __getitem__(self, key: tuple[slice | None, ...]) -> Value:
         """`vector[:, None]` and `vector[None, :]` add an axis."""
@@ -176,22 +176,24 @@ class Value(Elements):
         kept = [part for part in parts if part is not None]
         if (
             not self.layout
-            or len(kept) != self.layout.rank
+            or len(kept) != self.layout._rank
             or not all(isinstance(p, slice) and p == slice(None) for p in kept)
         ):
             raise UnsupportedError(
                 "A register tile's elements lie in different threads, so it takes only `:` and None as indices.",
                 "Store it in a shared tile to read single elements.",
             )
-        axes = iter(range(self.layout.rank))
-        return Value(self.frozen().operand, self.layout.with_axes([None if p is None else next(axes) for p in parts]))
+        axes = iter(range(self.layout._rank))
+        return Value(
+            self._frozen()._operand, self.layout._with_axes([None if p is None else next(axes) for p in parts])
+        )
 
     def tile(self, shape: int | Sequence[int], index: int | Sequence[int]) -> Value:
         """The part numbered `index`, when this tile is cut into parts of `shape`. No data moves."""
-        return self.pick(*registers_of_part(self.tile_layout("tile"), shape, index))
+        return self._pick(*registers_of_part(self._tile_layout("tile"), shape, index))
 
     def __pos__(self) -> Value:
-        return self.frozen()
+        return self._frozen()
 
     def __pow__(self, exponent: Numeric) -> Value:
         if not isinstance(exponent, int):
@@ -199,7 +201,7 @@ class Value(Elements):
         if exponent < 0:
             return _apply("pow", self, float(exponent))
         if exponent < 2:
-            return self.frozen() if exponent else Value(Constant(self.dtype, (1,) * self.operand.count), self.layout)
+            return self._frozen() if exponent else Value(Constant(self.dtype, (1,) * self._operand.count), self.layout)
         half = self ** (exponent // 2)
         return half * half * self if exponent % 2 else half * half
 
@@ -221,7 +223,7 @@ class Value(Elements):
         raise UnsupportedError("A value that only the GPU will know cannot be looked up in a set or dict.")
 
     def __round__(self) -> Value:
-        return _apply("rint", self).astype(dtypes.int32) if self.dtype.is_float else self.frozen()
+        return _apply("rint", self).astype(dtypes.int32) if self.dtype.is_float else self._frozen()
 
     def __iter__(self) -> NoReturn:
         raise UnsupportedError("A value in registers cannot be iterated over or unpacked.")
@@ -242,8 +244,8 @@ def registers_of_part(
     if len(place) != len(sides) or not all(
         0 <= i * side < n for i, side, n in zip(place, sides, layout.shape, strict=True)
     ):
-        raise OutOfBoundsError(f"A tile of shape {layout.shape} has no part {place} of shape {sides}.")
-    return layout.registers_at(part.register_positions + np.multiply(place, sides)), part
+        raise InvalidIndexError(f"A tile of shape {layout.shape} has no part {place} of shape {sides}.")
+    return layout._registers_at(part._register_positions + np.multiply(place, sides)), part
 
 
 def _apply(name: str, *things: object) -> Value:
@@ -255,7 +257,7 @@ def _apply(name: str, *things: object) -> Value:
 def _reduce(name: str, tile: Elements, axis: int | None, keepdims: bool, initial: Numeric | None) -> Value:
     from tilewright.language.reductions import reduce_tile  # it builds on this module
 
-    return reduce_tile(name, tile.loaded(), axis, keepdims, initial)
+    return reduce_tile(name, tile._loaded(), axis, keepdims, initial)
 
 
 def plain(thing: object) -> Value | Number:
@@ -263,7 +265,7 @@ def plain(thing: object) -> Value | Number:
     if isinstance(thing, np.generic):
         thing = thing.item()
     if isinstance(thing, Elements):
-        return thing.loaded()
+        return thing._loaded()
     if not isinstance(thing, bool | int | float):
         hint = "tw.load reads it into registers." if hasattr(thing, "dtype") and hasattr(thing, "shape") else ""
         if isinstance(thing, tuple) and len(thing) == 1:
@@ -277,7 +279,7 @@ def as_value(thing: object, dtype: DType | None = None) -> Value:
     if isinstance(number, Value):
         return number if dtype in (None, number.dtype) else number.astype(dtype)
     dtype = dtype or dtypes.of_number(number)
-    if dtype.is_integer and not (abs(number) < 2**64 and dtype.holds(int(number))):
+    if dtype.is_integer and not (abs(number) < 2**64 and dtype._holds(int(number))):
         raise InvalidValueError(f"{number} does not fit in {dtype}.")
     if dtype.is_packed and number == 0:
         return as_value(0, dtypes.uint8).view(dtype)
@@ -302,7 +304,7 @@ def at_least_32_bits(integer: Value) -> Value:
 
 
 def int32(thing: object) -> Operand:
-    return as_value(thing, dtypes.int32).operand
+    return as_value(thing, dtypes.int32)._operand
 
 
 def constants(numbers: Iterable[Any], dtype: DType = dtypes.int32) -> Value:
@@ -311,7 +313,7 @@ def constants(numbers: Iterable[Any], dtype: DType = dtypes.int32) -> Value:
 
 
 def repeated(value: Numeric, count: int, dtype: DType | None = None) -> Operand:
-    operand = as_value(value, dtype).operand
+    operand = as_value(value, dtype)._operand
     return operand if operand.count == count else operand.pick([0] * count)
 
 
@@ -319,14 +321,14 @@ def spread_over(value: Value, layout: ThreadLayout) -> Operand:
     """The value's registers as a tile of `layout` has them."""
     if value.layout is None or value.layout is layout:
         return repeated(value, layout.register_count)
-    registers = value.layout.registers_for(layout)
+    registers = value.layout._registers_for(layout)
     if registers is None:
         raise InvalidValueError(
             "These tiles keep their elements in different threads.",
             f"One is {layout}\nand the other {value.layout}.\n"
             "Load one with like=the_other, or move it with tw.convert(tile, like=the_other).",
         )
-    return value.operand.pick(registers)
+    return value._operand.pick(registers)
 
 
 def assign(registers: Registers, source: Operand) -> None:
@@ -345,7 +347,7 @@ def pin(registers: Registers) -> None:
 
 def opaque(value: Value) -> Value:
     """The same scalar. What is worked out from it stays here, and is not kept in registers from before a loop."""
-    pin(copy := snapshot(value.operand))
+    pin(copy := snapshot(value._operand))
     return Value(copy)
 
 

@@ -28,12 +28,12 @@ class Vectors:
     @property
     def starts(self) -> Table:
         """Where each access begins, relative to the thread's first element."""
-        return positions(self.outer, self.layout.rank)
+        return positions(self.outer, self.layout._rank)
 
     @property
     def order(self) -> list[int]:
         """The registers, access by access."""
-        return self.layout.registers_at(positions(self.inner + self.outer, self.layout.rank))
+        return self.layout._registers_at(positions(self.inner + self.outer, self.layout._rank))
 
     @property
     def inverse(self) -> list[int]:

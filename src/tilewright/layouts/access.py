@@ -47,7 +47,7 @@ def _usual_vector(threads: ThreadLayout, memory: MemoryLayout, offsets: Table) -
     while (
         threads.registers
         and 2 * vector * size <= CHUNK
-        and Factor(2, memory.contiguous_axis, vector) in threads.registers
+        and Factor(2, memory._contiguous_axis, vector) in threads.registers
         and _vector_starts(offsets, 2 * vector, size) is not None
     ):
         vector *= 2
@@ -87,5 +87,5 @@ def bank_conflicts(
             f"vector={usual} works.",
         )
     active = np.full(starts.shape, not store)
-    active[np.unique(threads.thread_positions, axis=0, return_index=True)[1]] = True
+    active[np.unique(threads._thread_positions, axis=0, return_index=True)[1]] = True
     return extra_passes(starts.T.reshape(-1, WARP), active.T.reshape(-1, WARP), vector * size)

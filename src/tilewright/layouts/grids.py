@@ -69,8 +69,8 @@ def _thread_grid(layout: ThreadLayout) -> Grid:
     caption = (
         f"{'Lane' if one_warp else 'Thread'} (T) and register (r) of each element of {_spelled(layout.shape)}."
         + ("" if one_warp else f" Thread t is lane t % {WARP} of warp t // {WARP}.")
-        + _copies_note("lane" if one_warp else "thread", "t", _copy_distances(layout.threads, layout.rank))
-        + _copies_note("register", "r", _copy_distances(layout.registers, layout.rank))
+        + _copies_note("lane" if one_warp else "thread", "t", _copy_distances(layout._threads, layout._rank))
+        + _copies_note("register", "r", _copy_distances(layout.registers, layout._rank))
     )
     hues, key = (threads // 4, "A colour for every four lanes.") if one_warp else (threads // WARP, "Coloured by warp.")
     return Grid(_row_names(layout.shape), grid_shape(layout.shape)[1], cells, caption, hues, threads % 4, key)

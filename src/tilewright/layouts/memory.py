@@ -161,7 +161,7 @@ class MemoryLayout(Layout):
         return 8 * self.swizzle or CHUNK
 
     @property
-    def contiguous_axis(self) -> int:
+    def _contiguous_axis(self) -> int:
         """The axis along which neighbours lie closest."""
         return min(range(len(self.axes))[::-1], key=lambda axis: self.axes[axis][0][1] or inf)
 
@@ -169,7 +169,7 @@ class MemoryLayout(Layout):
         """The same sizes and strides under another swizzle, or with 0 under none."""
         return replace(self, swizzle=width)
 
-    def linear_offset(self, position: Sequence[Any]) -> Any:
+    def _linear_offset(self, position: Sequence[Any]) -> Any:
         """Bytes from the start, before the swizzle. Takes ints, arrays or a kernel's values."""
         if not hasattr(position, "__len__") or len(position) != len(self.axes):
             raise InvalidValueError(
@@ -185,7 +185,7 @@ class MemoryLayout(Layout):
 
     def offset(self, position: Sequence[Any]) -> Any:
         """Bytes from the start of the tile to the element at `position`, which is not checked against the shape."""
-        return swizzled(self.linear_offset(position), self.swizzle)
+        return swizzled(self._linear_offset(position), self.swizzle)
 
     def offsets(self) -> Table:
         """The byte offset of every element, in the tile's shape."""

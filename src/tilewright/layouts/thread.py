@@ -99,8 +99,8 @@ class ThreadLayout(Layout):
         lanes = prod(factor.size for factor in self.lanes)
         if lanes != WARP:
             raise InvalidValueError(f"The lane factors multiply to {lanes}; a warp has {WARP} lanes.")
-        factors = self.registers + self.threads
-        if any(f.axis not in (None, *range(self.rank)) for f in factors):
+        factors = self.registers + self._threads
+        if any(f.axis not in (None, *range(self._rank)) for f in factors):
             raise InvalidValueError(f"A factor names an axis that shape {self.shape} does not have.")
         for axis, extent in enumerate(self.shape):
             along = sorted((f for f in factors if f.axis == axis), key=lambda f: f.step)
@@ -135,12 +135,12 @@ class ThreadLayout(Layout):
         return cls(tuple(shape), (*run, *rest), tuple(lane_factors), tuple(warp_factors))
 
     @property
-    def rank(self) -> int:
+    def _rank(self) -> int:
         """How many axes the tile has."""
         return len(self.shape)
 
     @property
-    def threads(self) -> Factors:
+    def _threads(self) -> Factors:
         """The factors of the thread index: the lane's, then the warp's."""
         return self.lanes + self.warps
 
@@ -160,27 +160,27 @@ class ThreadLayout(Layout):
         return prod(factor.size for factor in self.warps)
 
     @cached_property
-    def register_positions(self) -> Table:
+    def _register_positions(self) -> Table:
         """`[register, axis]`: how far each register's element is from its thread's first."""
-        return positions(self.registers, self.rank)
+        return positions(self.registers, self._rank)
 
     @cached_property
-    def thread_positions(self) -> Table:
+    def _thread_positions(self) -> Table:
         """`[thread, axis]`: the position of each thread's first element."""
-        return positions(self.threads, self.rank)
+        return positions(self._threads, self._rank)
 
     def owners(self) -> Table:
         """`[thread, register, axis]`: the position of every element that each thread holds."""
-        return self.thread_positions[:, None] + self.register_positions
+        return self._thread_positions[:, None] + self._register_positions
 
     def holders(self, position: Sequence[int]) -> list[tuple[int, int]]:
         """Every `(thread, register)` that holds the element at `position`."""
-        place = whole_numbers(position, "A position", 0, self.rank)
+        place = whole_numbers(position, "A position", 0, self._rank)
         if any(i >= side for i, side in zip(place, self.shape, strict=True)):
             raise InvalidValueError(f"A tile of shape {self.shape} has no element at {place}.")
         return [(thread, register) for thread, register in np.argwhere((self.owners() == place).all(axis=2)).tolist()]
 
-    def remapped(self, shape: Sequence[int], move: Callable[[Factor], Factor]) -> ThreadLayout:
+    def _remapped(self, shape: Sequence[int], move: Callable[[Factor], Factor]) -> ThreadLayout:
         """Applies `move` to every factor. Registers that lose their axis are dropped; threads hold copies."""
 
         def moved(factors: Factors) -> Factors:
@@ -189,44 +189,44 @@ class ThreadLayout(Layout):
         registers = tuple(factor for factor in moved(self.registers) if factor.axis is not None)
         return ThreadLayout(tuple(shape), registers, moved(self.lanes), moved(self.warps))
 
-    def with_axes(self, axes: Sequence[int | None]) -> ThreadLayout:
+    def _with_axes(self, axes: Sequence[int | None]) -> ThreadLayout:
         """Keeps the listed axes, in that order. `None` adds an axis of size 1."""
-        axes = [None if axis is None else axis_number(axis, self.rank) for axis in axes]
+        axes = [None if axis is None else axis_number(axis, self._rank) for axis in axes]
         shape = [1 if axis is None else self.shape[axis] for axis in axes]
-        return self.remapped(shape, lambda f: f._replace(axis=axes.index(f.axis) if f.axis in axes else None))
+        return self._remapped(shape, lambda f: f._replace(axis=axes.index(f.axis) if f.axis in axes else None))
 
     @property
     def T(self) -> ThreadLayout:
         """The transposed tile, in the same registers."""
-        return self.with_axes(range(self.rank)[::-1])
+        return self._with_axes(range(self._rank)[::-1])
 
-    def projected(self, shape: Sequence[int]) -> ThreadLayout:
+    def _projected(self, shape: Sequence[int]) -> ThreadLayout:
         """The layout that a tile of `shape` needs if it is to broadcast against this one."""
         shape = whole_numbers(shape, "A shape")
-        skipped = self.rank - len(shape)
+        skipped = self._rank - len(shape)
         if skipped < 0 or any(size not in (1, self.shape[skipped + i]) for i, size in enumerate(shape)):
             raise InvalidValueError(f"Shape {tuple(shape)} does not broadcast to {self.shape}.")
-        return self.with_axes([None if size == 1 else skipped + i for i, size in enumerate(shape)])
+        return self._with_axes([None if size == 1 else skipped + i for i, size in enumerate(shape)])
 
-    def registers_at(self, wanted: Table) -> list[int]:
+    def _registers_at(self, wanted: Table) -> list[int]:
         """The register that holds each of `wanted`, which are positions relative to the thread's first."""
-        register_of = {tuple(position): i for i, position in enumerate(self.register_positions.tolist())}
+        register_of = {tuple(position): i for i, position in enumerate(self._register_positions.tolist())}
         return [register_of[tuple(position)] for position in wanted.tolist()]
 
-    def registers_for(self, other: ThreadLayout) -> list[int] | None:
+    def _registers_for(self, other: ThreadLayout) -> list[int] | None:
         """Which of our registers make up `other`, broadcasting; None if data must move between threads."""
         require(ThreadLayout, other, "What registers_for takes")
-        if not np.array_equal(self.thread_positions, other.projected(self.shape).thread_positions):
+        if not np.array_equal(self._thread_positions, other._projected(self.shape)._thread_positions):
             return None
-        wanted = other.register_positions[:, other.rank - self.rank :]
-        return self.registers_at(wanted * (np.array(self.shape) > 1))
+        wanted = other._register_positions[:, other._rank - self._rank :]
+        return self._registers_at(wanted * (np.array(self.shape) > 1))
 
     def __eq__(self, other: object) -> bool:
         return (
             isinstance(other, ThreadLayout)
             and self.shape == other.shape
-            and np.array_equal(self.thread_positions, other.thread_positions)
-            and np.array_equal(self.register_positions, other.register_positions)
+            and np.array_equal(self._thread_positions, other._thread_positions)
+            and np.array_equal(self._register_positions, other._register_positions)
         )
 
     def __hash__(self) -> int:
@@ -244,8 +244,10 @@ class ThreadLayout(Layout):
 
 def part_of(layout: ThreadLayout, shape: tuple[int, ...]) -> ThreadLayout:
     """The layout of each part, when a tile is cut into parts of `shape` with no element changing its thread."""
-    least = tuple(max((f.size * f.step for f in layout.threads if f.axis == a), default=1) for a in range(layout.rank))
-    if len(shape) != layout.rank or any(
+    least = tuple(
+        max((f.size * f.step for f in layout._threads if f.axis == a), default=1) for a in range(layout._rank)
+    )
+    if len(shape) != layout._rank or any(
         n % side or side % unit for n, side, unit in zip(layout.shape, shape, least, strict=True)
     ):
         raise InvalidValueError(
@@ -262,4 +264,4 @@ def part_of(layout: ThreadLayout, shape: tuple[int, ...]) -> ThreadLayout:
 
 def element_numbers(layout: ThreadLayout) -> Table:
     """`[thread, register]`: the row-major number of each element held."""
-    return layout.owners() @ np.array([prod(layout.shape[axis + 1 :]) for axis in range(layout.rank)], np.int64)
+    return layout.owners() @ np.array([prod(layout.shape[axis + 1 :]) for axis in range(layout._rank)], np.int64)

@@ -6,7 +6,7 @@ from tilewright.ops.hugging_face import register_with_transformers
 from tilewright.ops.linear_op import linear_attention
 from tilewright.ops.matrix_product import matmul
 from tilewright.ops.norms import layer_norm, rms_norm
-from tilewright.ops.quantisation import quantise
+from tilewright.ops.quantization import quantize
 from tilewright.ops.rotary_op import rotary
 from tilewright.ops.scaled_product import scaled_matmul
 from tilewright.ops.softmax_op import softmax
@@ -18,7 +18,7 @@ __all__ = [
     "layer_norm",
     "linear_attention",
     "matmul",
-    "quantise",
+    "quantize",
     "register_with_transformers",
     "rms_norm",
     "rotary",

@@ -13,7 +13,7 @@ from tilewright.errors import InvalidTypeError, InvalidValueError, UnsupportedEr
 from tilewright.ops.plans import View
 from tilewright.runtime import arrays
 
-QUANTISED = (*dtypes.FP8, dtypes.float4_e2m1fn_x2)
+QUANTIZED = (*dtypes.FP8, dtypes.float4_e2m1fn_x2)
 NARROW_RESULTS = (dtypes.float16, dtypes.bfloat16, dtypes.float32)
 RESULT_TYPES: dict[DType, tuple[DType, ...]] = {  # of a product, by the operands' type; the default first
     dtypes.float16: NARROW_RESULTS,

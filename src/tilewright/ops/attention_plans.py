@@ -166,7 +166,7 @@ def plan_backward(
             fill(plan, gradient)
         return
     backward = BackwardPass(plan, call, out, statistics, d_out, d_log_sum_exp)
-    backward.add(call, d_k, d_v, mask_sums and views.broadcast_to(mask_sums, call.rules.mask.shape))
+    backward.add(call, d_k, d_v, mask_sums and mask_sums.broadcast_to(call.rules.mask.shape))
     backward.finish(d_q)
     if mask_sums is not d_mask:
         fill(plan, d_mask, mask_sums)

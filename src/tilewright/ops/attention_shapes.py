@@ -64,7 +64,7 @@ def _four_axes(plan: Plan, tensor: View, sizes: Sizes) -> View:
     distinct = views.without_repeats(joined, (-3, -2, -1))
     copy = plan.scratch(distinct.shape, distinct.dtype)
     plan.launch(repack, distinct, copy)
-    return _four_axes(plan, views.broadcast_to(copy, joined.shape), sizes)
+    return _four_axes(plan, copy.broadcast_to(joined.shape), sizes)
 
 
 def statistics_last(plan: Plan, statistics: View, sizes: Sizes) -> View:
@@ -74,10 +74,9 @@ def statistics_last(plan: Plan, statistics: View, sizes: Sizes) -> View:
 def checked_call(plan: Plan, given: dict[str, Any], settings: Settings, sizes: Sizes) -> Attention:
     plan.runs_users_code = settings.score_function is not None
     q, k, v = (
-        _four_axes(plan, views.broadcast_to(given[name], sizes.shape(name, given[name].shape[-1])), sizes)
-        for name in "qkv"
+        _four_axes(plan, given[name].broadcast_to(sizes.shape(name, given[name].shape[-1])), sizes) for name in "qkv"
     )
-    mask = given["attn_mask"] and _four_axes(plan, views.broadcast_to(given["attn_mask"], sizes.scores), sizes)
+    mask = given["attn_mask"] and _four_axes(plan, given["attn_mask"].broadcast_to(sizes.scores), sizes)
     left, right = (None if side is None else int(min(side, MOST_TOKENS)) for side in settings.window or (None, None))
     rules = (
         q.shape[3] ** -0.5 if settings.scale is None else float(settings.scale),

@@ -56,7 +56,7 @@ def _plan_blocks(plan: Plan, x: View, h: View, out: View, causal: bool, is_adjoi
     h, origin = _as_filter(plan, h, length, config, wraps=is_padded and not causal, reach=out.shape[2])
     plan.launch(
         convolve_blocks,
-        *(repacked(plan, x, True), views.broadcast_to(h, (*x.shape[:2], h.shape[2])), out),
+        *(repacked(plan, x, True), h.broadcast_to((*x.shape[:2], h.shape[2])), out),
         *(_tables(plan, config, x.dtype, is_padded), origin, x.shape[0] // out.shape[0]),
         has_before=origin > 0 or length > config.size,
         is_adjoint=is_adjoint,

@@ -41,8 +41,8 @@ class Product:
         cls, a: View, b: View, c: View, epilogues: list[tuple[Epilogue, tuple[Any, ...]]], **others: Any
     ) -> Product:
         """Broadcasts the operands' batches, and each epilogue's inputs against `c`."""
-        a, b = (views.broadcast_to(x, (*c.shape[:-2], *x.shape[-2:])) for x in (a, b))
-        inputs = [views.broadcast_to(x, c.shape) if isinstance(x, View) else x for _, given in epilogues for x in given]
+        a, b = (x.broadcast_to((*c.shape[:-2], *x.shape[-2:])) for x in (a, b))
+        inputs = [x.broadcast_to(c.shape) if isinstance(x, View) else x for _, given in epilogues for x in given]
         finish = Finish(tuple((function, len(given)) for function, given in epilogues))
         return cls(a, b, c, tuple(inputs), finish=finish, **others)
 

@@ -85,7 +85,7 @@ def plan_matmul(plan: Plan, given: dict[str, Any], *constants: Any) -> None:
     def as_matrices(x: Any) -> Any:
         if not isinstance(x, View):
             return np.float64(x) if type(x) is float and a.dtype is dtypes.float64 else x
-        x = views.broadcast_to(x, shape)
+        x = x.broadcast_to(shape)
         x = views.with_axis(x, len(x.shape)) if len(b.shape) == 1 else x
         return views.with_axis(x, len(x.shape) - 1) if len(a.shape) == 1 else x
 

@@ -11,7 +11,7 @@ from tilewright.dtypes import DType
 from tilewright.isa.tensor_core import SCALE_BLOCKS
 from tilewright.kernels.gemm_finishes import Epilogue
 from tilewright.kernels.gemm_steps import MicroscaledStep
-from tilewright.kernels.microscales import PATCH_ROWS, dequantise, reorder_scales
+from tilewright.kernels.microscales import PATCH_ROWS, dequantize, reorder_scales
 from tilewright.language.functions import cdiv
 from tilewright.language.mma_scaled import has_scaled_mma
 from tilewright.ops import views
@@ -38,7 +38,7 @@ def plan_microscaled(
         scales = tuple(_reordered(plan, each, per_step) for _, each in sides)
         how = {"scales": scales, "step": MicroscaledStep(scale_type=scale, per_step=per_step)}
     else:
-        (a, b), how = (_dequantised(plan, *side) for side in sides), {}
+        (a, b), how = (_dequantized(plan, *side) for side in sides), {}
     plan_product(plan, Product.with_epilogues(a, views.transposed(b), c, epilogues, **how))
 
 
@@ -61,10 +61,10 @@ def _reordered(plan: Plan, scales: View, per_step: int) -> View:
     return replace(out, dtype=word, shape=(steps, length // word.size), strides=(length // word.size, 1))
 
 
-def _dequantised(plan: Plan, x: View, scales: View) -> View:
+def _dequantized(plan: Plan, x: View, scales: View) -> View:
     out = padded_scratch(plan, (x.shape[0], x.shape[1] * x.dtype.numbers), _exact_type(plan.place.target, scales.dtype))
     if x.shape[1]:
-        plan.launch(dequantise, repacked(plan, x, needs_rows=True), scales, out, block=SCALE_BLOCKS[scales.dtype])
+        plan.launch(dequantize, repacked(plan, x, needs_rows=True), scales, out, block=SCALE_BLOCKS[scales.dtype])
     return out
 
 

@@ -95,7 +95,7 @@ def plan_norm(plan: Plan, given: dict[str, Any], constants: tuple[Any, ...], kee
 
 def _pieces(layout: ThreadLayout, vectors: list[Any]) -> int:
     """The fewest that a tile can be finished in, if a piece's weights are to fit in registers beside it."""
-    run, columns = widest_vectors(layout, 1, dtypes.float16).length, layout.with_axes([1]).register_count
+    run, columns = widest_vectors(layout, 1, dtypes.float16).length, layout._with_axes([1]).register_count
     registers = sum(columns * max(each.dtype.size, 4 // min(run, vector_length([each]))) // 4 for each in vectors)
     counts = [count for count in range(1, columns // run + 1) if columns // run % count == 0]
     return next((count for count in counts if registers <= count * _REGISTERS_FOR_WEIGHTS), counts[-1])

@@ -102,7 +102,7 @@ class Plan:
         return View(tensor.address, tensor.shape, tensor.strides, tensor.dtype, slot, peers=tensor.peers)
 
     def launch(self, kernel: Kernel, /, *arguments: Any, **keywords: Any) -> None:
-        prepared = kernel.prepare(arguments, self.place, **keywords)
+        prepared = kernel._prepare(arguments, self.place, **keywords)
         leaves: list[Any] = []
         flattened(arguments, leaves)
         self._written |= {leaves[i].slot for i in prepared.specialisation.written if leaves[i].slot < len(self._names)}

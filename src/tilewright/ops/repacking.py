@@ -31,7 +31,7 @@ def repacked(plan: Plan, operand: View, needs_rows: bool) -> View:
     distinct = views.without_repeats(operand, range(last - 1))
     copy = padded_scratch(plan, distinct.shape, operand.dtype)
     plan.launch(repack, distinct, copy)
-    return views.broadcast_to(copy, operand.shape)
+    return copy.broadcast_to(operand.shape)
 
 
 def with_merged(plan: Plan, tensor: View, *groups: range) -> View:

@@ -105,7 +105,7 @@ def plan_rotary(plan: Plan, given: dict[str, Any], interleaved: bool = False, ba
     if 0 in x.shape:
         return
     tables = (views.with_axis(table, len(table.shape) - 2) for table in (cos, sin))
-    tensors = [x, out, *(views.broadcast_to(table, (*x.shape[:3], pairs)) for table in tables)]
+    tensors = [x, out, *(table.broadcast_to((*x.shape[:3], pairs)) for table in tables)]
     is_decoding = x.shape[2] < min(x.shape[1], WARP)  # a tile then runs down the heads
     x, out, cos, sin = [views.permuted(each, 0, 2, 1, 3) for each in tensors] if is_decoding else tensors
     source, result = _parts(x, pairs, interleaved), _parts(out, pairs, interleaved)

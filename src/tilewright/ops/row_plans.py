@@ -79,7 +79,7 @@ class RowLaunch:
         """The fewest that take no more turns than all that there is room for would."""
         room = _MOST_BLOCKS_DOWN
         if self.stays:
-            prepared = kernel.prepare(arguments, self.plan.place, grid=self.blocks, **self._keywords(constants))
+            prepared = kernel._prepare(arguments, self.plan.place, grid=self.blocks, **self._keywords(constants))
             room = max(prepared.resident_clusters * self.cluster // self.blocks, 1)
         return cdiv(self.bands, cdiv(self.bands, room))
 

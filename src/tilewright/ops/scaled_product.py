@@ -13,7 +13,7 @@ from tilewright.kernels import gemm_finishes
 from tilewright.kernels.gemm_steps import SCALE_BLOCK, PromotedStep, Step
 from tilewright.language.functions import cdiv
 from tilewright.ops import arguments, views
-from tilewright.ops.arguments import NARROW_RESULTS, QUANTISED, check_choice, check_tensors, listed
+from tilewright.ops.arguments import NARROW_RESULTS, QUANTIZED, check_choice, check_tensors, listed
 from tilewright.ops.gemm_plans import Product, plan_product
 from tilewright.ops.microscaled_product import plan_microscaled
 from tilewright.ops.plans import Plan, View, run_planned
@@ -61,8 +61,8 @@ def plan_scaled_matmul(plan: Plan, given: dict[str, Any], out_dtype: object, fas
         raise InvalidTypeError("Beside block scales, the other scale must be a tensor too.")
     if fast_accum:
         raise InvalidValueError("fast_accum does not go with block scales: each block is scaled and added in float32.")
-    of_a = views.broadcast_to(of_a, (cdiv(m, span_a or 1), cdiv(k, SCALE_BLOCK)))
-    of_b = views.broadcast_to(of_b, (cdiv(n, span_b or 1), cdiv(k, SCALE_BLOCK)))
+    of_a = of_a.broadcast_to((cdiv(m, span_a or 1), cdiv(k, SCALE_BLOCK)))
+    of_b = of_b.broadcast_to((cdiv(n, span_b or 1), cdiv(k, SCALE_BLOCK)))
     step = PromotedStep(scale_spans=(span_a or 1, span_b or 1))
     return plan_product(plan, Product(a, b, c, scales=(of_a, views.transposed(of_b)), step=step))
 
@@ -71,9 +71,9 @@ def _checked_result(given: dict[str, Any], out_dtype: object, fast_accum: object
     a, b = given["a"], given["b"]
     check_tensors(a=a, b=b)
     check_choice("fast_accum", fast_accum, (False, True))
-    if _as_operand(a).dtype not in QUANTISED or _as_operand(b).dtype not in QUANTISED:
+    if _as_operand(a).dtype not in QUANTIZED or _as_operand(b).dtype not in QUANTIZED:
         raise InvalidTypeError(
-            f"scaled_matmul takes {listed(QUANTISED)}, not {a.dtype} and {b.dtype}.", "ops.quantise makes those."
+            f"scaled_matmul takes {listed(QUANTIZED)}, not {a.dtype} and {b.dtype}.", "ops.quantize makes those."
         )
     if len(a.shape) != 2 or len(b.shape) != 2 or a.shape[1] != b.shape[0]:
         hint = "fp4 is packed along k on both sides." if _as_operand(a).dtype.is_packed else ""

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from tilewright.dtypes import DType, as_dtype
-from tilewright.errors import InvalidTypeError, InvalidValueError, OutOfBoundsError
+from tilewright.errors import InvalidIndexError, InvalidTypeError, InvalidValueError
 from tilewright.kernels import softmax as kernels
 from tilewright.ops import views
 from tilewright.ops.arguments import check_tensors, listed, no_second_derivative, outlined
@@ -31,7 +31,7 @@ def _checked(x: Any, dim: Any, dtype: object) -> tuple[int, DType]:
     if dim is not None and (isinstance(dim, bool) or not (isinstance(dim, Integral) or hasattr(dim, "node"))):
         raise InvalidTypeError(f"dim must be an int, not {type(dim).__name__}.")
     if dim is not None and not -rank <= dim < rank:
-        raise OutOfBoundsError(f"dim is from {-rank} to {rank - 1} for shape {x.shape}, not {dim}.")
+        raise InvalidIndexError(f"dim is from {-rank} to {rank - 1} for shape {x.shape}, not {dim}.")
     return rank - 1 if dim is None else int(dim) % rank, x.dtype if dtype is None else as_dtype(dtype)
 
 

@@ -17,11 +17,6 @@ def with_axis(tensor: T, at: int) -> T:
     return replace(tensor, shape=(*shape[:at], 1, *shape[at:]), strides=(*strides[:at], 0, *strides[at:]))
 
 
-def broadcast_to(tensor: T, shape: tuple[int, ...]) -> T:
-    kept = (stride if size > 1 else 0 for size, stride in zip(tensor.shape, tensor.strides, strict=True))
-    return replace(tensor, shape=shape, strides=(*[0] * (len(shape) - len(tensor.shape)), *kept))
-
-
 def without_repeats(tensor: T, axes: Iterable[int]) -> T:
     """With size 1 along those of `axes` that it is broadcast along."""
     shape = list(tensor.shape)

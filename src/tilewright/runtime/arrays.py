@@ -56,7 +56,7 @@ def no_array(name: str, given: object) -> InvalidTypeError:
     )
 
 
-def describe(array: Any, name: str) -> Described:
+def describe(array: Any, name: str, *, needs_data: bool = True) -> Described:
     if isinstance(array, Symmetric):
         tensor, device = describe(own_copy(array), name)
         return Described(replace(tensor, peers=array._peers), device)
@@ -68,7 +68,7 @@ def describe(array: Any, name: str) -> Described:
     elif is_torch(array):
         if array.layout is not sys.modules["torch"].strided or array.is_nested or array.is_neg():
             raise InvalidTypeError(f"`{name}` is sparse, nested or lazily negated; kernels take plain strided tensors.")
-        if not (array.is_cuda or array.is_cpu):
+        if not (array.is_cuda or array.is_cpu or (array.is_meta and not needs_data)):
             raise InvalidValueError(
                 f"`{name}` is on {array.device}; kernels take CUDA tensors, or CPU ones to simulate."
             )

@@ -30,7 +30,7 @@ class Call:
 
     __slots__ = ("arguments", "borrowed", "devices", "leaves", "names", "nesting")
 
-    def __init__(self, names: tuple[str, ...], nesting: Nesting, leaves: list[Any]) -> None:
+    def __init__(self, names: tuple[str, ...], nesting: Nesting, leaves: list[Any], needs_data: bool) -> None:
         self.names = leaf_names(names, nesting) if any(nesting) else names
         self.nesting, self.leaves = nesting, leaves
         self.arguments: list[Argument] = []
@@ -42,7 +42,7 @@ class Call:
                 continue
             if arrays.is_foreign(leaf):
                 leaf = leaves[number] = self.borrowed = arrays.held(leaf, name)
-            tensor, self.devices[name] = arrays.describe(leaf, name)
+            tensor, self.devices[name] = arrays.describe(leaf, name, needs_data=needs_data)
             self.arguments.append(tensor)
         if self.borrowed and len(libraries := {arrays.library_of(leaf) for leaf in self.tensors().values()}) > 1:
             raise InvalidTypeError(

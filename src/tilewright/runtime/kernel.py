@@ -113,9 +113,9 @@ class Kernel:
             self._launch(call, keywords)
 
     def build(self, target: TargetName, /, *args: Any, **kwargs: Any) -> Binary:
-        """Compiles for `target` without running, and with no GPU. The arguments only show their types."""
-        call, keywords = self._call(args, kwargs)
-        program = self.program(call.nested(), as_target(target), **keywords)
+        """Compiles for `target` without running, and with no GPU. Arrays only show their types: "meta" ones do."""
+        call, keywords = self._call(args, kwargs, needs_data=False)
+        program = self._program(call.nested(), as_target(target), **keywords)
         return compile_program(program, program.target.capability)
 
     def export(self, path: str | os.PathLike[str], target: TargetName, /, *args: Any, **kwargs: Any) -> None:
@@ -123,7 +123,7 @@ class Kernel:
 
         The arguments only show their types. For `gemm.cuh`, the function is `tw_gemm::launch`.
         """
-        call, keywords = self._call(args, kwargs)
+        call, keywords = self._call(args, kwargs, needs_data=False)
         if "grid" in keywords:
             raise InvalidValueError("export takes no grid=.", "The header works it out, or takes it at each launch.")
         starts_early = checked_starts_early(keywords.get("starts_early", True))
@@ -134,10 +134,12 @@ class Kernel:
         except OSError as error:
             raise FileError(f"{path} cannot be written: {error.strerror}.") from error
 
-    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Call, dict[str, Any]]:
+    def _call(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], needs_data: bool = True
+    ) -> tuple[Call, dict[str, Any]]:
         values, keywords = self._bound(args, kwargs)
         leaves: list[Any] = []
-        return Call(self._names, flattened(values, leaves), leaves), keywords
+        return Call(self._names, flattened(values, leaves), leaves, needs_data), keywords
 
     def _call_to_launch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Call | None, dict[str, Any]]:
         """No call if torch is only tracing an op."""
@@ -154,7 +156,7 @@ class Kernel:
         key = call.key(), self._key_of(keywords)
         prepared = self._prepared.get(key)
         if prepared is None or prepared.specialisation.watch.changed():
-            prepared = self.prepare(call.nested(), place_for(call.devices), **keywords)
+            prepared = self._prepare(call.nested(), place_for(call.devices), **keywords)
             if len(self._prepared) >= REMEMBERED_SHAPES:
                 self._prepared.clear()
             self._prepared[key] = prepared
@@ -185,10 +187,10 @@ class Kernel:
                 f"The keyword arguments of {self._function.__name__} are constants, and must be hashable ({error})."
             ) from None
 
-    def program(self, given: Sequence[NestedArgument], target: Target, /, **keywords: Any) -> Program:
+    def _program(self, given: Sequence[NestedArgument], target: Target, /, **keywords: Any) -> Program:
         return self._specialised(given, target, compiled_keywords(keywords))[0].program
 
-    def prepare(
+    def _prepare(
         self,
         given: Sequence[NestedArgument],
         place: Place,

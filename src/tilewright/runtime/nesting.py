@@ -67,7 +67,7 @@ def taking_leaves(function: Callable[..., object], nesting: Nesting, names: Sequ
 
     def call(*stand_ins: Any) -> object:
         leaves = [
-            replace(leaf, source=replace(leaf.source, name=name)) if isinstance(leaf, Tensor) else leaf
+            replace(leaf, _source=replace(leaf._source, name=name)) if isinstance(leaf, Tensor) else leaf
             for name, leaf in zip(names, stand_ins, strict=True)
         ]
         return function(*nested(nesting, iter(leaves)))

@@ -59,8 +59,8 @@ class Op(Generic[P, R]):
                 f"@tw.op takes a plain function, not {function!r}.", "It allocates the results, and calls kernels."
             )
         functools.update_wrapper(self, function)
-        self.function: Callable[P, R] = function
-        self.backward, self.save, self.decompose, self.fake = backward, save, decompose, fake
+        self._function: Callable[P, R] = function
+        self._backward, self._save, self._decompose, self._fake = backward, save, decompose, fake
         self._signature = inspect.signature(function)
         parameters = self._signature.parameters
         for parameter in parameters.values():
@@ -71,42 +71,42 @@ class Op(Generic[P, R]):
         self._defaults = {name: parameter.default for name, parameter in parameters.items()}
         self._positional = [name for name, each in parameters.items() if each.kind is each.POSITIONAL_OR_KEYWORD]
         self._required = {name for name, each in parameters.items() if each.default is each.empty}
-        self.mutates = (mutates,) if isinstance(mutates, str) else tuple(mutates)
-        self.autocast = dict.fromkeys(parameters, autocast) if isinstance(autocast, str) else dict(autocast or {})
-        if unknown := sorted({*self.mutates, *self.autocast} - parameters.keys()):
+        self._mutates = (mutates,) if isinstance(mutates, str) else tuple(mutates)
+        self._autocast = dict.fromkeys(parameters, autocast) if isinstance(autocast, str) else dict(autocast or {})
+        if unknown := sorted({*self._mutates, *self._autocast} - parameters.keys()):
             raise InvalidValueError(f"{self.__name__}{self._signature} has no parameter `{unknown[0]}`.")
-        if not set(self.autocast.values()) <= {"low", "float32"}:
+        if not set(self._autocast.values()) <= {"low", "float32"}:
             raise InvalidValueError(f'autocast is "low" or "float32", or a dict of them by name; got {autocast!r}.')
         # torch.compile guards on this, so a redefined op is compiled again. It would make an int symbolic.
-        self.serial = str(next(_serials))
-        by_serial[self.serial] = self
+        self._serial = str(next(_serials))
+        by_serial[self._serial] = self
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         torch = sys.modules.get("torch")
         if torch is None:
-            return self.function(*args, **kwargs)
+            return self._function(*args, **kwargs)
         if torch.compiler.is_dynamo_compiling():
             from tilewright.runtime.pytorch.dynamo import call_in_graph
 
-            return cast(R, call_in_graph(self.serial, args, kwargs))
+            return cast(R, call_in_graph(self._serial, args, kwargs))
         eager = _eager()
         if eager.is_plain(args, kwargs):
             try:
-                return self.function(*args, **kwargs)
+                return self._function(*args, **kwargs)
             except Error:
                 # Kernels refuse meta tensors. Looking for them beforehand would slow every call.
                 if not eager.has_meta_tensors(args, kwargs):
                     raise
-        return cast(R, eager.call(self, self.bound(args, kwargs)))
+        return cast(R, eager.call(self, self._bound(args, kwargs)))
 
     def as_torch_op(self, /, *args: P.args, **kwargs: P.kwargs) -> tuple[Any, tuple[Any, ...]]:
         """The `torch.ops` operator for this call, and its arguments: what `torch.library.opcheck` takes."""
         from tilewright.runtime.pytorch.library import registered
 
-        entry, operands = registered(self, self.bound(args, kwargs))
+        entry, operands = registered(self, self._bound(args, kwargs))
         return entry.operator, operands
 
-    def bound(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    def _bound(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """Every argument by name. `inspect` would take longer than a launch."""
         given = dict(zip(self._positional, args, strict=False), **kwargs)
         if len(given) != len(args) + len(kwargs) or not self._required <= given.keys() <= self._defaults.keys():

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 from tilewright.errors import InvalidTypeError, InvalidValueError
 from tilewright.ir.grid import Grid
+from tilewright.targets import LARGEST_CLUSTER
 
 _CALL_KEYWORDS = ("grid", "starts_early")  # which the compiled program does not depend on
 LAUNCH_KEYWORDS = (*_CALL_KEYWORDS, "warps", "cluster", "blocks_per_sm")
 _MOST_BLOCKS = (2**31 - 1, 65535, 65535)
-_LARGEST_CLUSTER = 8
 
 
 class Shape(NamedTuple):
@@ -43,8 +43,8 @@ def launch_shape(warps: object, cluster: object, blocks_per_sm: object) -> Shape
         raise InvalidValueError(f"A block has 1 to 32 warps, not {count}.")
     if not 1 <= blocks <= 32:
         raise InvalidValueError(f"blocks_per_sm is 1 to 32, not {blocks}.")
-    if min(x, y) < 1 or x * y > _LARGEST_CLUSTER:
-        raise InvalidValueError(f"A cluster has 1 to {_LARGEST_CLUSTER} blocks, not {cluster!r}.")
+    if min(x, y) < 1 or x * y > LARGEST_CLUSTER:
+        raise InvalidValueError(f"A cluster has 1 to {LARGEST_CLUSTER} blocks, not {cluster!r}.")
     return Shape(count, (x, y), blocks)
 
 

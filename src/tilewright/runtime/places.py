@@ -67,7 +67,7 @@ class Place:
 
     @property
     def sms(self) -> int:
-        return self.machine.sms
+        return self.machine._sms if isinstance(self.machine, Run) else self.machine.sms
 
 
 def place_for(devices: dict[str, int | None]) -> Place:
@@ -82,7 +82,7 @@ def place_for(devices: dict[str, int | None]) -> Place:
     if isinstance(choice, Run):
         if index is not None:
             raise InvalidValueError(f"tw.simulate takes arrays on the CPU, and these are on GPU {index}.")
-        return Place(choice.target, choice)
+        return Place(choice._target, choice)
     if index is None:
         raise InvalidValueError(
             "These arrays are on the CPU.",

@@ -32,10 +32,12 @@ class Symmetric:
 
     @property
     def own_rank(self) -> int:
+        """This process's number in the group."""
         return self._peers.own
 
     @property
     def rank_count(self) -> int:
+        """How many ranks have a copy."""
         return len(self._peers.offsets)
 
     @property

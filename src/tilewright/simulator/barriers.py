@@ -70,7 +70,9 @@ class MBarrier:
         return ends
 
     def __str__(self) -> str:
-        awaited = (
-            f" and {self.bytes_awaited:,} bytes to come, expected at {self.expected_at}" if self.bytes_awaited else ""
-        )
+        awaited = ""
+        if self.bytes_awaited > 0:
+            awaited = f" and {self.bytes_awaited:,} bytes to come, expected at {self.expected_at}"
+        elif self.bytes_awaited:
+            awaited = f", and {-self.bytes_awaited:,} bytes have come that no `expect` has named"
         return f"phase {self.phase} has {self.arrived} of {self.arrivals} arrivals{awaited}"

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.errors import InvalidValueError, RankError, SourceLine
+from tilewright.errors import InvalidValueError, SourceLine
 from tilewright.isa.machine import Array
 from tilewright.isa.resources import Peers, TensorArgument
 from tilewright.layouts.memory import CHUNK
@@ -64,8 +64,6 @@ class Fabric:
                 assert isinstance(data.base, np.ndarray)
                 name = f"rank {owner}'s copy of a tensor"
                 self.regions[first + owner] = Region(name, data.base, base, base, base + size, slots, owner)
-        if (asked := len(self._allocations[number][rank])) != size:
-            raise RankError(f"Rank {rank} allocates {size:,} bytes of symmetric memory, and another rank {asked:,}.")
         self._allocated[rank] += 1
         *offsets, multicast = (other - rank << ARGUMENT_SHIFT for other in range(self.count + 1))
         peers = Peers(rank, tuple(offsets), multicast if self._multicast else None)

@@ -45,7 +45,7 @@ _KINDS = {
 class Lanes:
     def __init__(self, block: Block, threads: Array, operation: Operation | None = None) -> None:
         self.block, self.threads, self._operation = block, threads, operation
-        self.target, self.exact = block.device.program.target, block.device.run.exact
+        self.target, self.exact = block.device.program.target, block.device.run._exact
         self._credited: int | None = None  # the barrier of a send
         self.step = operation.step if operation else Step("end")
         self._rows, self._order = selection(threads), block.cluster.order
@@ -65,7 +65,7 @@ class Lanes:
 
     @property
     def profile(self) -> LineProfile:
-        return self.block.device.run.profile[str(self.step.line or self.block.device.program.line)]
+        return self.block.device.run._profile[str(self.step.line or self.block.device.program.line)]
 
     def read(self, access: Access) -> Array:
         if access.variable is None:
@@ -367,7 +367,7 @@ def finish(block: Block, operation: Operation) -> Lanes:
     try:
         lanes.perform(inputs)
     except Error as error:
-        error.line = error.line or step.line
+        error._line = error._line or step.line
         raise
     return lanes
 

@@ -17,6 +17,8 @@ _HEADINGS = ("line", "bank conflicts", "extra sectors", "global bytes", "shared 
 
 @dataclass
 class LineProfile:
+    """What the simulator has counted at one source line."""
+
     bank_conflicts: int = 0
     """Shared-memory passes beyond the fewest possible."""
     extra_sectors: int = 0
@@ -31,19 +33,23 @@ class LineProfile:
 class Run:
     """What `tw.simulate` gives: totals over every kernel launched inside it. Printing it shows the profile."""
 
-    target: Target
-    exact: bool
-    sms: int
-    spin_limit: int
-    check: bool
-    size_limit: int
+    _target: Target
+    _exact: bool
+    _sms: int
+    _spin_limit: int
+    _check: bool
+    _size_limit: int
     links: list[Link]
     """For each device, the bytes that it has `sent` to the others and `received` from them."""
-    multicast: bool
+    _multicast: bool
     instructions: Counter[str] = field(default_factory=Counter)
     """PTX opcodes, once for each warp that issued one."""
-    profile: dict[str, LineProfile] = field(default_factory=lambda: defaultdict(LineProfile))
-    """By source line, such as "gemm.py:12"."""
+    _profile: dict[str, LineProfile] = field(default_factory=lambda: defaultdict(LineProfile))
+
+    @property
+    def profile(self) -> dict[str, LineProfile]:
+        """By source line, such as "gemm.py:12"."""
+        return dict(self._profile)
 
     @property
     def bank_conflicts(self) -> int:
@@ -51,23 +57,23 @@ class Run:
         return sum(line.bank_conflicts for line in self.profile.values())
 
     @cached_property
-    def fabric(self) -> Fabric:
-        return Fabric(self.links, multicast=self.multicast and self.target.has(Feature.MULTIMEM), check=self.check)
+    def _fabric(self) -> Fabric:
+        return Fabric(self.links, multicast=self._multicast and self._target.has(Feature.MULTIMEM), check=self._check)
 
     def on_each_device(self, function: Callable[[int], Result]) -> list[Result]:
         """Runs `function(rank)` for every rank, as torchrun would in a process for each, and gives the results."""
         if own_rank.get() is not None:
             raise UnsupportedError("on_each_device cannot be called from one of its own ranks.")
         try:
-            return self.fabric.start_together().run(function)
+            return self._fabric.start_together().run(function)
         except BaseException:
-            del self.fabric  # the ranks stopped at different places
+            del self._fabric  # the ranks stopped at different places
             raise
 
     def __str__(self) -> str:
         # Shorter names first, so that line 9 of a file comes before line 10.
-        lines = sorted(self.profile, key=lambda line: (line.rpartition(":")[0], len(line), line))
-        counts = {line: astuple(self.profile[line]) for line in lines}
+        lines = sorted(self._profile, key=lambda line: (line.rpartition(":")[0], len(line), line))
+        counts = {line: astuple(self._profile[line]) for line in lines}
         counts["total"] = tuple(sum(row[i] for row in counts.values()) for i in range(len(_HEADINGS) - 1))
         rows = [_HEADINGS, *((line, *(f"{count:,}" for count in row)) for line, row in counts.items())]
         widths = [max(len(row[i]) for row in rows) for i in range(len(_HEADINGS))]

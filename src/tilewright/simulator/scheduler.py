@@ -28,15 +28,15 @@ _TURN = 16  # loop iterations before others get to run, so that a spin lets its 
 
 
 def resident_clusters(run: Run, program: Program) -> int:
-    return max(run.sms * program.blocks_per_sm // program.cluster_size, 1)
+    return max(run._sms * program.blocks_per_sm // program.cluster_size, 1)
 
 
 def simulate_launch(
     run: Run, program: Program, steps: list[Step], names: list[str], arguments: list[Argument], grid: Grid
 ) -> None:
     _check_size(run, program, arguments, grid)
-    fabric = run.fabric if any(isinstance(each, TensorArgument) and each.peers for each in arguments) else None
-    memory, written = GlobalMemory(fabric.regions if fabric else {}), program.written_tensors() if run.check else set()
+    fabric = run._fabric if any(isinstance(each, TensorArgument) and each.peers for each in arguments) else None
+    memory, written = GlobalMemory(fabric.regions if fabric else {}), program.written_tensors() if run._check else set()
     mapped = list(arguments)
     for number, (name, argument) in enumerate(zip(names, arguments, strict=True)):
         if isinstance(argument, TensorArgument) and fabric and argument.peers:
@@ -60,9 +60,9 @@ def simulate_launch(
 def _check_size(run: Run, program: Program, arguments: list[Argument], grid: Grid) -> None:
     elements = sum(prod(argument.shape) for argument in arguments if isinstance(argument, TensorArgument))
     for size, what in ((elements, "elements in its tensors"), (prod(grid) * program.threads, "threads")):
-        if size > run.size_limit:
+        if size > run._size_limit:
             raise ResourceError(
-                f"This call of {program.name} has {size:,} {what}; the simulator's limit is {run.size_limit:,}.",
+                f"This call of {program.name} has {size:,} {what}; the simulator's limit is {run._size_limit:,}.",
                 "Try a smaller case, or raise the limit with tw.simulate(..., size_limit=).",
             )
 
@@ -79,8 +79,8 @@ def _run_clusters(device: Device, progress: Progress) -> None:
             moved += [_land_a_load(block) for block in blocks]
         if not (_shares_turns(device, blocks, any(moved)) if device.fabric else any(moved)):
             raise deadlock(blocks, "no warp can go on", next(waiting, None) is not None)
-        if device.idle_iterations > run.spin_limit:
-            reason = f"{run.spin_limit:,} loop iterations have changed no memory (spin_limit= allows more)"
+        if device.idle_iterations > run._spin_limit:
+            reason = f"{run._spin_limit:,} loop iterations have changed no memory (spin_limit= allows more)"
             raise deadlock(blocks, reason, next(waiting, None) is not None)
         running = [cluster for cluster in running if not _retire_if_done(cluster)]
         done += len(blocks) - len(running) * program.cluster_size
@@ -184,7 +184,7 @@ def _advance(block: Block, chosen: Array, counter: int) -> bool:
                 counter = elsewhere if staying else counter + 1
             moved = True
     except Error as error:
-        error.line = error.line or step.line
+        error._line = error._line or step.line
         raise
     finally:
         block.device.idle_iterations += iterations

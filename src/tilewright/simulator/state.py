@@ -54,7 +54,7 @@ class Device:
 
     @cached_property
     def checked_registers(self) -> set[Variable]:
-        return wgmma_registers(self.steps) if self.run.check else set()
+        return wgmma_registers(self.steps) if self.run._check else set()
 
 
 class RegisterFile(dict[Variable, Array]):
@@ -75,7 +75,7 @@ class Cluster:
 
     def __post_init__(self) -> None:
         device, program = self.device, self.device.program
-        warps, checks = program.threads // WARP, device.run.check
+        warps, checks = program.threads // WARP, device.run._check
         for rank in range(program.cluster_size):
             self.blocks.append(Block(self, rank))
             self.shared[rank] = shared_region(
@@ -103,7 +103,9 @@ class Block:
         self.at_cluster_barrier = np.zeros(program.threads, bool)
         self.is_spare = np.zeros(program.threads, bool)
         self.units = {unit: Queue(program.threads) for unit in QUEUED_UNITS}
-        self.tensor_memory = TensorMemory(rank, self.device.run.check * self.device.reading_warps * TENSOR_READER_SLOTS)
+        self.tensor_memory = TensorMemory(
+            rank, self.device.run._check * self.device.reading_warps * TENSOR_READER_SLOTS
+        )
         self.hazards = MmaHazards(self.device.checked_registers, self.units[Unit.WGMMA], program.threads)
         self.first_warp = rank * program.threads // WARP  # as the cluster numbers them
         self.specials = {"cluster_ctarank": rank}

@@ -67,8 +67,8 @@ def _listed(items: Iterable[object]) -> str:
 
 def _host_type(kind: TensorType | DType, is_written: bool) -> str:
     if isinstance(kind, DType):
-        return f"[[maybe_unused]] {_HOST_TYPES.get(kind, kind.c_type)}"
-    element = ("" if is_written else "const ") + _HOST_TYPES.get(kind.dtype, kind.dtype.c_type)
+        return f"[[maybe_unused]] {_HOST_TYPES.get(kind, kind._c_type)}"
+    element = ("" if is_written else "const ") + _HOST_TYPES.get(kind.dtype, kind.dtype._c_type)
     if kind.ranks:
         return f"const tilewright::Symmetric<{element}, {kind.rank}, {kind.ranks}>&"
     return f"const tilewright::Tensor<{element}, {kind.rank}>&"

@@ -65,16 +65,16 @@ def call(op: Op[..., Any], arguments: dict[str, Any]) -> Any:
             return call(op, arguments)
     template, tensors = emptied(arguments)
     if not tensors and any(isinstance(leaf, np.ndarray) for leaf in leaves(arguments)):
-        return op.function(**arguments)
+        return op._function(**arguments)
     _refuse_transforms(op, tensors)
-    if op.decompose and needs_gradient(tensors) and (result := op.decompose(**arguments)) is not NotImplemented:
+    if op._decompose and needs_gradient(tensors) and (result := op._decompose(**arguments)) is not NotImplemented:
         return result
     if _len_torch_dispatch_stack() or _is_tracing() or not are_ordinary(tensors):
         entry, operands = registered(op, arguments)
         return entry.result(entry.operator(*operands), operands)
     if needs_gradient(tensors):
-        return recorded(op, arguments, template, tensors, lambda: op.function(**arguments))
-    return op.function(**arguments)
+        return recorded(op, arguments, template, tensors, lambda: op._function(**arguments))
+    return op._function(**arguments)
 
 
 def _refuse_transforms(op: Op[..., Any], tensors: list[Tensor]) -> None:
@@ -89,10 +89,10 @@ def _refuse_transforms(op: Op[..., Any], tensors: list[Tensor]) -> None:
 
 def _cast(op: Op[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:
     """As in torch, a call that writes to an argument is left alone, and so is float64. So is fp8."""
-    if any(isinstance(leaf, Tensor) for name in op.mutates for leaf in leaves(arguments[name])):
+    if any(isinstance(leaf, Tensor) for name in op._mutates for leaf in leaves(arguments[name])):
         return arguments
     return arguments | {
-        name: mapped(partial(_cast_leaf, precision), arguments[name]) for name, precision in op.autocast.items()
+        name: mapped(partial(_cast_leaf, precision), arguments[name]) for name, precision in op._autocast.items()
     }
 
 

@@ -43,7 +43,7 @@ def recorded(
     traced: object = None,
 ) -> Any:
     """`compute()`, with a backward pass. `template` and `tensors` are `emptied(arguments)`."""
-    for name in op.mutates:
+    for name in op._mutates:
         if template[name] is not None and any(leaf is HOLE for leaf in leaves(template[name])):
             raise InvalidValueError(
                 f"A tensor requires a gradient, and {op.__name__} records none when it writes to `{name}`.",
@@ -77,8 +77,8 @@ def _forward(context: Any, call: tuple[_Record, dict[str, Any], Callable[[], Any
     record, arguments, compute = call
     op, result = record.op, compute()
     record.result, results = emptied(result, is_result)
-    if op.save:
-        record.saved, saved = emptied(op.save(result, **arguments))
+    if op._save:
+        record.saved, saved = emptied(op._save(result, **arguments))
         # Anything else would be a constant to a second derivative, which would then be silently wrong.
         if not set(map(id, saved)) <= set(map(id, (*tensors, *results))):
             raise InvalidValueError(
@@ -86,7 +86,7 @@ def _forward(context: Any, call: tuple[_Record, dict[str, Any], Callable[[], Any
                 "Compute it in `backward`, or make it a result.",
             )
         context.save_for_backward(*saved)
-    elif op.backward:
+    elif op._backward:
         context.save_for_backward(*tensors)
     context.record = record
     context.set_materialize_grads(False)
@@ -98,7 +98,7 @@ def _backward(context: Any, *gradients: Tensor | None) -> tuple[Tensor | None, .
     op, needed = record.op, context.needs_input_grad[1:]
     if all(gradient is None for gradient in gradients):
         return (None,) * (1 + len(needed))
-    if not op.backward:
+    if not op._backward:
         raise UnsupportedError(
             f"{op.__name__} has no backward pass.",
             "Give @tw.op a `backward`. One that launches kernels itself cannot be differentiated again.",
@@ -106,10 +106,10 @@ def _backward(context: Any, *gradients: Tensor | None) -> tuple[Tensor | None, .
     needs = iter(needed)
     wanted = mapped(lambda leaf: leaf is HOLE and next(needs), record.arguments)
     tensors = context.saved_tensors
-    saved = filled(record.saved, tensors) if op.save else SimpleNamespace(**filled(record.arguments, tensors))
+    saved = filled(record.saved, tensors) if op._save else SimpleNamespace(**filled(record.arguments, tensors))
     given = saved, SimpleNamespace(**wanted), filled(record.result, gradients)
     with torch._C._DisableAutocast():
-        by_name = copy_context().run(_run_backward, record, op.backward, given)
+        by_name = copy_context().run(_run_backward, record, op._backward, given)
     if not isinstance(by_name, dict) or not by_name.keys() <= wanted.keys():
         raise InvalidTypeError(f"The backward of {op.__name__} must give a dict of gradients by parameter name.")
     ordered: list[Tensor | None] = [None]
@@ -161,8 +161,8 @@ def _run_backward(record: _Record, backward: Callable[..., Any], given: tuple[An
 @functools.cache
 def _as_op(op: Op[..., Any]) -> Op[..., Any]:
     def backward(saved: Any, wanted: Any, gradient: Any) -> Any:
-        assert op.backward
-        return op.backward(saved, wanted, gradient)
+        assert op._backward
+        return op._backward(saved, wanted, gradient)
 
     backward.__name__ = f"{op.__name__}_backward"
     return Op(backward)

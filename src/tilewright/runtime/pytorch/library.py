@@ -77,7 +77,7 @@ def _description(thing: Any, depth: int = 3) -> str:
 
 def _new_name(op: Op[..., Any], form: str) -> str:
     """Inductor's cache on disk holds only this name, which each process binds to its own functions as it traces."""
-    described = repr((form, _description(op.function), _description(op.fake)))
+    described = repr((form, _description(op._function), _description(op._fake)))
     stem = re.sub(r"\W", "_", op.__name__, flags=re.ASCII).strip("_") or "op"
     name = f"{stem}_{hashlib.sha256(described.encode()).hexdigest()[:8]}"
     _names[name] += 1
@@ -92,7 +92,9 @@ class Entry:
         # As of the latest run, real or fake: the result's structure, and which operand each of its tensors is.
         self._layout: tuple[Any, list[int | None]] = None, []
         owners = [owner for owner, part in template.items() for leaf in leaves(part) if leaf is HOLE]
-        self._mutated = [i for i, owner in enumerate(owners) if owner in op.mutates and isinstance(operands[i], Tensor)]
+        self._mutated = [
+            i for i, owner in enumerate(owners) if owner in op._mutates and isinstance(operands[i], Tensor)
+        ]
         parameters = ", ".join(
             f"{_schema_type(operand)}{f'(a{i}!)' if i in self._mutated else ''} operand{i}"
             for i, operand in enumerate(operands)
@@ -114,12 +116,12 @@ class Entry:
         # A compiled backward pass has no context of its own, so it follows its forward pass's latest run.
         self._choice = self._forward._choice if self._forward else chosen.get()
         with choosing(self._choice), torch._C._DisableAutocast():
-            return self._returned(self._op.function(**filled(self._template, operands)), operands)
+            return self._returned(self._op._function(**filled(self._template, operands)), operands)
 
     def _fake(self, *operands: Any) -> Any:
         context = copy_context()
         context.run(skips_launch.set, lambda arguments: True)
-        result = context.run(self._op.fake or self._op.function, **filled(self._template, operands))
+        result = context.run(self._op._fake or self._op._function, **filled(self._template, operands))
         return self._returned(result, operands)
 
     def _with_autograd(self, *operands: Any) -> Any:

@@ -94,7 +94,7 @@ class Search:
         return trials | {n: Trial(dict(self.configs[n]), None, _reason(e)) for n, e in sorted(self.refusals.items())}
 
     def _traced(self, number: int) -> Program:
-        return self.kernel.program(self.call.nested(), self.place.target, **self.keywords | self.configs[number])
+        return self.kernel._program(self.call.nested(), self.place.target, **self.keywords | self.configs[number])
 
     def _prepared(self, device: Device, progress: Progress) -> dict[int, Prepared]:
         """NVRTC lets go of the interpreter's lock, so it compiles on every core while this thread traces."""
@@ -112,7 +112,7 @@ class Search:
                 with self._skipping(number), warnings.catch_warnings(action="ignore", category=PerformanceWarning):
                     build.result()
                     keywords = with_config(self.keywords, self.configs[number])
-                    ready[number] = self.kernel.prepare(self.call.nested(), self.place, **keywords)
+                    ready[number] = self.kernel._prepare(self.call.nested(), self.place, **keywords)
         finally:
             pool.shutdown(cancel_futures=True)
         if not ready:

@@ -13,7 +13,7 @@ def sides_of(per, shape):
     return {"tensor": shape, "row": (1, shape[1]), "column": (shape[0], 1)}.get(per, per)
 
 
-def assert_quantised(result, x, per, dtype=E4M3):
+def assert_quantized(result, x, per, dtype=E4M3):
     """Bit for bit what the manual says."""
     (down, across), x = sides_of(per, x.shape), x.astype(np.float32)
     largest = np.where(np.isfinite(x), abs(x), 0)
@@ -36,32 +36,32 @@ def test_ragged_sizes_zeros_and_non_finite_values(machine, per):
     x = (random((131, 270)) * np.exp2(random((131, 1), seed=1) * 4)).astype(BF16)
     x[5], x[:, 7], x[128:, 256:] = 0, 0, 0
     x[9, 3], x[70, 200], x[129, 1] = np.inf, np.nan, -np.inf
-    assert_quantised(machine(ops.quantise, x, per=per), x, per)
+    assert_quantized(machine(ops.quantize, x, per=per), x, per)
 
 
 @sampled([], ["sm_90", "sm_75"])
 @pytest.mark.parametrize("per", GROUPS, ids=str)
 @pytest.mark.parametrize("order", "nt")
-@pytest.mark.parametrize("column_major", [False, True])
-def test_every_order_in_memory(machine, per, order, column_major):
+@pytest.mark.parametrize("wanted", ["row", "column"])
+def test_every_order_in_memory(machine, per, order, wanted):
     x = matrix((144, 1296), np.float32, order=order)
-    result = machine(ops.quantise, x, E5M2, per=per, column_major=column_major)
-    assert_quantised(result, x, per, E5M2)
-    assert machine.is_gpu or result[0].flags["F" if column_major else "C"]
+    result = machine(ops.quantize, x, E5M2, per=per, order=wanted)
+    assert_quantized(result, x, per, E5M2)
+    assert machine.is_gpu or result[0].flags["F" if wanted == "column" else "C"]
 
 
 @sampled([], ["sm_90"])
 @pytest.mark.parametrize("width", [1, 4096, 8192, 8200])
 def test_short_and_long_rows(machine, width):
     x = random((9, width), np.float16)
-    assert_quantised(machine(ops.quantise, x, per="row"), x, "row")
+    assert_quantized(machine(ops.quantize, x, per="row"), x, "row")
 
 
 @sampled(["sm_80"], ["sm_90"])
 def test_strided_and_broadcast_views_and_extreme_magnitudes(machine):
     x = random((8, 90)) * np.float32([[1e-44], [1e-38], [1e-30], [1], [1e30], [5e37], [0], [-0.0]])
     for view in (x[:, 1::2], np.broadcast_to(x[:, :1], (8, 5))):
-        assert_quantised(machine(ops.quantise, view, "e5m2", per="row"), view, "row", E5M2)
+        assert_quantized(machine(ops.quantize, view, "e5m2", per="row"), view, "row", E5M2)
 
 
 @sampled([], ["sm_90"])
@@ -69,11 +69,11 @@ def test_strided_and_broadcast_views_and_extreme_magnitudes(machine):
 def test_empty_matrices_multiply(machine, per):
     for m, k in [(0, 16), (16, 0)]:
         mirrored = {"row": "column", "column": "row"}.get(per, per) if isinstance(per, str) else per[::-1]
-        values, scales = machine(ops.quantise, np.ones((m, k), np.float16), per=per)
+        values, scales = machine(ops.quantize, np.ones((m, k), np.float16), per=per)
         assert values.shape == (m, k)
         assert (scales == 1).all()
         if per not in ("column", (128, 1)):
-            b, of_b = machine(ops.quantise, np.ones((k, 8), np.float16), per=mirrored)
+            b, of_b = machine(ops.quantize, np.ones((k, 8), np.float16), per=mirrored)
             product = machine(ops.scaled_matmul, values, b, scales, of_b, out_dtype=np.float32)
             np.testing.assert_array_equal(product, np.zeros((m, 8)))
 
@@ -94,7 +94,7 @@ def test_gives_what_scaled_matmul_takes(machine, of_a, of_b):
     x, w = random((136, 272), BF16, 1), random((144, 272), BF16, 2)
 
     def product(x, w):
-        (a, scale_a), (b, scale_b) = ops.quantise(x, per=of_a), ops.quantise(w.T, per=of_b)
+        (a, scale_a), (b, scale_b) = ops.quantize(x, per=of_a), ops.quantize(w.T, per=of_b)
         assert np.argmin(getattr(a, "strides", None) or a.stride()) == 1
         assert np.argmin(getattr(b, "strides", None) or b.stride()) == 0
         return ops.scaled_matmul(a, b, scale_a, scale_b, out_dtype="float32")
@@ -105,7 +105,7 @@ def test_gives_what_scaled_matmul_takes(machine, of_a, of_b):
 @sampled([], ["sm_90"])
 @pytest.mark.parametrize("per", GROUPS, ids=str)
 def test_memory_is_read_and_written_in_whole_sectors(machine, per):
-    _, run = counted(machine, ops.quantise, random((256, 1024), BF16), per=per)
+    _, run = counted(machine, ops.quantize, random((256, 1024), BF16), per=per)
     if run:
         moved, wasted = (
             sum(getattr(line, n) for line in run.profile.values()) for n in ("global_bytes", "extra_sectors")
@@ -119,13 +119,13 @@ X = np.ones((4, 4), np.float16)
 @pytest.mark.parametrize(
     ("call", "kind", "message"),
     [
-        (lambda: ops.quantise(2.0), TypeError, "takes torch tensors or NumPy arrays"),
-        (lambda: ops.quantise(X[0]), ValueError, "takes a matrix"),
-        (lambda: ops.quantise(X.astype(np.int8)), TypeError, "not int8"),
-        (lambda: ops.quantise(X, np.int8), TypeError, "gives float8_e4m3fn, float8_e5m2 or float4_e2m1fn_x2"),
-        (lambda: ops.quantise(X, per=(64, 64)), ValueError, r"per is 'tensor', .* not \(64, 64\)"),
-        (lambda: ops.quantise(X, per=[1, 128]), ValueError, r"not \[1, 128\]"),
-        (lambda: ops.quantise(X, column_major="F"), ValueError, "column_major is None, False or True"),
+        (lambda: ops.quantize(2.0), TypeError, "takes arrays, and was given none"),
+        (lambda: ops.quantize(X[0]), ValueError, "takes a matrix"),
+        (lambda: ops.quantize(X.astype(np.int8)), TypeError, "not int8"),
+        (lambda: ops.quantize(X, np.int8), TypeError, "gives float8_e4m3fn, float8_e5m2 or float4_e2m1fn_x2"),
+        (lambda: ops.quantize(X, per=(64, 64)), ValueError, r"per is 'tensor', .* not \(64, 64\)"),
+        (lambda: ops.quantize(X, per=[1, 128]), ValueError, r"not \[1, 128\]"),
+        (lambda: ops.quantize(X, order="F"), ValueError, "order is None, 'row' or 'column'"),
     ],
 )
 def test_bad_arguments(call, kind, message):

@@ -29,7 +29,7 @@ def _store_scaled(to: tw.GlobalTile, x: tw.Value, inverse: tw.Value, along: int)
 
 
 @tw.kernel(warps=8)
-def quantise_blocks(x: tw.Tensor, out: tw.Tensor, scales: tw.Tensor, *, tile: Shape, along: int, by_rows: bool) -> None:
+def quantize_blocks(x: tw.Tensor, out: tw.Tensor, scales: tw.Tensor, *, tile: Shape, along: int, by_rows: bool) -> None:
     """A scale for each tile, or for each of its rows."""
     for place in tw.tasks(x.grid(*tile), band=1):
         values = tw.load(x.tile(tile, place))
@@ -40,7 +40,7 @@ def quantise_blocks(x: tw.Tensor, out: tw.Tensor, scales: tw.Tensor, *, tile: Sh
 
 
 @tw.kernel(warps=8)
-def quantise_rows(x: tw.Tensor, out: tw.Tensor, scales: tw.Tensor, *, tile: Shape, along: int) -> None:
+def quantize_rows(x: tw.Tensor, out: tw.Tensor, scales: tw.Tensor, *, tile: Shape, along: int) -> None:
     """The second reading of a row comes from the cache."""
     bands, steps = x.grid(*tile)
     for i in tw.tasks(bands):
@@ -65,7 +65,7 @@ def find_largest(x: tw.Tensor, parts: tw.Tensor, *, tile: Shape) -> None:
 
 
 @tw.kernel(warps=8)
-def quantise_whole(
+def quantize_whole(
     x: tw.Tensor, out: tw.Tensor, scales: tw.Tensor, parts: tw.Tensor, *, tile: Shape, along: int
 ) -> None:
     scale = scale_for(tw.load(parts.tile(MOST_PARTS, 0)).max(), LARGEST[out.dtype])

@@ -4,7 +4,7 @@ from math import inf, nan
 from typing import Literal
 
 import tilewright as tw
-from tilewright.kernels.quantise import LARGEST, MOST_PARTS, finite_magnitudes, scale_for
+from tilewright.kernels.quantize import LARGEST, MOST_PARTS, finite_magnitudes, scale_for
 
 _BLOCKS = 8  # along a tile's rows
 _RUN = 8  # elements of a block that one thread has
@@ -44,7 +44,7 @@ def _rounded(x: tw.Value, dtype: tw.DType, of_tensor: tw.Value | None) -> tuple[
 
 
 @tw.kernel(warps=8, blocks_per_sm=2)
-def quantise_microscaled(
+def quantize_microscaled(
     x: tw.Tensor, out: tw.Tensor, scales: tw.Tensor, tensor_scale: tw.Tensor | None = None,
     parts: tw.Tensor | None = None, *, block: int, order: Literal["row", "column"],
 ) -> None:  # fmt: skip

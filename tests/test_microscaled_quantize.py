@@ -1,10 +1,10 @@
-"""`quantise` to MXFP8, MXFP4 and NVFP4."""
+"""`quantize` to MXFP8, MXFP4 and NVFP4."""
 
 import ml_dtypes
 import numpy as np
 import pytest
 from machines import random, relative_error
-from microscaled import FORMATS, dequantised, numbers
+from microscaled import FORMATS, dequantized, numbers
 from products import BF16, E4M3, E5M2, assert_refused, sampled, slow, wide
 
 from tilewright import ops
@@ -12,16 +12,16 @@ from tilewright import ops
 every_format = pytest.mark.parametrize("name", FORMATS)
 
 
-def quantised(machine, x, name, dtype=E4M3, *, is_b=False, **options):
+def quantized(machine, x, name, dtype=E4M3, *, is_b=False, **options):
     """With `is_b`, by way of the transpose."""
     form = FORMATS[name]
     dtype = "e2m1" if form.is_fp4 else dtype
     if not is_b:
-        return machine(ops.quantise, x, dtype, per=(1, form.block), **options)
-    return tuple(each.T for each in machine(ops.quantise, x.T, dtype, per=(form.block, 1), **options))
+        return machine(ops.quantize, x, dtype, per=(1, form.block), **options)
+    return tuple(each.T for each in machine(ops.quantize, x.T, dtype, per=(form.block, 1), **options))
 
 
-def assert_quantised(result, x, name):
+def assert_quantized(result, x, name):
     (values, scales, *of_tensor), form, (rows, depth) = result, FORMATS[name], x.shape
     element = ml_dtypes.float4_e2m1fn if form.is_fp4 else values.dtype
     limit, x = float(ml_dtypes.finfo(element).max), np.pad(wide(x), ((0, 0), (0, -depth % form.block)))
@@ -48,18 +48,18 @@ def of_many_sizes(shape, dtype):
 @pytest.mark.parametrize("is_b", [False, pytest.param(True, marks=slow)])
 def test_values_and_scales(machine, name, is_b):
     x = of_many_sizes((70, 304), BF16)
-    assert_quantised(quantised(machine, x, name, is_b=is_b), x, name)
+    assert_quantized(quantized(machine, x, name, is_b=is_b), x, name)
 
 
 @sampled([], ["sm_90", "sm_75"])
 @every_format
-@pytest.mark.parametrize("column_major", [None, False, True])
+@pytest.mark.parametrize("order", [None, "row", "column"])
 @pytest.mark.parametrize("is_b", [False, True])
-def test_odd_sizes_in_any_order(machine, name, column_major, is_b):
+def test_odd_sizes_in_any_order(machine, name, order, is_b):
     x = of_many_sizes((45, 131), np.float32).T
-    result = quantised(machine, x, name, E5M2, is_b=is_b, column_major=column_major)
-    assert_quantised(result, x, name)
-    assert machine.is_gpu or result[0].flags.c_contiguous == (column_major in (None, is_b))
+    result = quantized(machine, x, name, E5M2, is_b=is_b, order=order)
+    assert_quantized(result, x, name)
+    assert machine.is_gpu or result[0].flags.c_contiguous == (order in (None, "column" if is_b else "row"))
 
 
 @sampled(["sm_80"], ["sm_100"])
@@ -68,7 +68,7 @@ def test_scales_round_up_so_that_nothing_saturates(machine, name):
     limit = np.float32(448 if name == "mxfp8" else 6)
     edges = [0, 1e-45, 1e-38, limit, np.nextafter(limit, np.inf), np.nextafter(limit, 0), 3e38]
     x = np.array(edges + [np.nextafter(limit * 2.0**e, to) for e in (-127, -126) for to in (0, 1)], np.float32)[:, None]
-    assert_quantised(quantised(machine, x, name), x, name)
+    assert_quantized(quantized(machine, x, name), x, name)
 
 
 @sampled([], ["sm_80", "sm_100"])
@@ -76,20 +76,20 @@ def test_scales_round_up_so_that_nothing_saturates(machine, name):
 def test_what_is_not_finite_becomes_nan(machine, name):
     x, block = np.ones((3, 64), np.float32), FORMATS[name].block
     x[0, 1], x[1, 2] = np.nan, -np.inf
-    values, scales, *of_tensor = quantised(machine, x, name)
+    values, scales, *of_tensor = quantized(machine, x, name)
     expected = np.ones_like(x)
     if FORMATS[name].is_fp4:
         expected[:2, :block] = np.nan
     expected[0, 1] = expected[1, 2] = np.nan
-    np.testing.assert_allclose(dequantised(values, scales, block) * np.prod(of_tensor), expected, rtol=1e-6)
+    np.testing.assert_allclose(dequantized(values, scales, block) * np.prod(of_tensor), expected, rtol=1e-6)
 
 
 @sampled([], ["sm_80"])
 @every_format
 @pytest.mark.parametrize("shape", [(0, 32), (4, 0), (4, 32)])
 def test_empty_and_zero_matrices(machine, name, shape):
-    values, scales, *of_tensor = quantised(machine, np.zeros(shape, np.float16), name)
-    np.testing.assert_array_equal(dequantised(values, scales, FORMATS[name].block), np.zeros(shape), strict=True)
+    values, scales, *of_tensor = quantized(machine, np.zeros(shape, np.float16), name)
+    np.testing.assert_array_equal(dequantized(values, scales, FORMATS[name].block), np.zeros(shape), strict=True)
     assert [each.item() for each in of_tensor] == [1] * (name == "nvfp4")
 
 
@@ -97,7 +97,7 @@ def test_empty_and_zero_matrices(machine, name, shape):
 @pytest.mark.parametrize(("name", "error"), [("mxfp8", 0.05), ("mxfp4", 0.2), ("nvfp4", 0.16)])
 def test_the_results_multiply(machine, name, error):
     x, w = random((40, 201), BF16, 1), random((24, 201), BF16, 2)
-    (a, scale_a, *of_a), (b, scale_b, *of_b) = quantised(machine, x, name), quantised(machine, w, name, is_b=True)
+    (a, scale_a, *of_a), (b, scale_b, *of_b) = quantized(machine, x, name), quantized(machine, w, name, is_b=True)
     of_tensors = dict(zip(("tensor_scale_a", "tensor_scale_b"), of_a + of_b, strict=False))
     result = machine(ops.scaled_matmul, a, b.T, scale_a, scale_b.T, out_dtype="f32", **of_tensors)
     assert relative_error(result, wide(x) @ wide(w).T) < error
@@ -109,10 +109,10 @@ X = np.ones((32, 32), np.float16)
 @pytest.mark.parametrize(
     ("call", "kind", "message"),
     [
-        (lambda: ops.quantise(X, "e2m1"), ValueError, r"For fp4, per is \(1, 32\), .* not 'tensor'"),
-        (lambda: ops.quantise(X, per=(1, 16)), ValueError, "is NVFP4"),
-        (lambda: ops.quantise(X, "e8m0", per=(1, 32)), TypeError, "not float8_e8m0fnu"),
-        (lambda: ops.quantise(X, per=(32, 32)), ValueError, r"not \(32, 32\)"),
+        (lambda: ops.quantize(X, "e2m1"), ValueError, r"For fp4, per is \(1, 32\), .* not 'tensor'"),
+        (lambda: ops.quantize(X, per=(1, 16)), ValueError, "is NVFP4"),
+        (lambda: ops.quantize(X, "e8m0", per=(1, 32)), TypeError, "not float8_e8m0fnu"),
+        (lambda: ops.quantize(X, per=(32, 32)), ValueError, r"not \(32, 32\)"),
     ],
 )
 def test_bad_arguments(call, kind, message):
