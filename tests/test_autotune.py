@@ -88,6 +88,34 @@ def test_a_choice_is_remembered_by_gpu_and_by_size(gpus):
     assert launches(64) > 1
 
 
+def test_a_choice_that_no_longer_fits_is_made_anew(gpus):
+    room = [1]
+
+    @tw.autotune([{"warps": 4}, {"warps": 2}], progress=False)
+    @tw.kernel
+    def mark(out, count, *, depth=1):
+        if tw.warp_count() == 2:
+            tw.shared((depth * room[0], 256), tw.float32)[0, 0] = 0.0
+        out[0, 0] = 1.0 * count
+
+    out, _ = on_gpu()
+    assert mark.config(out, 1) == {"warps": 2}
+    assert mark.config(out, 1, depth=1000) == {"warps": 4}
+    gpus.seen.clear()
+    assert (mark.config(out, 1), gpus.seen) == ({"warps": 2}, [])
+    mark.config(out, 10**6)
+    assert gpus.seen
+    room[0] = 1000
+    assert mark.config(out, 1) == {"warps": 4}
+
+
+def test_a_grid_rules_out_clusters_that_do_not_divide_it():
+    tuned = tw.autotune([{"cluster": 2}, {"cluster": 1}])(add_to)
+    with tw.simulate("sm_90"):
+        assert tuned.config(X, X, grid=4) == {"cluster": 2}
+        assert tuned.config(X, X, grid=lambda config: config["rows"] - config["warps"] - 9) == {"cluster": 1}
+
+
 def test_tensors_that_overlap_still_do(gpus):
     x, distances = np.zeros((65, 32), np.float32), []
     count = len(add_to.build("sm_80", x, x).source.split("x_address")[0].split("total_")) - 1

@@ -2,6 +2,7 @@
 
 import os
 from contextlib import nullcontext
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -13,6 +14,7 @@ from machines import random
 import tilewright as tw
 from tilewright import atoms, ops
 from tilewright.dtypes import ALL, float4_e2m1fn_x2
+from tilewright.runtime import dlpack
 from tilewright.runtime.dlpack import borrow
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -92,13 +94,20 @@ def test_every_type_and_view_is_read_as_torch_exports_it(dtype):
 
 def test_a_capsule_from_before_versions():
     class Old(Foreign):
-        def __dlpack__(self, **options):
+        def __dlpack__(self, stream=None):
             return self.array.__dlpack__()
 
     x, out = random((20, 40))[::-1], np.empty((20, 40), np.float32)
     with tw.simulate():
         doubled(Old(x), Old(out))
     assert (out == 2 * x).all()
+
+
+def test_a_negative_stride_as_cupy_exports_it():
+    old = SimpleNamespace(__dlpack_device__=lambda: (1, 0), __dlpack__=lambda stream: capsule)
+    capsule = torch.empty(8).__dlpack__()
+    dlpack._Tensor.from_address(dlpack._content_of(capsule, b"dltensor")).strides[0] = 2**62 - 1
+    assert borrow(old, "x").tensor.strides == (-1,)
 
 
 def test_a_result_that_lies_by_columns():

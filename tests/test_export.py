@@ -275,6 +275,14 @@ def test_the_manuals_caller_builds(tmp_path, monkeypatch):
     assert Path("linear.o").stat().st_size > 0
 
 
+def test_a_header_warns_of_relocatable_code_only_if_it_divides_its_registers(tmp_path):
+    def warns(target):
+        gemm.export(tmp_path / "gemm.cuh", target, A, B, C, 1.0, m=128, n=256, warps=8)
+        return "__CUDACC_RDC__" in (tmp_path / "gemm.cuh").read_text()
+
+    assert (warns("sm_90"), warns("sm_80")) == (True, False)
+
+
 def test_what_is_refused(tmp_path):
     with pytest.raises(tw.Error, match="export takes no grid="):
         awkward.export(tmp_path / "a.cuh", "sm_80", *AWKWARD, grid=4)

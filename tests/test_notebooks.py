@@ -1,5 +1,11 @@
+import importlib
+import os
 import subprocess
 import sys
+
+import numpy as np
+
+import tilewright as tw
 
 CELLS = [
     "import asyncio, numpy as np, tilewright as tw",
@@ -44,3 +50,35 @@ def test_kernels_and_their_helpers_in_cells(tmp_path, monkeypatch):
     assert (first, redefined) == ("[1 0 6]\n", "[ 1  0 15]\n")
     assert "    return [1, 2][x]\n" in wrong
     assert "`changed` has no source to read" in timed
+
+
+def test_a_helper_runs_as_python_has_it_whatever_its_file_says(tmp_path, monkeypatch):
+    def write(factor):
+        path = tmp_path / "edited.py"
+        path.write_text(f"\n\ndef times(x):\n    return x * {factor} if x > 0 else 0\n")
+        os.utime(path, (factor, factor))
+
+    def result():
+        out = np.ones(1, np.int32)
+        with tw.simulate():
+            apply(out, warps=1)
+        return out[0]
+
+    @tw.kernel
+    def apply(x):
+        if tw.thread_index() == 0:
+            x[0] = edited.times(x[0])
+
+    monkeypatch.syspath_prepend(tmp_path)
+    write(2)
+    edited = importlib.import_module("edited")
+    assert result() == 2
+    write(30)
+    apply = tw.kernel(apply.__wrapped__)
+    assert result() == 2
+    importlib.reload(edited)
+    assert result() == 30
+    write(400)
+    alone = compile("def times(x):\n    return x * 400 if x > 0 else 0", edited.__file__, "exec")
+    edited.times.__code__ = alone.co_consts[0]  # as autoreload does
+    assert result() == 400

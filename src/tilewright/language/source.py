@@ -15,17 +15,35 @@ from tilewright.errors import SourceLine, UnsupportedError
 Definition = ast.FunctionDef | ast.Lambda
 _OWN_SCOPE = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
 _unreadable: set[str] = set()
+_versions: dict[str, dict[str, None]] = {}  # each text that a file has been seen with
 
 
 def source_of(function: FunctionType) -> str:
     """The whole file, notebook cell or input at a prompt that defines it; empty if that cannot be read."""
     file = function.__code__.co_filename
-    if lines := linecache.getlines(file, function.__globals__):
-        return "".join(lines)
-    with suppress(OSError):  # it knows Python's own prompt, but would read an edited file anew
+    linecache.checkcache(file)
+    if text := "".join(linecache.getlines(file, function.__globals__)):
+        versions = _versions.setdefault(file, {text: None})
+        if text in versions and len(versions) == 1:
+            return text
+        # The file has been edited, and its module may or may not have been loaded again.
+        versions[text] = None
+        return next((each for each in reversed(versions) if function.__code__ in _compiled(each)), text)
+    with suppress(OSError):  # it knows Python's own prompt
         return "".join(inspect.findsource(function)[0])
     _unreadable.add(file)
     return ""
+
+
+@lru_cache(maxsize=32)
+def _compiled(source: str) -> list[CodeType]:
+    """Its functions' code, at any depth."""
+    found = []
+    with suppress(SyntaxError):  # saved in the middle of an edit
+        found.append(compile(source, "", "exec", dont_inherit=True))
+    for code in found:
+        found += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+    return found
 
 
 @contextmanager
@@ -56,6 +74,9 @@ def definition_of(code: CodeType, source: str) -> Definition | None:
         # One line may hold several lambdas.
         if is_there and (isinstance(node, ast.FunctionDef) or all(_holds(node.body, span) for span in spans)):
             found.append(node)
+    if not found and code.co_firstlineno == 1:  # IPython's autoreload compiles a changed function by itself
+        namesakes = [node for node in _definitions(source) if getattr(node, "name", None) == code.co_name]
+        return namesakes[0] if len(namesakes) == 1 else None
     return found[-1] if found else None
 
 

@@ -117,6 +117,8 @@ class Watch:
         if not is_authors(function.__module__):
             return
         names = _names_in(function.__code__)
+        # IPython's autoreload replaces it in place.
+        self._bindings.append((function.__name__, partial(getattr, function, "__code__"), function.__code__))
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             if id(cell) not in self._seen:
                 self._bind(name, partial(contents, cell), names, depth)

@@ -136,6 +136,13 @@ def _dense(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
+def _exported(array: Any, stream: int | None) -> object:
+    try:
+        return array.__dlpack__(stream=stream, max_version=(1, 1), copy=False)
+    except TypeError:  # the protocol's own way to find a library from before its version 1
+        return array.__dlpack__(stream=stream)
+
+
 def borrow(array: Any, name: str) -> Borrowed:
     """The stream of `Borrowed.run` then waits for whatever is computing the array."""
     try:
@@ -144,7 +151,7 @@ def borrow(array: Any, name: str) -> Borrowed:
             raise BufferError(f"it is on a device of type {int(kind)}, which is neither the CPU nor a CUDA GPU")
         device = None if kind == _CPU else int(index)
         stream = None if device is None else _stream_of(array, device)
-        capsule = array.__dlpack__(stream=stream, max_version=(1, 1), copy=False)
+        capsule = _exported(array, stream)
     except (AttributeError, BufferError, RuntimeError, TypeError) as error:  # the first from jax.jit's tracers
         raise InvalidValueError(f"`{name}` cannot be read through DLPack: {error}") from error
     label = _name_of(capsule)
@@ -153,7 +160,9 @@ def borrow(array: Any, name: str) -> Borrowed:
     if found.lanes != 1 or (found.code, found.bits) not in _DTYPES:
         raise InvalidTypeError(f"`{name}` is {getattr(array, 'dtype', 'of a type')}, which Tilewright does not have.")
     dtype, shape = _DTYPES[found.code, found.bits], tuple(found.shape[: found.ndim])
-    strides = tuple(found.strides[: found.ndim]) if found.strides else _dense(shape)
+    # CuPy 14.2 divides a negative stride by the element's size as an unsigned number.
+    given = found.strides[: found.ndim] if found.strides else _dense(shape)
+    strides = tuple(ctypes.c_int64(stride * dtype.size).value // dtype.size for stride in given)
     tensor = TensorArgument(found.data + found.byte_offset, shape, strides, dtype)
     if tensor.address % dtype.size:
         raise InvalidValueError(f"The elements of `{name}` are not aligned to their size, {dtype.size} bytes.")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import linecache
 import os
 import threading
 from collections.abc import Callable, Hashable, Sequence
@@ -55,7 +54,7 @@ skips_launch: ContextVar[Callable[[list[Any]], bool] | None] = ContextVar("skips
 
 
 @dataclass
-class _Specialisation:
+class Specialisation:
     program: Program
     watch: Watch
     names: tuple[str, ...]  # of the arguments' leaves
@@ -74,7 +73,7 @@ class Prepared(NamedTuple):
     """A call that can be repeated on tensors that differ only in their addresses, and are as aligned."""
 
     launch: Callable[[tuple[int, ...], int], None]  # takes the tensors' addresses, depth first, and the stream
-    specialisation: _Specialisation
+    specialisation: Specialisation
     resident_clusters: int  # how many run at once
 
 
@@ -101,9 +100,8 @@ class Kernel:
                 )
         self._names = function.__code__.co_varnames[: function.__code__.co_argcount]
         # Read now: the file may be edited before the first call.
-        linecache.checkcache(function.__code__.co_filename)
         self._source = source_of(function)
-        self._specialisations: dict[Hashable, _Specialisation] = {}
+        self._specialisations: dict[Hashable, Specialisation] = {}
         self._prepared: dict[Hashable, Prepared] = {}
         self._lock = threading.RLock()
 
@@ -238,7 +236,7 @@ class Kernel:
 
     def _specialised(
         self, given: Sequence[NestedArgument], target: Target, keywords: dict[str, Any]
-    ) -> tuple[_Specialisation, list[Argument]]:
+    ) -> tuple[Specialisation, list[Argument]]:
         """Also gives the arguments' leaves, defaults included."""
         keywords = self._defaults | keywords
         shape = launch_shape(*(keywords.pop(name) for name in Shape._fields))
@@ -252,7 +250,7 @@ class Kernel:
             if known is None or known.watch.changed():
                 program = self._traced(nesting, types, target, shape, constants)
                 watch = Watch([("the kernel", self._function), *constants.items()])
-                known = self._specialisations[key] = _Specialisation(program, watch, leaf_names(self._names, nesting))
+                known = self._specialisations[key] = Specialisation(program, watch, leaf_names(self._names, nesting))
             return known, arguments
 
     def _traced(

@@ -6,10 +6,11 @@ import re
 from importlib.resources import files
 
 from tilewright.cuda.printer import parts_of, without_line_marks
+from tilewright.ir.nodes import ops
 from tilewright.ir.program import Program
 from tilewright.language.tracing import ArgumentType
 from tilewright.runtime.export.launcher import launcher
-from tilewright.targets import Target, architecture
+from tilewright.targets import Feature, Target, architecture
 
 _HEADER = """\
 // Written by Tilewright for {target}. It needs CUDA 12.6 or later, C++17, and
@@ -17,7 +18,7 @@ _HEADER = """\
 // Call {namespace}::launch, at the end of this file.
 #pragma once
 
-{support}
+{warning}{support}
 namespace {namespace} {{
 
 #ifdef __NVCC_DIAG_PRAGMA_SUPPORT__
@@ -46,6 +47,14 @@ static __global__ void __launch_bounds__(1) kernel({parameters}) {{}}
 """
 
 
+_DIVIDES_REGISTERS = """\
+#ifdef __CUDACC_RDC__
+#warning "With -rdc=true, this kernel's warps cannot trade registers, which may make it far slower."
+#endif
+
+"""
+
+
 def _is_for(target: Target) -> str:
     """A project may compile each file for several GPUs, and nvcc adds plain PTX unasked."""
     if architecture(target.capability).endswith("a"):
@@ -59,6 +68,7 @@ def header(name: str, program: Program, types: dict[str, ArgumentType], starts_e
         target=program.target,
         architecture=architecture(program.target.capability).removeprefix("sm_"),
         namespace="tw_" + re.sub(r"\W", "_", name, flags=re.ASCII),
+        warning=_DIVIDES_REGISTERS * any(op.instruction.traits.needs is Feature.SETMAXNREG for op in ops(program.body)),
         support=files(__name__).joinpath("support.h").read_text(),
         helpers="\n".join(parts.helpers),
         is_for_target=_is_for(program.target),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 import json
 import re
 import threading
@@ -10,11 +11,15 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from tilewright.cuda import cache, nvrtc
 from tilewright.cuda.driver import Device
 from tilewright.cuda.printer import cuda_source, without_line_marks
 from tilewright.errors import InvalidTypeError, InvalidValueError, UnsupportedError
-from tilewright.isa.resources import TensorArgument
+from tilewright.ir.program import Program
+from tilewright.isa.resources import Argument, TensorArgument
+from tilewright.language.watch import Watch
 from tilewright.runtime.calls import Call
 from tilewright.runtime.kernel import REMEMBERED_SHAPES, Kernel
 from tilewright.runtime.options import LAUNCH_KEYWORDS
@@ -41,14 +46,14 @@ class TunedKernel:
         kernel._key_of({f"{i}.{name}": value for i, config in enumerate(configs) for name, value in config.items()})
         self.kernel: Kernel = kernel
         self._configs, self._key, self._progress = configs, key, progress
-        self._by_call: dict[Hashable, int] = {}
-        self._by_file: dict[Path, int] = {}
+        self._by_call: dict[Hashable, tuple[int, Watch]] = {}
+        self._by_file: dict[Path, tuple[int, str]] = {}  # the choice, and its program's digest
         self._lock = threading.RLock()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> None:
         call, keywords = self.kernel._call_to_launch(args, kwargs)
         if call:
-            self.kernel._launch(call, with_config(keywords, self._choice(call, keywords)))
+            self.kernel._launch(call, with_config(self.kernel, keywords, self._choice(call, keywords)))
 
     def config(self, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
         """The configuration that a call with these arguments uses. It tunes if it must."""
@@ -72,42 +77,57 @@ class TunedKernel:
         return Search(self.kernel, call, keywords, self._configs, place_for(call.devices))
 
     def _choice(self, call: Call, keywords: dict[str, Any]) -> dict[str, Any]:
-        key = call.key(), self.kernel._key_of({name: value for name, value in keywords.items() if name != "grid"})
-        if (number := self._by_call.get(key)) is None:
+        key = call.key(), self.kernel._key_of(keywords | {"grid": None} if callable(keywords.get("grid")) else keywords)
+        known = self._by_call.get(key)
+        if known is None or known[1].changed():
             with self._lock:
                 if len(self._by_call) >= REMEMBERED_SHAPES:
                     self._by_call.clear()
-                number = self._by_call[key] = self._remembered_or_measured(self._search(call, keywords))
-        return self._configs[number]
+                search = self._search(call, keywords)
+                number = self._remembered_or_measured(search)
+                known = self._by_call[key] = number, search.traced(number).watch
+        return self._configs[known[0]]
 
     def _remembered_or_measured(self, search: Search) -> int:
         if not isinstance(search.place.machine, Device):
-            return search.first_that_fits()[0]
+            return search.first_that_fits()
         path = self._file(search, search.place.machine)
-        if path not in self._by_file:
-            if stored := cache.read(path):
-                self._by_file[path] = json.loads(stored)
-            else:
-                self._measure(search, path)
-        return self._by_file[path]
+        if path not in self._by_file and (stored := cache.read(path)):
+            self._by_file[path] = tuple(json.loads(stored))
+        number, digest = self._by_file.get(path, (None, ""))
+        if number is None or not search.fits(number) or digest != _digest(search.traced(number).program):
+            self._measure(search, path)
+        return self._by_file[path][0]
 
     def _measure(self, search: Search, path: Path) -> list[Trial]:
         trials = search.trials(self._progress)
-        fastest = self._by_file[path] = next(iter(trials))
-        cache.write(path, json.dumps(fastest).encode())
+        fastest = next(iter(trials))
+        self._by_file[path] = fastest, _digest(search.traced(fastest).program)
+        cache.write(path, json.dumps(self._by_file[path]).encode())
         return list(trials.values())
 
     def _file(self, search: Search, device: Device) -> Path:
-        """One program's CUDA stands for the kernel, its helpers, its constants and its arguments' types."""
-        arguments = search.call.arguments
+        """One program stands for the kernel, its helpers and its arguments' types."""
         if self._key:
             sizes: object = self._key(*search.call.as_given())
         else:
-            sizes = [[(n - 1).bit_length() for n in a.shape] for a in arguments if isinstance(a, TensorArgument)]
-        source = without_line_marks(cuda_source(search.first_that_fits()[1]))
-        configs = re.sub(r" at 0x\w+", "", repr(self._configs))  # a function's address differs between processes
-        gpu = device.name, device.sms, nvrtc.version()
-        return cache.path_for(source, configs, repr(sizes), repr(gpu)).with_suffix(".tuning")
+            sizes = [[(n - 1).bit_length() for n in _sizes_of(argument)] for argument in search.call.arguments]
+        program = search.traced(search.first_that_fits()).program
+        constants = self._configs, sorted((search.keywords | {"grid": None}).items()), sizes
+        # A function's address differs between processes.
+        described = re.sub(r" at 0x\w+", "", repr(constants)), repr((device.name, device.sms, nvrtc.version()))
+        return cache.path_for(_digest(program), *described).with_suffix(".tuning")
+
+
+def _sizes_of(argument: Argument) -> tuple[int, ...]:
+    if isinstance(argument, TensorArgument):
+        return argument.shape
+    return (int(argument),) if isinstance(argument, int | np.integer) else ()
+
+
+@functools.lru_cache(maxsize=256)
+def _digest(program: Program) -> str:
+    return hashlib.sha256(without_line_marks(cuda_source(program)).encode()).hexdigest()
 
 
 def autotune(
@@ -115,8 +135,8 @@ def autotune(
 ) -> Callable[[Kernel], TunedKernel]:
     """Makes a kernel choose among `configs`, which are dicts of its constants and launch keywords, by timing them.
 
-    A choice holds for one GPU model and for all sizes that round up to the same powers of two, or else for all
-    positional arguments of which `key` gives the same. `progress=False` prints nothing.
+    A choice holds for one GPU model and for all sizes and integers that round up to the same powers of two, or else
+    for all positional arguments of which `key` gives the same. `progress=False` prints nothing.
     """
     given = list(configs) if isinstance(configs, Iterable) and not isinstance(configs, Mapping) else [None]
     if not all(isinstance(config, Mapping) for config in given):

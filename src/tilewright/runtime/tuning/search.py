@@ -15,9 +15,9 @@ from typing import TYPE_CHECKING, Any
 from tilewright.cuda import nvrtc, stopwatch
 from tilewright.cuda.driver import Device
 from tilewright.errors import Error, PerformanceWarning, ResourceError, UnsupportedError
-from tilewright.ir.program import Program
 from tilewright.runtime.calls import Call
-from tilewright.runtime.kernel import Kernel, Prepared
+from tilewright.runtime.kernel import Kernel, Prepared, Specialisation
+from tilewright.runtime.options import compiled_keywords
 from tilewright.runtime.places import Place
 from tilewright.runtime.tuning.stand_ins import StandIns
 
@@ -38,10 +38,12 @@ class Trial:
     skipped: str | None
 
 
-def with_config(keywords: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
-    """The call's grid may be a function of the configuration."""
-    grid = keywords.get("grid")
-    return keywords | config | ({"grid": grid(dict(config))} if callable(grid) else {})
+def with_config(kernel: Kernel, keywords: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
+    """The call's grid may be a function of all the other keywords."""
+    merged = keywords | config
+    if callable(grid := keywords.get("grid")):
+        merged["grid"] = grid(kernel._defaults | (kernel._function.__kwdefaults__ or {}) | merged)
+    return merged
 
 
 @dataclass
@@ -53,11 +55,22 @@ class Search:
     place: Place
     refusals: dict[int, Exception] = field(default_factory=dict)
 
-    def first_that_fits(self) -> tuple[int, Program]:
+    def first_that_fits(self) -> int:
         for number in range(len(self.configs)):
-            with self._skipping(number):
-                return number, self._traced(number)
+            if self.fits(number):
+                return number
         raise self._none_fits()
+
+    def fits(self, number: int) -> bool:
+        with self._skipping(number):
+            self.traced(number)
+        return number not in self.refusals
+
+    def traced(self, number: int) -> Specialisation:
+        keywords = with_config(self.kernel, self.keywords, self.configs[number])
+        known, arguments = self.kernel._specialised(self.call.nested(), self.place.target, compiled_keywords(keywords))
+        self.kernel._grid(known.program, arguments, keywords.get("grid"), resident=1)  # for its refusals
+        return known
 
     def trials(self, shows_progress: bool) -> dict[int, Trial]:
         """By each configuration's number, with the fastest first."""
@@ -93,9 +106,6 @@ class Search:
         self.call.run(measure)
         return trials | {n: Trial(dict(self.configs[n]), None, _reason(e)) for n, e in sorted(self.refusals.items())}
 
-    def _traced(self, number: int) -> Program:
-        return self.kernel._program(self.call.nested(), self.place.target, **self.keywords | self.configs[number])
-
     def _prepared(self, device: Device, progress: Progress) -> dict[int, Prepared]:
         """NVRTC lets go of the interpreter's lock, so it compiles on every core while this thread traces."""
         task = progress.add_task(f"{self.kernel.__name__}: compiling", total=len(self.configs))
@@ -105,13 +115,13 @@ class Search:
         try:
             for number in range(len(self.configs)):
                 with self._skipping(number):
-                    builds[number] = pool.submit(nvrtc.compile_quietly, self._traced(number), device.capability)
+                    builds[number] = pool.submit(nvrtc.compile_quietly, self.traced(number).program, device.capability)
                     builds[number].add_done_callback(lambda _: progress.advance(task))
             progress.advance(task, len(self.refusals))
             for number, build in builds.items():
                 with self._skipping(number), warnings.catch_warnings(action="ignore", category=PerformanceWarning):
                     build.result()
-                    keywords = with_config(self.keywords, self.configs[number])
+                    keywords = with_config(self.kernel, self.keywords, self.configs[number])
                     ready[number] = self.kernel._prepare(self.call.nested(), self.place, **keywords)
         finally:
             pool.shutdown(cancel_futures=True)
@@ -158,4 +168,4 @@ def _progress(is_shown: bool) -> Progress:
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
     columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()
-    return Progress(*columns, console=Console(stderr=True), transient=True, disable=not is_shown)
+    return Progress(*columns, console=Console(stderr=True, force_jupyter=False), transient=True, disable=not is_shown)
