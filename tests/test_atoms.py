@@ -1,5 +1,7 @@
 """Atoms on plain matrices."""
 
+import warnings
+
 import numpy as np
 import pytest
 from machines import Machine, on
@@ -85,10 +87,13 @@ def test_builds_for_the_first_target_that_has_it(name):
     a, b, c = small_integers(atom, (2,))
     d = np.empty(c.shape, atom.dtype("d").numpy)
     cluster = (2 if "cta_group::2" in name else 1, 1)
-    binary = one_instruction_each.build(buildable[0], a, b, c, d, 2, mma=atom._instruction, cluster=cluster)
+    overflows = name in TCGEN05 and atom.n >= 248  # a thread's row of D is more than its registers
+    with warnings.catch_warnings(action="ignore" if overflows else "error", category=tw.PerformanceWarning):
+        binary = one_instruction_each.build(buildable[0], a, b, c, d, 2, mma=atom._instruction, cluster=cluster)
     assert binary.source.count(name.rpartition(".m")[0] if name in TCGEN05 else name) == 1
     assert binary.cubin
-    assert (binary.spill_bytes, binary.notes) == (0, [])
+    assert binary.notes == []
+    assert overflows or not binary.spill_bytes
 
 
 @on("sm_90")

@@ -8,7 +8,6 @@ import subprocess
 from pathlib import Path
 from typing import NamedTuple
 
-import ml_dtypes
 import numpy as np
 import pytest
 from machines import random, relative_error
@@ -187,7 +186,7 @@ def test_a_kernel_that_spans_gpus(tmp_path, install):
 
 
 def library_calls():
-    x = np.zeros((2, 2, 256, 64), ml_dtypes.bfloat16)
+    x = np.zeros((2, 2, 256, 64), np.float16)
     ops.matmul(x, x.mT, bias=x[0, 0, :, 0], activation="gelu")
     ops.syrk(x.astype(np.float64))
     (a, scale_a), (b, scale_b) = ops.quantize(x[0, 0], per="row"), ops.quantize(x[0, 0].T, per="column")
