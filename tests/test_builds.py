@@ -47,9 +47,10 @@ def test_gemm_builds_without_spills(target):
 def test_every_gemm_builds_without_spills(target, transposes):
     for number in range(len(configs_for(target, tw.float16))):
         build_gemm(target, number, tw.float16, transposes)
-        build_gemm(target, number, tw.bfloat16, transposes, result=tw.float32)
         if not configs_for(target, tw.float16)[number].needs_aligned_operands:
             build_gemm(target, number, tw.float16, transposes, columns=67)
+    for number in range(len(configs_for(target, tw.bfloat16))):
+        build_gemm(target, number, tw.bfloat16, transposes, result=tw.float32)
 
 
 @pytest.fixture

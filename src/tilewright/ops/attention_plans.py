@@ -159,12 +159,12 @@ def plan_backward(
     `d_log_sum_exp` is the first column of a float32 `[batch, heads, queries, columns]`.
     """
     d_q, d_k, d_v, d_mask = gradients
-    mask_sums = d_mask and (d_mask if d_mask.dtype is dtypes.float32 else plan.scratch(d_mask.shape, dtypes.float32))
-    fill(plan, mask_sums)
     if 0 in call.q.shape[:2]:
-        for gradient in (d_k, d_v):
+        for gradient in (d_k, d_v, d_mask):
             fill(plan, gradient)
         return
+    mask_sums = d_mask and (d_mask if d_mask.dtype is dtypes.float32 else plan.scratch(d_mask.shape, dtypes.float32))
+    fill(plan, mask_sums)
     backward = BackwardPass(plan, call, out, statistics, d_out, d_log_sum_exp)
     backward.add(call, d_k, d_v, mask_sums and mask_sums.broadcast_to(call.rules.mask.shape))
     backward.finish(d_q)
