@@ -1,10 +1,15 @@
+import ctypes
 import gc
 import os
+from unittest import mock
 
 import pytest
 from hypothesis import settings
 from machines import has_gpu
 from stand_in_driver import install  # noqa: F401 (a fixture)
+
+from tilewright.ops import plans
+from tilewright.runtime import arrays
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
@@ -19,6 +24,23 @@ def own_cache(tmp_path_factory, worker_id):
     """Not the user's, unless one is named. The workers share it."""
     base = tmp_path_factory.getbasetemp()
     os.environ.setdefault("TILEWRIGHT_CACHE_DIR", str((base if worker_id == "master" else base.parent) / "cache"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def garbage_in_new_memory():
+    """An op that leaves part of a result unwritten would otherwise pass whenever that happens to be zero."""
+    empty = plans._empty
+
+    def spoilt(*arguments):
+        array = empty(*arguments)
+        tensor, device = arrays.describe(array, "new memory")
+        low, high = tensor.span
+        if device is None and high - low < 2**22:  # larger ones are only built for
+            ctypes.memset(low, 0xFF, high - low)
+        return array
+
+    with mock.patch.object(plans, "_empty", spoilt):
+        yield
 
 
 def pytest_collection_modifyitems(config, items):
