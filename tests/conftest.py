@@ -1,6 +1,7 @@
 import ctypes
 import gc
 import os
+import sys
 from unittest import mock
 
 import pytest
@@ -8,6 +9,7 @@ from hypothesis import settings
 from machines import has_gpu
 from stand_in_driver import install  # noqa: F401 (a fixture)
 
+import tilewright as tw
 from tilewright.ops import plans
 from tilewright.runtime import arrays
 
@@ -41,6 +43,17 @@ def garbage_in_new_memory():
 
     with mock.patch.object(plans, "_empty", spoilt):
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def forget_programs(request):
+    """Every configuration's, kept to the end, would take over 10 GB in each worker."""
+    yield
+    if request.config.getoption("--everything"):
+        modules = [module for name, module in list(sys.modules.items()) if name.startswith(("tilewright", "test_"))]
+        for kernel in (each for module in modules for each in vars(module).values() if type(each) is tw.Kernel):
+            kernel._specialisations.clear()
+            kernel._prepared.clear()
 
 
 def pytest_collection_modifyitems(config, items):

@@ -28,7 +28,8 @@ def build_gemm(target, number, dtype=tw.float16, transposes="nt", columns=64, re
     binary = gemm.build(
         target, a, b, x.astype((result or dtype).numpy), **configs_for(target, dtype)[number].keywords()
     )
-    assert binary.spill_bytes <= (nvrtc.HARMLESS_SPILL_BYTES if columns % 8 else 0)
+    # NVRTC 13.0 puts 8 bytes by in a few of the widest tiles when A is transposed.
+    assert binary.spill_bytes <= (nvrtc.HARMLESS_SPILL_BYTES if columns % 8 else 8 * (transposes == "tn"))
     assert not binary.notes
     assert 0 < binary.registers <= 255
     assert binary.shared_bytes <= target.shared_bytes

@@ -314,7 +314,7 @@ def in_a_warp(tile, inbox, barrier):
     [
         (lambda tile, inbox, barrier: tile.in_block(2), "out of bounds for the blocks of the cluster"),
         (lambda tile, inbox, barrier: tile.in_block(tw.cluster_rank() + 1), "Index 2 is out of bounds"),
-        (lambda tile, inbox, barrier: tw.send(inbox, tile, barrier), r"send writes to `tile.in_block\(rank\)`"),
+        (lambda tile, inbox, barrier: tw.send(inbox, tile, barrier), r"send writes to `tile.in_block\(block\)`"),
         (lambda tile, inbox, barrier: tw.send(inbox.in_block(0), tile.T, barrier), "shapes and types must match"),
         (lambda tile, inbox, barrier: tw.send(inbox.in_block(0), tile, None), "one tw.barrier"),
         (lambda tile, inbox, barrier: tw.print(tile.in_block(0)), "block's own shared memory"),
