@@ -88,7 +88,7 @@ def test_every_layout_of_scales(machine, groups):
 @pytest.mark.parametrize("cut", [False, True])
 def test_large_tiles_whole_and_cut_along_the_depth(machine, monkeypatch, groups, cut):
     force(monkeypatch, config=0, cut=cut)
-    check(machine, groups, (100, 112, 1040) if cut else (264, 272, K))
+    check(machine, groups, (100, 176, 1040) if cut else (264, 272, K))
 
 
 @sampled([], ["sm_90", "sm_80"])
