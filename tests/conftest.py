@@ -1,7 +1,9 @@
 import ctypes
 import gc
 import os
+import random
 import sys
+from collections import defaultdict
 from unittest import mock
 
 import pytest
@@ -56,10 +58,21 @@ def forget_programs(request):
             kernel._prepared.clear()
 
 
+def thinned_out(items):
+    """Of each `thinned` test, all but a third of the cases, and always the same ones."""
+    cases = defaultdict(list)
+    for item in items:
+        if item.get_closest_marker("thinned"):
+            cases[item.function].append(item)
+    return {item for every in cases.values() for item in random.Random(0).sample(every, 2 * len(every) // 3)}
+
+
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--everything"):
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("exhaustive")])
-        items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
+        left_out = {item for item in items if item.get_closest_marker("exhaustive")}
+        left_out |= thinned_out([item for item in items if item not in left_out and not item.get_closest_marker("gpu")])
+        config.hook.pytest_deselected(items=list(left_out))
+        items[:] = [item for item in items if item not in left_out]
     for item in items:
         if item.get_closest_marker("gpu") and not has_gpu():
             item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))

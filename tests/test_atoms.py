@@ -45,6 +45,7 @@ def test_volta_sums_rows(machine):
 
 
 @pytest.mark.parametrize("name", MMA_SYNC + sampled(WGMMA, 37))
+@pytest.mark.thinned
 def test_one_instruction_multiplies_each_matrix(name):
     atom = atoms.get(name)
     operands = small_integers(atom, (3,))
@@ -81,6 +82,7 @@ def test_lane_maps_on_the_gpu(name):
 
 
 @pytest.mark.parametrize("name", sampled(MMA_SYNC, 7) + sampled(WGMMA, 131) + sampled(TCGEN05, 431))
+@pytest.mark.thinned
 def test_builds_for_the_first_target_that_has_it(name):
     atom = atoms.get(name)
     buildable = [target for target in atom.targets if as_target(target).capability in nvrtc.supported_capabilities()]

@@ -30,6 +30,7 @@ def recorded_on_h100(atom):
 
 
 @pytest.mark.parametrize("name", [name for name in atoms.names("sm_90") if atoms.get(name).n == 8])
+@pytest.mark.thinned
 def test_h100_recording(name):
     atom = atoms.get(name)
     *operands, d = recorded_on_h100(atom)

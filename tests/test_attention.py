@@ -39,6 +39,7 @@ TENSOR_CORES = {
 
 
 @sampled("sm_60", "sm_70", "sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120", quick=["sm_80", "sm_90"])
+@pytest.mark.thinned
 def test_causal_grouped_heads(machine):
     check(machine, *operands(70, 140, heads=2, key_heads=1), is_causal=True, enable_gqa=True, align="bottom_right")
 

@@ -17,6 +17,7 @@ def tilewright(*arguments, status=0):
     return done.stdout + done.stderr
 
 
+@pytest.mark.exhaustive
 def test_demo_says_where_it_ran():
     printed = tilewright("demo")
     for part in ("on the GPU", "cuBLAS") if has_gpu() else ("in the simulator", "wgmma.mma_async", "m16n8k16"):
@@ -72,6 +73,7 @@ def test_build_knows_every_op(tmp_path, op, target, dtype, instruction):
         (["bench", "--json", "no/such/folder/figures.json"], "cannot be written"),
     ],
 )
+@pytest.mark.thinned
 def test_bad_arguments(arguments, message):
     assert message in tilewright(*arguments, status=1)
 

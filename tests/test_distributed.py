@@ -42,6 +42,7 @@ def test_other_targets(target, case):
 @pytest.mark.parametrize(
     "devices", [pytest.param(1, marks=slow), 2, pytest.param(4, marks=slow), pytest.param(8, marks=slow)]
 )
+@pytest.mark.thinned
 def test_gradients(name, devices):
     assert bool(on_devices(GRADIENTS[name], devices).links[0].sent) == (devices > 1)
 

@@ -32,9 +32,8 @@ def busiest(name, multicast):
     return max(max(link.sent, link.received) for link in run.links) / WHOLE.nbytes
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[] if name == "all_reduce" else [pytest.mark.exhaustive]) for name in ARGUMENTS]
-)
+@pytest.mark.parametrize("name", ARGUMENTS)
+@pytest.mark.exhaustive
 def test_the_manuals_table(name):
     manual = (Path(__file__).parents[1] / "docs/distributed.md").read_text()
     row = re.search(rf"^\| `{name}` \|[^|]*\| ([\d.]+) \| ([\d.]+) \| ([\d.]+) \| ([\d.]+) \|$", manual, re.MULTILINE)

@@ -20,6 +20,7 @@ TWO_ORDERS_ALWAYS = [pytest.param(t, marks=[] if t in ("nn", "tt") else [pytest.
 
 @on(*EVERY_TARGET)
 @pytest.mark.parametrize("transposes", TWO_ORDERS_ALWAYS)
+@pytest.mark.thinned
 def test_ragged_sizes(machine, transposes):
     a, b = operands(136, 72, 104, transposes)
     assert_product(machine(ops.matmul, a, b), a, b)
@@ -27,6 +28,7 @@ def test_ragged_sizes(machine, transposes):
 
 @on(*(target for target in EVERY_TARGET if target not in ("sm_61", "sm_89", "sm_103")))
 @pytest.mark.parametrize(("transposes", "extra"), [("nt", 0), ("tn", 0), ("nn", 3)])
+@pytest.mark.thinned
 def test_every_configuration(machine, transposes, extra, pytestconfig):
     configs = configs_for(as_target(machine.target), tw.float16)
     if not (machine.is_gpu or pytestconfig.getoption("--everything")):
@@ -68,6 +70,7 @@ def test_instructions_all_do_useful_work_without_bank_conflicts(target, transpos
 
 
 @on("sm_90", "sm_80")
+@pytest.mark.thinned
 def test_bfloat16_over_several_waves(machine):
     a, b = operands(640, 520, 328, "nt", BF16)
     assert_product(machine(ops.matmul, a, b), a, b)
@@ -91,6 +94,7 @@ def test_bfloat16_before_ampere_is_right_and_warns_once(machine):
 
 @on(*LOWERINGS)
 @pytest.mark.parametrize("shape", [(1, 1, 1), (1, 64, 64), (64, 1, 64), (7, 64, 511), (67, 35, 41)])
+@pytest.mark.thinned
 def test_rows_that_are_not_a_multiple_of_16_bytes(machine, shape):
     for transposes in ("nn", "tt"):
         a, b = operands(*shape, transposes)
@@ -98,6 +102,7 @@ def test_rows_that_are_not_a_multiple_of_16_bytes(machine, shape):
 
 
 @on(*LOWERINGS)
+@pytest.mark.thinned
 def test_misaligned_and_strided_views_after_an_aligned_call(machine):
     storage, b = random(64 * 200, np.float16), random((64, 64), np.float16, 1)
     views = [storage[start : start + 4096].reshape(64, 64) for start in range(4)]
@@ -110,6 +115,7 @@ def test_misaligned_and_strided_views_after_an_aligned_call(machine):
 
 @on(*LOWERINGS)
 @pytest.mark.parametrize("order", ["C", "F"])
+@pytest.mark.thinned
 def test_aligned_views_of_odd_size_touch_nothing_around_them(machine, order):
     def inside_nans(rows, columns):
         whole = np.full((96, 96), np.nan, np.float16, order=order)
@@ -188,6 +194,7 @@ def test_cpu_torch_tensors_give_torch_tensors():
     ("left", "right"),
     [((9, 8), (8, 5)), ((2, 3, 9, 8), (3, 8, 5)), ((1, 9, 8), (2, 8, 5)), ((8,), (2, 8, 5)), ((8,), (8,))],
 )
+@pytest.mark.thinned
 def test_backward_runs_where_forward_ran(left, right):
     torch.manual_seed(0)
     a, b = (torch.randn(shape).half().requires_grad_() for shape in (left, right))

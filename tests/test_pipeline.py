@@ -25,6 +25,7 @@ def sum_steps(x, out, steps, *, stages):
 
 @on(*LOWERINGS)
 @pytest.mark.parametrize("stages", [None, 1, 2, 3, 4])
+@pytest.mark.thinned
 def test_any_trip_count_and_positions_last_across_tasks(machine, stages):
     x = integers(9, 40, 32)
     for steps in (-1, 0, 1, 2, 5):
@@ -37,6 +38,7 @@ def test_any_trip_count_and_positions_last_across_tasks(machine, stages):
 @on("sm_80", "sm_90")
 @pytest.mark.parametrize("stages", [1, 2, 3])
 @pytest.mark.parametrize("depth", [0, 32, 64, 160])
+@pytest.mark.thinned
 def test_mmas_in_flight_with_any_number_of_stages(machine, stages, depth):
     a, b = integers(192, 160, dtype=np.float16), integers(160, 128, dtype=np.float16)
     c = poisoned((192, 128))
@@ -63,6 +65,7 @@ def test_each_task_runs_once(machine, shape, cluster):
 
 @on("sm_90")
 @pytest.mark.parametrize("cluster", [(2, 1), (1, 2), (2, 2), (4, 1)])
+@pytest.mark.thinned
 def test_clusters_with_spare_blocks(machine, cluster):
     a, b, c = integers(3 * 64, 200, dtype=np.float16), integers(200, 3 * 64, dtype=np.float16), poisoned((192, 192))
     machine(gemm, a, b, c, m=64, n=64, k=64, stages=2, warps=4, cluster=cluster)

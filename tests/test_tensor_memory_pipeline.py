@@ -99,6 +99,7 @@ def test_attention_at_every_head_size(machine, size):
         ({"split": (2, 4)}, 64, "C", BY_WARPS),
     ],
 )
+@pytest.mark.thinned
 def test_tiles_and_clusters(options, columns, order, expected):
     a, b, c = integers((520, 72)), np.asarray(integers((72, columns), seed=1), order=order), poisoned((520, columns))
     with tw.simulate("sm_100", sms=2) as run:

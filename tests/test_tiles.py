@@ -26,6 +26,7 @@ def round_trip(x, by_copy, by_registers, *, shape, swizzle=None, order="row"):
 
 @on("sm_75", "sm_90")
 @pytest.mark.parametrize("dtype", dtypes.ALL, ids=str)
+@pytest.mark.thinned
 def test_every_swizzle_keeps_every_bit(machine, dtype):
     for swizzle in (0, 32, 64, 128):
         shape = (64, max(16, swizzle // dtype.size))
@@ -38,6 +39,7 @@ def test_every_swizzle_keeps_every_bit(machine, dtype):
 @on("sm_80")
 @pytest.mark.parametrize("shape", [(16, 16), (16, 48), (5, 33), (128, 176)])
 @pytest.mark.parametrize("warps", [3, 4, 8])
+@pytest.mark.thinned
 def test_copies_stay_inside_their_tile(machine, shape, warps):
     x = random((shape[0] + 8, shape[1] + 8), BF16)
     copied, transposed = poisoned(x.shape, BF16), poisoned(x.shape[::-1], BF16)
@@ -277,6 +279,7 @@ def test_mma_takes_operands_from_anywhere(machine, sources):
         ((16, 16, 16), {"warps": 1}),
     ],
 )
+@pytest.mark.thinned
 def test_mma_shapes(machine, shape, options):
     check_product(machine, shape, **options)
     check_product(machine, shape, sources=("column", "column"), **options)
@@ -294,6 +297,7 @@ def test_mma_shapes(machine, shape, options):
         (ml_dtypes.float8_e4m3fn, np.float32),
     ],
 )
+@pytest.mark.thinned
 def test_mma_types(machine, dtype, total):
     check_product(machine, (64, 32, 32), dtype, total, ("row", "column"))
     check_product(machine, (64, 32, 32), dtype, total, ("registers", "row"))

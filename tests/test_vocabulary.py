@@ -80,6 +80,7 @@ def compare(machine, scope, in_shared, pairs, inputs, exact_inputs, tolerance):
 
 @on("sm_75")
 @everywhere(FLOATS + INTEGERS, [(12, 24), (96,), (7, 5)], 23)
+@pytest.mark.thinned
 def test_element_by_element(machine, dtype, scope, shape, in_shared):
     rng, whole = np.random.default_rng(0), (groups_of(scope), *shape)
     if dtype in FLOATS:
