@@ -9,7 +9,7 @@ from contextlib import nullcontext
 from functools import cache
 
 import torch
-from timing import milliseconds
+from timing import print_times
 from torch.nn import functional
 
 import tilewright as tw
@@ -72,8 +72,7 @@ def main():
         where = "on the GPU" if on_gpu else "in the simulator"
         print(f"{images} by {filters} with stride {stride} {where}: error {error:.1e}")
         if on_gpu:
-            ours, theirs = map(milliseconds, rivals)
-            print(f"  {ours:.3f} ms, and torch {theirs:.3f} ms: {theirs / ours:.2f} times as fast")
+            print_times(*rivals)
 
 
 if __name__ == "__main__":

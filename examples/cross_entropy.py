@@ -7,7 +7,7 @@ import math
 from contextlib import nullcontext
 
 import torch
-from timing import milliseconds
+from timing import print_times
 from torch.nn import functional
 
 import tilewright as tw
@@ -98,8 +98,7 @@ def main():
         where = "on the GPU" if on_gpu else "in the simulator"
         print(f"{rows} rows of {words} {where}: error {errors[0]:.1e}, and {errors[1]:.1e} in the gradient")
         if on_gpu:
-            ours, theirs = map(milliseconds, rivals)
-            print(f"  {ours:.3f} ms, and torch {theirs:.3f} ms: {theirs / ours:.2f} times as fast")
+            print_times(*rivals)
 
 
 if __name__ == "__main__":

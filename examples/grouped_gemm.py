@@ -8,7 +8,7 @@ from contextlib import nullcontext
 from itertools import accumulate
 
 import torch
-from timing import milliseconds
+from timing import print_times
 
 import tilewright as tw
 
@@ -74,8 +74,7 @@ def main():
     where = "on the GPU" if on_gpu else "in the simulator"
     print(f"{sum(sizes)} x {width} x {depth} in {len(sizes)} groups {where}: error {error:.1e}")
     if on_gpu:
-        ours, theirs = map(milliseconds, rivals)
-        print(f"  {ours:.3f} ms, and torch {theirs:.3f} ms: {theirs / ours:.2f} times as fast")
+        print_times(*rivals)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ against torch; without one it checks a small matrix in the simulator.
 from contextlib import nullcontext
 
 import torch
-from timing import milliseconds
+from timing import print_times
 
 import tilewright as tw
 from tilewright import ops
@@ -53,8 +53,7 @@ def main():
         print(f"{shape[0]} x {shape[1]} {where}: error {error:.1e}, and torch's {torch_error:.1e}")
         assert error < 1.5 * torch_error
         if on_gpu:
-            ours, theirs = map(milliseconds, rivals)
-            print(f"  {ours:.2f} ms, and torch {theirs:.2f} ms: {theirs / ours:.2f} times as fast")
+            print_times(*rivals)
 
 
 if __name__ == "__main__":

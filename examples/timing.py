@@ -12,3 +12,8 @@ def milliseconds(call, repeats=20):
     end.record()
     end.synchronize()
     return start.elapsed_time(end) / repeats
+
+
+def print_times(our_call, torch_call):
+    ours, theirs = milliseconds(our_call), milliseconds(torch_call)
+    print(f"  {ours:.3f} ms, and torch {theirs:.3f} ms: {theirs / ours:.2f} times as fast")

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate
 from math import prod
-from operator import mul
 from typing import Any
 
 from tilewright.distributed.groups import Group
 from tilewright.dtypes import DType
+from tilewright.isa.resources import row_major_strides
 from tilewright.kernels.collectives import meet
 from tilewright.language.functions import cdiv
 from tilewright.layouts.memory import CHUNK
@@ -57,13 +57,9 @@ class Call:
         if not (multicast and self._group.size >= _LEAST_RANKS_FOR_THE_SWITCH):
             whole = replace(whole, peers=whole.peers._replace(multicast=None))
         return [
-            replace(whole, address=whole.address + start, shape=shape, strides=_strides(shape), dtype=dtype)
+            replace(whole, address=whole.address + start, shape=shape, strides=row_major_strides(shape), dtype=dtype)
             for start, shape, (_, dtype) in zip(starts, shapes, tensors, strict=True)
         ]
-
-
-def _strides(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(accumulate(shape[:0:-1], mul, initial=1))[::-1]
 
 
 def slab(columns: int, dtype: DType, warps: int, accesses: int, most_rows: int = 2**16) -> tuple[int, int]:

@@ -88,7 +88,7 @@ def plan_exchange(plan: Plan, given: dict[str, Any], group: Group, settings: tup
             return tensor.broadcast_to((ranks, *tensor.shape))
         axis = cuts.index(dim + 1)
         others = (other for other in range(len(tensor.shape) + 1) if other != axis)
-        return views.permuted(views.split(tensor, axis, tensor.shape[axis] // ranks), axis, *others)
+        return views.split(tensor, axis, tensor.shape[axis] // ranks).permuted(axis, *others)
 
     def launch(kernel: Any, tiles: int, *tensors: View, **constants: Any) -> None:
         grid = min(tiles, group.sms * _BLOCKS_PER_SM)

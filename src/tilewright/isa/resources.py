@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
+from math import prod
 from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
@@ -53,9 +54,16 @@ class TensorArgument:
         low = self.address + sum(min(reach, 0) for reach in reaches)
         return (self.address,) * 2 if 0 in self.shape else (low, low + sum(map(abs, reaches)) + self.dtype.size)
 
+    def permuted(self, *axes: int) -> Self:
+        return replace(self, shape=tuple(self.shape[a] for a in axes), strides=tuple(self.strides[a] for a in axes))
+
     def broadcast_to(self, shape: tuple[int, ...]) -> Self:
         kept = (stride if size > 1 else 0 for size, stride in zip(self.shape, self.strides, strict=True))
         return replace(self, shape=shape, strides=(*[0] * (len(shape) - len(self.shape)), *kept))
+
+
+def row_major_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 Argument = TensorArgument | bool | int | float | np.generic | None

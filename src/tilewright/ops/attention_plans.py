@@ -146,7 +146,7 @@ def plan_forward(plan: Plan, call: Attention, out: View, statistics: View | None
     partial = [plan.scratch((batch, heads * parts, rows, size), dtypes.float32) for size in (cdiv(width, 4) * 4, 3)]
     plan.launch(attention_forward, *inputs, *partial, *how, **keywords)
     by_row = (views.split(x, 1, parts) for x in partial)
-    by_part = (views.permuted(x, 0, 1, 3, 2, 4) for x in by_row)
+    by_part = (x.permuted(0, 1, 3, 2, 4) for x in by_row)
     sides = {"parts": 16, "width": 128} if parts <= 16 else {"parts": _MOST_PARTS, "width": 32}
     plan.launch(merge_parts, *by_part, out, statistics, call.exponent, **sides)
 

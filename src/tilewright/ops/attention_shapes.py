@@ -52,7 +52,7 @@ def _like(tensor: View, shape: tuple[int, ...]) -> Outline:
 
 def _four_axes(plan: Plan, tensor: View, sizes: Sizes) -> View:
     """`[batch, heads, tokens, size]`. Batch axes that no one stride walks are copied, which a result never needs."""
-    joined = views.permuted(tensor, 1, 0, 2) if sizes.is_packed else tensor
+    joined = tensor.permuted(1, 0, 2) if sizes.is_packed else tensor
     while len(joined.shape) < 4:
         joined = views.with_axis(joined, 0)
     if 0 in joined.shape:
@@ -68,7 +68,7 @@ def _four_axes(plan: Plan, tensor: View, sizes: Sizes) -> View:
 
 
 def statistics_last(plan: Plan, statistics: View, sizes: Sizes) -> View:
-    return _four_axes(plan, views.permuted(statistics, *range(1, len(statistics.shape)), 0), sizes)
+    return _four_axes(plan, statistics.permuted(*range(1, len(statistics.shape)), 0), sizes)
 
 
 def checked_call(plan: Plan, given: dict[str, Any], settings: Settings, sizes: Sizes) -> Attention:

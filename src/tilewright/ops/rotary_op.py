@@ -107,7 +107,7 @@ def plan_rotary(plan: Plan, given: dict[str, Any], interleaved: bool = False, ba
     tables = (views.with_axis(table, len(table.shape) - 2) for table in (cos, sin))
     tensors = [x, out, *(table.broadcast_to((*x.shape[:3], pairs)) for table in tables)]
     is_decoding = x.shape[2] < min(x.shape[1], WARP)  # a tile then runs down the heads
-    x, out, cos, sin = [views.permuted(each, 0, 2, 1, 3) for each in tensors] if is_decoding else tensors
+    x, out, cos, sin = [each.permuted(0, 2, 1, 3) for each in tensors] if is_decoding else tensors
     source, result = _parts(x, pairs, interleaved), _parts(out, pairs, interleaved)
     layouts = [_layout(source[:2] + result[:2], config.warps * WARP, least_vector=1 + interleaved)]
     if source[2]:

@@ -35,7 +35,7 @@ def as_rows(plan: Plan, tensors: Sequence[View | None], axes: range, *, flat: bo
 
 
 def _moved_last(tensor: View, axis: int) -> View:
-    return views.permuted(tensor, *range(axis), *range(axis + 1, len(tensor.shape)), axis)
+    return tensor.permuted(*range(axis), *range(axis + 1, len(tensor.shape)), axis)
 
 
 def runs_down(rows: View) -> bool:

@@ -62,10 +62,6 @@ def split(tensor: T, axis: int, inner: int) -> T:
     return replace(tensor, shape=tuple(shape), strides=tuple(strides))
 
 
-def permuted(tensor: T, *axes: int) -> T:
-    return replace(tensor, shape=tuple(tensor.shape[a] for a in axes), strides=tuple(tensor.strides[a] for a in axes))
-
-
 def may_overlap(a: TensorArgument, b: TensorArgument) -> bool:
     (a_low, a_high), (b_low, b_high) = a.span, b.span
     return max(a_low, b_low) < min(a_high, b_high)

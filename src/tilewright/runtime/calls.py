@@ -44,14 +44,15 @@ class Call:
                 leaf = leaves[number] = self.borrowed = arrays.held(leaf, name)
             tensor, self.devices[name] = arrays.describe(leaf, name, needs_data=needs_data)
             self.arguments.append(tensor)
-        if self.borrowed and len(libraries := {arrays.library_of(leaf) for leaf in self.tensors().values()}) > 1:
+        if self.borrowed and len(libraries := {arrays.library_of(leaves[i]) for i in self.tensors()}) > 1:
             raise InvalidTypeError(
                 f"A kernel's arrays must be of one library, and these are of {' and '.join(sorted(libraries))}.",
                 "Each orders its work on streams of its own. Its from_dlpack takes another's array with no copy.",
             )
 
-    def tensors(self) -> dict[int, Any]:
-        return {i: leaf for i, leaf in enumerate(self.leaves) if isinstance(self.arguments[i], TensorArgument)}
+    def tensors(self) -> dict[int, TensorArgument]:
+        """By their numbers among the leaves."""
+        return {i: each for i, each in enumerate(self.arguments) if isinstance(each, TensorArgument)}
 
     def nested(self) -> list[NestedArgument]:
         return nested(self.nesting, iter(self.arguments))

@@ -16,7 +16,7 @@ from tilewright import dtypes
 from tilewright.cuda import driver
 from tilewright.dtypes import DType
 from tilewright.errors import InvalidTypeError, InvalidValueError
-from tilewright.isa.resources import TensorArgument
+from tilewright.isa.resources import TensorArgument, row_major_strides
 
 _CPU, _CUDA, _CUDA_MANAGED = 1, 2, 13
 _LEGACY_STREAM = 1  # CUDA's own name for stream 0, which DLPack forbids as ambiguous
@@ -92,15 +92,14 @@ class Borrowed:
         new = borrow(self._made("empty", shape, dtype=dtype.numpy), "a result")
         if new.tensor.dtype.numpy != dtype.numpy:
             raise InvalidTypeError(f"A result is {dtype}, and {library_of(self.array)} made it {new.tensor.dtype}.")
-        order = axes or range(len(shape))
-        shape, strides = (tuple(each[axis] for axis in order) for each in (shape, new.tensor.strides))
-        return replace(new, tensor=TensorArgument(new.tensor.address, shape, strides, dtype), axes=axes)
+        tensor = replace(new.tensor, dtype=dtype)
+        return replace(new, tensor=tensor.permuted(*axes) if axes else tensor, axes=axes)
 
     def scratch(self, shape: tuple[int, ...], dtype: DType, axes: tuple[int, ...] | None = None) -> Borrowed:
         """As `empty`, but bytes to the library, which may lack the type: JAX has no 64 bits by default."""
-        new, order = self.empty((prod(shape) * dtype.size,), dtypes.uint8), axes or range(len(shape))
-        shape, strides = (tuple(each[axis] for axis in order) for each in (shape, _dense(shape)))
-        return replace(new, tensor=TensorArgument(new.tensor.address, shape, strides, dtype))
+        new = self.empty((prod(shape) * dtype.size,), dtypes.uint8)
+        tensor = TensorArgument(new.tensor.address, shape, row_major_strides(shape), dtype)
+        return replace(new, tensor=tensor.permuted(*axes) if axes else tensor)
 
     def holding(self, vector: np.ndarray[Any, Any]) -> Borrowed:
         """A copy of a NumPy vector beside this array, again as bytes."""
@@ -132,10 +131,6 @@ def _stream_of(array: object, device: int | None) -> int:
     return (cupy and cupy.cuda.get_current_stream(device).ptr) or _LEGACY_STREAM
 
 
-def _dense(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
-
-
 def _exported(array: Any, stream: int | None) -> object:
     try:
         return array.__dlpack__(stream=stream, max_version=(1, 1), copy=False)
@@ -161,7 +156,7 @@ def borrow(array: Any, name: str) -> Borrowed:
         raise InvalidTypeError(f"`{name}` is {getattr(array, 'dtype', 'of a type')}, which Tilewright does not have.")
     dtype, shape = _DTYPES[found.code, found.bits], tuple(found.shape[: found.ndim])
     # CuPy 14.2 divides a negative stride by the element's size as an unsigned number.
-    given = found.strides[: found.ndim] if found.strides else _dense(shape)
+    given = found.strides[: found.ndim] if found.strides else row_major_strides(shape)
     strides = tuple(ctypes.c_int64(stride * dtype.size).value // dtype.size for stride in given)
     tensor = TensorArgument(found.data + found.byte_offset, shape, strides, dtype)
     if tensor.address % dtype.size:

@@ -72,7 +72,7 @@ class TunedKernel:
     def _search(self, call: Call, keywords: dict[str, Any]) -> Search:
         if fixed := sorted(self._tuned & keywords.keys()):
             raise InvalidTypeError(f"`{fixed[0]}` is tuned, so a call cannot give it.", "Call the .kernel for that.")
-        if any(isinstance(argument, TensorArgument) and argument.peers for argument in call.arguments):
+        if any(tensor.peers for tensor in call.tensors().values()):
             raise UnsupportedError("A kernel that spans GPUs cannot be tuned: the ranks might choose differently.")
         return Search(self.kernel, call, keywords, self._configs, place_for(call.devices))
 

@@ -23,7 +23,7 @@ class StandIns:
     """Tensors that overlap are copied together, and so overlap in the same way."""
 
     def __init__(self, call: Call, programs: Sequence[Program], device: Device) -> None:
-        tensors = {i: each for i, each in enumerate(call.arguments) if isinstance(each, TensorArgument)}
+        tensors = call.tensors()
         if not tensors:
             raise InvalidValueError("A kernel with no tensors cannot be tuned.")
         self._like, self._memory = call.borrowed.array if call.borrowed else call.leaves[min(tensors)], list[Any]()
