@@ -126,7 +126,7 @@ def test_torch_tensors_come_back_as_torch_tensors():
     a, b, c = (torch.from_numpy(x.astype(np.float32)) for x in small_integers(atom, (2,)))
     with tw.simulate("sm_80"):
         assert torch.equal(atom(a.bfloat16(), b[0].bfloat16(), c), a @ b[0] + c)
-        with pytest.raises(TypeError, match="all NumPy arrays or all torch tensors"):
+        with pytest.raises(TypeError, match="one library, and these are of NumPy and torch"):
             atom(a.bfloat16(), b.bfloat16(), c.numpy())
         with pytest.raises(tw.Error, match="no gradients, and `c`"):
             atom(a.bfloat16(), b.bfloat16(), c.requires_grad_())

@@ -143,7 +143,7 @@ X = random((16, 32))
     ("call", "message"),
     [
         (lambda: doubled(Foreign(X), X), "of one library, and these are of NumPy and foreign"),
-        (lambda: ops.matmul(Foreign(X), X.T), "of one library, not some of each: NumPy, foreign"),
+        (lambda: ops.matmul(Foreign(X), X.T), "of one library, and these are of NumPy and foreign"),
         (lambda: doubled(Foreign(X), Foreign(np.broadcast_to(X, X.shape))), "`out` is written to, but it is read-only"),
         (lambda: doubled(Foreign(X, (10, 0)), X), "`x` cannot be read through DLPack: it is on a device of type 10"),
         (lambda: ops.syrk(Foreign(X.astype(np.complex64))), "`a` is complex64, which Tilewright does not have"),

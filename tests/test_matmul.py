@@ -225,7 +225,7 @@ class Unhashable(list):
         (lambda: ops.matmul(HALF, HALF.astype(BF16)), TypeError, "float16 and bfloat16"),
         (lambda: ops.matmul(HALF.astype(complex), HALF), TypeError, "complex128"),
         (lambda: ops.matmul([[1.0]], HALF), TypeError, "`a` must be a torch tensor or a NumPy array, not list"),
-        (lambda: ops.matmul(torch.ones(4, 4).half(), HALF), TypeError, "not some of each"),
+        (lambda: ops.matmul(torch.ones(4, 4).half(), HALF), TypeError, "one library.* NumPy and torch"),
         (lambda: ops.matmul(torch.eye(4).half().to_sparse(), torch.eye(4).half()), TypeError, "sparse"),
         (lambda: ops.matmul(HALF, HALF, out_dtype="int32"), TypeError, "not int32"),
         (lambda: ops.matmul(HALF, HALF, out=HALF[:3].copy()), ValueError, r"`out` has shape \(3, 4\)"),

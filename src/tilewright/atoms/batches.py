@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.atoms.issue import Mma, blocks_of, check_dtype, issue, operand_shape, shape_in_block, warps_of
-from tilewright.errors import InvalidTypeError, InvalidValueError, UnsupportedError
+from tilewright.errors import InvalidValueError, UnsupportedError
 from tilewright.isa.mma_sync import OperandName
 from tilewright.language.functions import cdiv
 from tilewright.language.scopes import block_index, cluster_rank, warp_count, warp_scope, warpgroup_scope
@@ -47,8 +47,7 @@ def _unravelled(number: Value, sizes: tuple[Value, ...]) -> list[Value]:
 def run_on_arrays(mma: Mma, a: Any, b: Any, c: Any) -> Any:
     given: dict[OperandName, Any] = {"a": a, "b": b} if c is None else {"a": a, "b": b, "c": c}
     devices: dict[str, int | None] = {name: _checked_device(mma, name, array) for name, array in given.items()}
-    if len({arrays.is_torch(array) for array in given.values()}) > 1:
-        raise InvalidTypeError("An atom's operands must be all NumPy arrays or all torch tensors.")
+    arrays.check_one_library("An atom", given.values())
     batch = _batch_shape(given)
     place_for(devices).target.require(mma.needs, mma.opcode)
     d = arrays.empty(a, (*batch, mma.m, mma.n), mma.d)

@@ -121,6 +121,11 @@ class Bare(Instruction):
         return Asm().statement(f"{self.opcode};")
 
 
+def braced(registers: str) -> str:
+    """As a vector operand, if there are several."""
+    return f"{{{registers}}}" if "," in registers else registers
+
+
 def reinterpret(array: Array, dtype: np.dtype[np.generic] | type[np.generic]) -> Array:
     """The same bytes as another type; the last axis grows or shrinks."""
     return np.ascontiguousarray(array).view(dtype)

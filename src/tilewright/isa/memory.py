@@ -8,7 +8,7 @@ import numpy as np
 
 from tilewright import dtypes
 from tilewright.dtypes import DType
-from tilewright.isa.base import Asm, Bare, Instruction, Operands, Traits, Varies, constraint, reinterpret
+from tilewright.isa.base import Asm, Bare, Instruction, Operands, Traits, Varies, braced, constraint, reinterpret
 from tilewright.isa.cache_hints import Hinted
 from tilewright.isa.machine import Array, Machine, Space
 from tilewright.targets import Feature
@@ -37,9 +37,6 @@ class Access(Hinted):
     def _address(self, asm: Asm, inputs: Operands) -> str:
         return f"[{asm.read('l' if self.space is Space.GLOBAL else 'r', inputs[0])}]"
 
-    def _braced(self, registers: str) -> str:
-        return f"{{{registers}}}" if self.width > 1 else registers
-
 
 @dataclass(frozen=True)
 class Load(Access):
@@ -59,7 +56,7 @@ class Load(Access):
         # PTX has no 8-bit registers.
         held, results = (dtypes.uint16, ["byte"]) if self.dtype.size == 1 else (self.dtype, outputs[0])
         registers = (asm.write if guard == "true" else asm.update)(constraint(held), results)
-        operands = f"{self._braced(registers)}, {self._address(asm, inputs)}{self._policy(asm)}"
+        operands = f"{braced(registers)}, {self._address(asm, inputs)}{self._policy(asm)}"
         text = asm.statement(f"{self.opcode} {operands};", guard=guard)
         if guard != "true":
             text = f"{' = '.join(results)} = 0; {text}"
@@ -92,9 +89,7 @@ class Store(Access):
             registers = asm.read("h", [f"(unsigned short){inputs[1][0]}"])
         else:
             registers = asm.read(constraint(self.dtype), inputs[1])
-        return asm.statement(
-            f"{self.opcode} {address}, {self._braced(registers)}{self._policy(asm)};", guard=inputs[2][0]
-        )
+        return asm.statement(f"{self.opcode} {address}, {braced(registers)}{self._policy(asm)};", guard=inputs[2][0])
 
     def execute(self, machine: Machine, *inputs: Array) -> None:
         addresses, values, active = inputs

@@ -10,7 +10,7 @@ import numpy as np
 from tilewright import dtypes
 from tilewright.dtypes import DType
 from tilewright.isa.atomics import MEANINGS, Atomic
-from tilewright.isa.base import Asm, Instruction, Operands, Traits, constraint, reinterpret
+from tilewright.isa.base import Asm, Instruction, Operands, Traits, braced, constraint, reinterpret
 from tilewright.isa.machine import Array, Machine, Space
 from tilewright.layouts.memory import CHUNK
 from tilewright.targets import Feature
@@ -48,9 +48,6 @@ class Multimem(Instruction):
             kind = self.element.short + "x2" * (self.element.size == 2)
         return f"v{self.width}.{kind}" if self.width > 1 else kind
 
-    def _braced(self, registers: str) -> str:
-        return f"{{{registers}}}" if self.width > 1 else registers
-
 
 @dataclass(frozen=True)
 class LoadReduced(Multimem):
@@ -65,7 +62,7 @@ class LoadReduced(Multimem):
 
     def cuda(self, outputs: Operands, inputs: Operands) -> str:
         asm = Asm()
-        operands = f"{self._braced(asm.update(constraint(self.unit), outputs[0]))}, [{asm.read('l', inputs[0])}]"
+        operands = f"{braced(asm.update(constraint(self.unit), outputs[0]))}, [{asm.read('l', inputs[0])}]"
         return f"{' = '.join(outputs[0])} = 0; {asm.statement(f'{self.opcode} {operands};', guard=inputs[1][0])}"
 
     def execute(self, machine: Machine, *inputs: Array) -> Array:
@@ -92,7 +89,7 @@ class StoreToAll(Multimem):
 
     def cuda(self, outputs: Operands, inputs: Operands) -> str:
         asm = Asm()
-        operands = f"[{asm.read('l', inputs[0])}], {self._braced(asm.read(constraint(self.unit), inputs[1]))}"
+        operands = f"[{asm.read('l', inputs[0])}], {braced(asm.read(constraint(self.unit), inputs[1]))}"
         return asm.statement(f"{self.opcode} {operands};", guard=inputs[2][0])
 
     def execute(self, machine: Machine, *inputs: Array) -> None:

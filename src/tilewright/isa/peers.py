@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tilewright.errors import SimulationError
-from tilewright.isa.base import Asm, Instruction, Operands, Traits, reinterpret
+from tilewright.isa.base import Asm, Instruction, Operands, Traits, braced, reinterpret
 from tilewright.isa.machine import RANK_SHIFT, Array, Machine, Space, Unit
 from tilewright.layouts.memory import CHUNK
 from tilewright.layouts.thread import WARP
@@ -29,8 +29,7 @@ class SendWords(Instruction):
     def cuda(self, outputs: Operands, inputs: Operands) -> str:
         asm = Asm()
         address, words, barrier = (asm.read("r", operand) for operand in inputs[:3])
-        words = f"{{{words}}}" if self.width > 1 else words
-        return asm.statement(f"{self.opcode} [{address}], {words}, [{barrier}];", guard=inputs[3][0])
+        return asm.statement(f"{self.opcode} [{address}], {braced(words)}, [{barrier}];", guard=inputs[3][0])
 
     def execute(self, machine: Machine, *inputs: Array) -> None:
         addresses, words, barriers, active = inputs

@@ -44,10 +44,7 @@ class Plan:
             )
         given = {name: arrays.held(array, name) for name, array in given.items()}
         described = {name: arrays.describe(array, name) for name, array in given.items()}
-        if len(libraries := {arrays.library_of(array) for array in given.values()}) > 1:
-            raise InvalidTypeError(
-                f"{op} takes arrays of one library, not some of each: {', '.join(sorted(libraries))}."
-            )
+        arrays.check_one_library(op, given.values())
         self.place = place_for({name: each.device for name, each in described.items()})
         self.views = {
             name: View(tensor.address, tensor.shape, tensor.strides, tensor.dtype, slot)

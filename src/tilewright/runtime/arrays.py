@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -40,9 +41,17 @@ def held(array: Any, name: str) -> Any:
     return dlpack.borrow(array, name) if is_foreign(array) else array
 
 
-def library_of(array: object) -> str:
+def _library_of(array: object) -> str:
     array = array.array if isinstance(array, Borrowed) else own_copy(array)
     return "torch" if is_torch(array) else "NumPy" if isinstance(array, np.ndarray) else dlpack.library_of(array)
+
+
+def check_one_library(taker: str, given: Iterable[object]) -> None:
+    if len(libraries := set(map(_library_of, given))) > 1:
+        raise InvalidTypeError(
+            f"{taker} takes arrays of one library, and these are of {' and '.join(sorted(libraries))}.",
+            "Each orders its work on streams of its own. Its from_dlpack takes another's array with no copy.",
+        )
 
 
 def own_copy(array: Any) -> Any:

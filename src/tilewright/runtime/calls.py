@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.errors import InvalidTypeError
 from tilewright.isa.resources import Argument, TensorArgument
 from tilewright.runtime import arrays
 from tilewright.runtime.dlpack import Borrowed
@@ -44,11 +43,8 @@ class Call:
                 leaf = leaves[number] = self.borrowed = arrays.held(leaf, name)
             tensor, self.devices[name] = arrays.describe(leaf, name, needs_data=needs_data)
             self.arguments.append(tensor)
-        if self.borrowed and len(libraries := {arrays.library_of(leaves[i]) for i in self.tensors()}) > 1:
-            raise InvalidTypeError(
-                f"A kernel's arrays must be of one library, and these are of {' and '.join(sorted(libraries))}.",
-                "Each orders its work on streams of its own. Its from_dlpack takes another's array with no copy.",
-            )
+        if self.borrowed:
+            arrays.check_one_library("A kernel", (leaves[i] for i in self.tensors()))
 
     def tensors(self) -> dict[int, TensorArgument]:
         """By their numbers among the leaves."""
