@@ -17,6 +17,7 @@ from tilewright.runtime import arrays
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or JAX takes most of the GPU from the other tests
 
 
 def pytest_addoption(parser):

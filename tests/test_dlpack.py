@@ -1,6 +1,5 @@
 """Arrays of other libraries: a made-up one everywhere, and CuPy and JAX where they are installed."""
 
-import os
 from contextlib import nullcontext
 from types import SimpleNamespace
 
@@ -16,8 +15,6 @@ from tilewright import atoms, ops
 from tilewright.dtypes import ALL, float4_e2m1fn_x2
 from tilewright.runtime import dlpack
 from tilewright.runtime.dlpack import borrow
-
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
 @tw.kernel
