@@ -19,9 +19,11 @@ _groups: dict[tuple[Any, Any], Group] = {}
 def name_of(group: Any) -> str | None:
     if group is None:
         return None
-    if not hasattr(group, "group_name"):
-        raise InvalidTypeError(f"group is a process group of torch.distributed that has this rank, not {group!r}.")
-    return str(group.group_name)
+    try:  # torch 2.11 cannot trace `hasattr` on a group
+        return str(group.group_name)
+    except AttributeError:
+        message = f"group is a process group of torch.distributed that has this rank, not {group!r}."
+        raise InvalidTypeError(message) from None
 
 
 def _simulated(name: str | None) -> Group | None:
