@@ -12,18 +12,18 @@ from tilewright import ops
 from tilewright.kernels.gemm_schedules import in_bands
 from tilewright.ops import gemm_plans
 from tilewright.ops.gemm_configs import Arithmetic, configs_for, l2_rate, peak_rate
-from tilewright.ops.gemm_costs import Problem, choices, microseconds, pick
+from tilewright.ops.gemm_costs import Choice, Problem, choices, microseconds, pick
 from tilewright.targets import as_target
 
 HOPPER = as_target("sm_90")
 CONFIGS = configs_for(HOPPER, tw.float16)
-SAMPLED = (128, 80), (80, 128)
+SAMPLED = (128, 80), (80, 128), (192, 256)
 
 
 @on("sm_90")
 @pytest.mark.parametrize(
     "config",
-    [pytest.param(each, marks=[] if each[:2] in SAMPLED else slow) for each in CONFIGS],
+    [pytest.param(each, marks=[] if each.group in SAMPLED else slow) for each in CONFIGS],
     ids=lambda config: "{}x{}x{}-{}x{}".format(*config[:3], *config.cluster),
 )
 def test_every_tile_whole_and_cut_with_a_bias(machine, monkeypatch, config):
@@ -35,9 +35,9 @@ def test_every_tile_whole_and_cut_with_a_bias(machine, monkeypatch, config):
         assert_rounded(machine(ops.matmul, a, b, bias=bias), wide(a) @ wide(b) + bias, a.shape[1])
 
 
-def problem_of(m, n, k):
+def problem_of(m, n, k, alignment=128):
     rates = peak_rate(HOPPER, tw.float16, Arithmetic.PLAIN), l2_rate(HOPPER)
-    return Problem(1, m, n, k, 2, 4, 2, *rates, True, mul, True)
+    return Problem(1, m, n, k, 2, 4, 2, *rates, (alignment, alignment), mul, True)
 
 
 @pytest.mark.parametrize("shape", [(16, 8192, 8192), (768, 3072, 16384), (512, 512, 65536), (4096, 4096, 512)], ids=str)
@@ -45,6 +45,21 @@ def test_the_search_skips_nothing_better(shape):
     problem = problem_of(*shape)
     least = min(microseconds(problem, each, 132) for config in CONFIGS for each in choices(problem, config, 132))
     assert microseconds(problem, pick(problem, CONFIGS, 132), 132) <= least
+
+
+def test_rows_off_lines_cost_more_and_rows_off_sectors_more_still():
+    choice = pick(problem_of(2048, 1024, 4096), CONFIGS, 132)
+    times = [microseconds(problem_of(2048, 1024, 4096, alignment), choice, 132) for alignment in (128, 32, 16)]
+    assert times[0] < times[1] < times[2]
+
+
+@on("sm_90")
+def test_a_last_wave_in_clusters_of_another_shape(machine, monkeypatch):
+    tail = next(config for config in CONFIGS if config[:2] == (128, 128) and config.cluster == (2, 2))
+    monkeypatch.setattr("tilewright.ops.plans._plans", {})
+    monkeypatch.setattr(gemm_plans, "pick", lambda *_: Choice(CONFIGS[0], 1, tail, 1))
+    a, b = operands(250, 400, 64, "nt")
+    assert_rounded(machine(ops.matmul, a, b), wide(a) @ wide(b), 64)
 
 
 def test_sizes_with_the_same_tiles_share_a_choice():

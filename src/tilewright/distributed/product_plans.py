@@ -19,7 +19,7 @@ from tilewright.ops.gemm_configs import Arithmetic, Config, configs_for, l2_rate
 from tilewright.ops.gemm_costs import Choice, Problem, microseconds
 from tilewright.ops.plans import Plan, View
 from tilewright.ops.powers_of_two import power_of_two
-from tilewright.ops.repacking import fill, repacked, with_merged
+from tilewright.ops.repacking import LINE_BYTES, fill, repacked, with_merged
 from tilewright.ops.row_plans import check_floats
 
 GATHER, SCATTER, REDUCE = "all_gather_matmul", "matmul_reduce_scatter", "matmul_all_reduce"
@@ -69,7 +69,7 @@ def plan_product(plan: Plan, given: dict[str, Any], group: Group, name: str) -> 
     parts, m = (1, c.shape[0]) if name == REDUCE else (ranks, min(a.shape[0], c.shape[0]))
     sizes = dtype.size, Step().sum_type(dtype).size, dtype.size
     rate = peak_rate(target, dtype, Arithmetic.PLAIN)
-    problem = Problem(parts, m, n, k, *sizes, rate, l2_rate(target), True, mul, True)
+    problem = Problem(parts, m, n, k, *sizes, rate, l2_rate(target), (LINE_BYTES, LINE_BYTES), mul, True)
     config, b = _config(plan, problem, a), repacked(plan, b, False)
     warps, tiles = prod(config.split), _tiles(problem, config)
     keywords = {

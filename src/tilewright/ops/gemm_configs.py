@@ -87,7 +87,7 @@ class Arithmetic(Enum):
     MICROSCALED = auto()  # by block-scaled instructions. Sides are multiples of 128, and all tiles have one depth
 
 
-_DOWN, _ACROSS = (2, 1), (1, 2)
+_DOWN, _ACROSS, _BOTH_WAYS = (2, 1), (1, 2), (2, 2)
 _NARROW = (  # these are bound by reading the other operand, so they take long steps
     _Tile(64, 128, 256, (4, 1), 0.98),
     _Tile(64, 32, 256, (4, 1), 0.7),
@@ -108,9 +108,10 @@ _WGMMA = {
     # So many, because a product of a wave or two is fast only if its tiles fill the SMs and end near its edges.
     Arithmetic.PLAIN: (
         *(_plain(128, n, 8, cluster) for n in (256, 224) for cluster in (_DOWN, (1, 1))),
-        *(_plain(m, n, 8) for m, n in ((128, 240), (240, 128), (224, 128), (256, 208), (256, 160))),
-        *(_plain(m, 256, 8) for m in (176, 160)),
-        _plain(256, 192, 8, _ACROSS),
+        *(_plain(m, n, 8) for m, n in ((128, 240), (240, 128), (224, 128), (256, 208), (256, 176), (256, 160))),
+        *(_plain(m, 256, 8) for m in (208, 176, 160)),
+        *(_plain(256, n, 8, _ACROSS) for n in (192, 160)),
+        _plain(160, 256, 8, _DOWN),
         _plain(192, 192, 12),
         *(_plain(192, n, 12, _ACROSS) for n in (160, 128)),
         # Up to these sizes, one warpgroup with all the rows beats two with half each.
@@ -119,6 +120,11 @@ _WGMMA = {
         *(_plain(m, 128, 4) for m in (208, 192, 176, 160, 144, 112, 96, 80)),
         *(_plain(m, n, 4) for m, n in ((192, 96), (192, 64), (112, 192), (96, 192), (80, 192))),
         *(_plain(64, n, 4) for n in (256, 192, 160, 128, 96)),
+        # Middling tiles wait for the L2, the more so where rows start off its lines. Clusters ask it for less.
+        *(_plain(m, n, 4, _BOTH_WAYS) for m, n in ((176, 128), (128, 128), (128, 112), (96, 128))),
+        *(_plain(160, 128, 4, cluster) for cluster in (_ACROSS, (1, 4))),
+        _plain(192, 128, 12, _BOTH_WAYS),
+        _plain(256, 192, 8, _BOTH_WAYS),
         *_NARROW,
     ),
     Arithmetic.PROMOTED: (
@@ -186,9 +192,9 @@ def peak_rate(target: Target, dtype: DType, arithmetic: Arithmetic) -> float:
         return 2.5e5
     if target.has(Feature.TCGEN05_INT8 if dtype.is_integer else Feature.TCGEN05):
         return 1.7e7 / dtype.size
-    return (8.68e6 if target.has(Feature.WGMMA) else 3e6) / dtype.size
+    return (9.34e6 if target.has(Feature.WGMMA) else 3e6) / dtype.size
 
 
 def l2_rate(target: Target) -> float:
     """The bytes that the L2 gives each SM in a microsecond. It is taken to keep up with tcgen05 as with wgmma."""
-    return 110_000 if target.has(Feature.TCGEN05) else 54_200
+    return 110_000 if target.has(Feature.TCGEN05) else 61_300

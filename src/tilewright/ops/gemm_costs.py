@@ -1,7 +1,7 @@
 """Picks a configuration, and what to do with a last wave that is mostly empty, from a model of their times.
 
-Times are in microseconds. The constants were fitted to 4,500 timings of 180 shapes on an H100. Other GPUs are taken to
-have the same proportions.
+Times are in microseconds. The constants were fitted to some 5,600 timings of 250 shapes on an H100. Other GPUs are
+taken to have the same proportions.
 
 Middling tiles are bound by the L2, which answers neighbouring SMs together when they ask for the same line. Blocks that
 start together are dealt to neighbours in runs. Those that start early take SMs as the kernel before frees them, and so
@@ -20,20 +20,28 @@ from tilewright.kernels.gemm_pieces import PIECES_PART
 from tilewright.kernels.gemm_schedules import BAND, triangle_count
 from tilewright.language.functions import cdiv
 from tilewright.ops.gemm_configs import Config
+from tilewright.ops.repacking import LINE_BYTES
 
 SCRATCH_BYTES = 64_000_000
+_SECTOR_BYTES = 32
 _TILE_UNIT = 16  # divides every side of a tile
 
-_THROTTLING = 0.29  # how much longer a step takes when every SM is busy, and the clock drops
-_TILE, _LATENCY, _CLUSTERS, _LATE_START, _TAIL, _ADDING = 0.05, 1.05, 0.42, 0.65, 2.8, 0.63
+_THROTTLING = 0.417  # how much longer a step takes when every SM is busy, and the clock drops
+_TILE, _LATENCY, _CLUSTERS, _LATE_START, _TAIL, _ADDING = 0.035, 1.0, 0.458, 0.5, 1.81, 0.444
+_IN_STEP = 0.03  # what a cluster's blocks wait for each other in every step
 # Bytes in a microsecond, for each SM.
-_FROM_MEMORY, _STORED, _ADDED_UP = 23_900, 43_000, 17_700
-_NEIGHBOURS, _USUAL_STAGES = 16, 6
-# The share of the loads that neighbours have in common which the L2 does answer together.
-_MERGED_IN_ORDER, _MERGED_WHEN_EARLY, _MERGED_IN_CLUSTERS = 0.84, 0.67, 0.42
-_DRIFT = 0.1  # with each wave, blocks that load alone fall further out of step
-_PAST_THE_EDGE = 0.4  # what a row of TMA's zeros costs, on top of a row's load
-_SHORT_RUNS = 1.7  # how much longer a store takes if a tile is transposed, or goes out in parts of 16 columns
+_FROM_MEMORY, _STORED, _ADDED_UP = 24_700, 45_800, 19_400
+_NEIGHBOURS, _USUAL_STAGES = 12.5, 6
+_CROWDING = 0.67  # loads slow down as this power of the share of SMs that are busy
+_IN_FOURS = 0.91  # of the SMs: a cluster lies within one GPC, and not every GPC has a multiple of four
+# The share of the loads that neighbours have in common which the L2 does answer together,
+_MERGED_IN_ORDER, _MERGED_WHEN_EARLY, _MERGED_IN_CLUSTERS = 0.797, 0.654, 0.434
+# and how much of that is left in a triangle's order, and where rows start on sectors but not on lines.
+_IN_TRIANGLES, _ON_SECTORS = 0.85, 0.736
+_DRIFT = 0.057  # with each wave, blocks that load alone fall further out of step
+_ACROSS_LINES, _ACROSS_SECTORS = 0.169, 0.08  # what a row costs more if it lies in two lines, and if it splits sectors
+_PAST_THE_EDGE = 0.283  # what a row of TMA's zeros costs, on top of a row's load
+_SHORT_RUNS = 1.74  # how much longer a store takes if a tile is transposed, or goes out in parts of 16 columns
 
 
 class Problem(NamedTuple):
@@ -46,7 +54,7 @@ class Problem(NamedTuple):
     result_size: int
     rate: float  # multiply-adds of one SM in a microsecond, at best
     l2_rate: float  # bytes for one SM in a microsecond, when all are asking
-    rows_start_lines: bool
+    alignments: tuple[int, int]  # the bytes, up to a line's, that each operand's rows start on multiples of
     groups: Callable[[int, int], int]  # of tiles in one matrix, from their rows and columns
     can_start_early: bool
 
@@ -61,7 +69,8 @@ class Choice(NamedTuple):
 
 
 def _at_once(config: Config, sms: int) -> int:
-    return max(sms * config.blocks_per_sm // prod(config.cluster), 1)
+    blocks = prod(config.cluster)
+    return max(int(sms * (_IN_FOURS if blocks > 2 else 1)) * config.blocks_per_sm // blocks, 1)
 
 
 def choices(problem: Problem, config: Config, sms: int, tails: Sequence[Config] = ()) -> Iterator[Choice]:
@@ -90,13 +99,25 @@ def _rows_fetched(problem: Problem, config: Config, waves: int, starts_early: bo
     """From the L2, of both operands together, for one block's step."""
     (down, across), blocks = config.cluster, prod(config.cluster)
     rows, columns = cdiv(problem.m, config.group[0]), cdiv(problem.n, config.group[1])
-    of_a, of_b = min(config.m, problem.m) / across, min(config.n, problem.n) / down
+    loaded = min(config.m, problem.m) / across, min(config.n, problem.n) / down
     height = min(rows, BAND)
-    distinct = of_a / max(min(_NEIGHBOURS / blocks / height, columns), 1) + of_b / height
+    sharers = max(min(_NEIGHBOURS / blocks / height, columns), 1), height
     alone = (_MERGED_WHEN_EARLY if starts_early else _MERGED_IN_ORDER) / waves**_DRIFT
-    merged: float = (_MERGED_IN_CLUSTERS if blocks > 1 else alone) * problem.rows_start_lines
+    merged: float = _MERGED_IN_CLUSTERS if blocks > 1 else alone
+    merged *= _IN_TRIANGLES if problem.groups is triangle_count else 1
     zeros = min(-problem.m % config.group[0], config.m) / across + min(-problem.n % config.group[1], config.n) / down
-    return (1 - merged) * (of_a + of_b) + merged * distinct + _PAST_THE_EDGE * zeros / waves
+    return _PAST_THE_EDGE * zeros / waves + sum(
+        count * _row_cost(alignment, merged * (1 - 1 / sharing))
+        for count, sharing, alignment in zip(loaded, sharers, problem.alignments, strict=True)
+    )
+
+
+def _row_cost(alignment: int, saved: float) -> float:
+    """Against a row that fills a line and is fetched alone. Neighbours would have `saved` that share of such rows."""
+    if alignment == LINE_BYTES:
+        return 1 - saved
+    alone = 1 + _ACROSS_LINES * (1 - alignment / LINE_BYTES)
+    return alone + _ACROSS_SECTORS if alignment < _SECTOR_BYTES else alone * (1 - _ON_SECTORS * saved)
 
 
 def _waves(
@@ -107,11 +128,11 @@ def _waves(
     busy, sharing = tasks / waves / _at_once(config, sms), min(config.blocks_per_sm, cdiv(tasks, sms))
     multiplying = config.m * config.n * config.k / (problem.rate * config.speed) * (1 + _THROTTLING * busy)
     fetched = _rows_fetched(problem, config, waves, starts_early) * config.k * problem.element_size
-    loading = fetched * busy / problem.l2_rate
-    waiting = _LATENCY / sharing / max((config.stages or _USUAL_STAGES) - 1, 1)
+    loading = fetched * busy**_CROWDING / problem.l2_rate
+    waiting = _LATENCY / sharing / max((config.stages or _USUAL_STAGES) - 1, 1) + _IN_STEP * (config.cluster != (1, 1))
     storing = min(config.m, problem.m) * min(config.n, problem.n) * stored_size / _STORED
     storing *= _SHORT_RUNS if config.transposed or config.n % 32 else 1
-    return waves * sharing * (steps * _overlapped(multiplying, loading, waiting, sharpness=6) + _TILE + storing)
+    return waves * sharing * (steps * _overlapped(multiplying, loading, waiting, sharpness=5) + _TILE + storing)
 
 
 def _besides(problem: Problem, choice: Choice, sms: int) -> float:

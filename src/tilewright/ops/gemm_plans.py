@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from math import prod
+from math import gcd, prod
 from typing import Any
 
 from tilewright.kernels.gemm import gemm
@@ -104,9 +104,9 @@ def _problem(plan: Plan, product: Product) -> Problem:
     (*batch, m, n), dtype, target = product.c.shape, product.a.dtype, plan.place.target
     sizes = dtype.size, product.step.sum_type(dtype).size, product.c.dtype.size
     rates = peak_rate(target, dtype, _arithmetic(product)), l2_rate(target)
-    on_lines = all(max(x.strides[-2:]) * dtype.size % LINE_BYTES == 0 for x in (product.a, product.b))
-    early = target.has(Feature.DEPENDENT_LAUNCH)
-    return Problem(prod(batch), m, n, product.a.shape[-1], *sizes, *rates, on_lines, product.schedule.count, early)
+    of_a, of_b = (gcd(max(x.strides[-2:]) * dtype.size, LINE_BYTES) for x in (product.a, product.b))
+    early, count = target.has(Feature.DEPENDENT_LAUNCH), product.schedule.count
+    return Problem(prod(batch), m, n, product.a.shape[-1], *sizes, *rates, (of_a, of_b), count, early)
 
 
 def _with_few_batch_axes(product: Product) -> Product:
