@@ -65,6 +65,7 @@ def pretend_gpu(patch, capability=90):
         "Event": lambda **_: event,
         "CUDAGraph": lambda: SimpleNamespace(replay=list),
         "graph": nullcontext,
+        "_sleep": abs,
         "get_device_properties": lambda: SimpleNamespace(L2_cache_size=1, uuid="b"),
         **dict.fromkeys(("synchronize", "empty_cache", "reset_peak_memory_stats"), list),
         **dict.fromkeys(("current_device", "memory_allocated"), int),
@@ -268,6 +269,17 @@ def test_all_rivals_warm_up_alike_and_untimed(monkeypatch):
     monkeypatch.setattr(torch.cuda, "Event", lambda **_: event)
     fresh = runpy.run_path(timing.__file__)["device_seconds"]
     assert fresh(torch, [abs, abs], 1, rounds=1, rest_seconds=0) == [2, 1]
+
+
+def test_the_gpu_is_held_until_a_turn_is_queued(monkeypatch):
+    pretend_gpu(monkeypatch)
+    queued = []
+    event = SimpleNamespace(record=lambda: queued.append("event"), synchronize=list, elapsed_time=lambda _: 1.0)
+    monkeypatch.setattr(torch.cuda, "Event", lambda **_: event)
+    monkeypatch.setattr(torch.cuda, "_sleep", lambda _: queued.append("hold"))
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: SimpleNamespace(replay=lambda: queued.append("graph")))
+    timing.device_seconds(torch, [abs], 1, line_up=lambda: queued.append("line up"))
+    assert queued[-5:] == ["hold", "line up", "event", "graph", "event"]
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,9 @@ from tilewright.errors import CudaError
 
 TURNS = 7
 _REST_SECONDS = 0.03  # lets the clock recover from the last turn's power draw
+# The GPU waits this long, about a millisecond, for the host to queue a turn. An idle one would start the clock at once,
+# and count the graph's launch, which can take as long as all the calls of a small product.
+_HEAD_START_CYCLES = 2_000_000
 _HOST_CALLS = 500
 # Untimed rounds before each comparison. The first in a process finds the GPU idle, and gets about a second of them.
 # They are counted, and not clocked, because ranks must all run as many.
@@ -58,6 +61,7 @@ def device_seconds(
         def turn() -> float:
             torch.cuda.synchronize()
             time.sleep(rest_seconds)
+            torch.cuda._sleep(_HEAD_START_CYCLES)
             line_up()
             start.record()
             graph.replay()
