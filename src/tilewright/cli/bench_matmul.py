@@ -71,7 +71,7 @@ def bench_matmul(torch: Any) -> dict[str, Any]:
 
 def random_shapes() -> list[Shape]:
     """Always the same ones, and none that the cost model was fitted to. Each side is even on a logarithmic scale."""
-    draw, shapes = random.Random(2026), list[Shape]()
+    draw, shapes = random.Random(1), list[Shape]()
     while len(shapes) < _RANDOM_SHAPES:
         unit = draw.choice((8, 64, 128, 256))
         m, n, k = (tw.cdiv(int(2 ** draw.uniform(least, 14)), unit) * unit for least in (4, 9, 9))
