@@ -71,6 +71,23 @@ def test_only_the_atom_is_exact_in_a_run_that_is_not():
         assert np.array_equal(by_mma, d) == exact
 
 
+@pytest.mark.parametrize("exact", [False, True])
+def test_the_order_of_one_instructions_products_does_not_change_their_sum(exact):
+    """Or the order that the host's BLAS takes would show, which differs from one part of a matrix to the next."""
+
+    @tw.kernel(warps=1)
+    def product(a, b, c):
+        total = tw.accumulator((16, 8))
+        tw.mma(total, tw.load(a.tile((16, 16), (0, 0))), tw.load(b.tile((16, 8), (0, 0))))
+        tw.store(c.tile((16, 8), (0, 0)), total)
+
+    terms = np.array([2**14, -(2**14), 1, *[2**-12] * 13], np.float16)  # float32 loses the small ones beside the large
+    a, c = np.random.default_rng(0).permuted(np.tile(terms, (16, 1)), axis=1), np.empty((16, 8), np.float32)
+    with tw.simulate("sm_90", exact=exact):
+        product(a, np.ones((16, 8), np.float16), c)
+    assert np.unique(c).tolist() == [1 if exact else 1 + 13 * 2**-12]
+
+
 @pytest.mark.skipif(not PUBLISHED.exists(), reason="the published recordings are not here")
 def test_published_recordings():
     recording = np.load(PUBLISHED)

@@ -142,7 +142,8 @@ def multiply_accumulate(
     if a.dtype == np.float32:
         a, b = ((reinterpret(x, np.uint32) & 0xFFFFE000).view(np.float32) for x in (a, b))
     if not exact:
-        return np.asarray(a.astype(np.float32) @ b.astype(np.float32) + c).astype(result.numpy)
+        # In float32 the order of the sum would show, and BLAS takes another for each part of a matrix on some CPUs.
+        return np.asarray(a.astype(np.float64) @ b.astype(np.float64) + c).astype(result.numpy)
     capability = machine.target.capability
     if a.dtype == np.float16 and a.shape[-1] == 4 and capability >= 80:
         total = _emulated_volta(a, b, c, result)
