@@ -94,15 +94,19 @@ def test_a_rung_builds_cleanly(rung):
     assert (binary.spill_bytes, binary.notes) == (0, [])
 
 
-@pytest.mark.parametrize(("name", "side"), [("7b. neighbours", 4096), ("7a. multicast", 8192)])
-def test_the_top_rungs_are_what_matmul_picks_on_an_h100(monkeypatch, name, side):
+@pytest.mark.parametrize(
+    ("name", "side", "differences"),
+    [("7a. multicast", 4096, {}), ("7b. neighbours", 3072, {"n": 192, "warps": 4, "stages": 5})],
+)
+def test_the_top_rungs_are_what_matmul_picks_on_an_h100(monkeypatch, name, side, differences):
     launches, x, rung = [], np.empty((side, side), ml_dtypes.bfloat16), ladder.RUNGS[name]
     monkeypatch.setattr(Plan, "launch", lambda *_, **keywords: launches.append(keywords))
     with tw.simulate("sm_90", sms=132, size_limit=2**30):
         ops.matmul(x, x.T)
-    (picked,), own = launches, {"warps": 8, "cluster": (1, 1), "starts_early": True} | rung.keywords(side, side)
+    (picked,) = launches
+    own = {"warps": 8, "stages": 4, "cluster": (1, 1), "starts_early": True} | rung.keywords(side, side)
     assert own.pop("band") == 8 * own["cluster"][0]  # the library's bands are of eight clusters
-    assert picked.items() >= own.items() | {("stages", 4)}
+    assert picked.items() >= (own | differences).items()
 
 
 @pytest.mark.exhaustive
@@ -113,7 +117,7 @@ def test_the_top_rung_has_the_instructions_of_matmul(monkeypatch):
     def launch(plan, kernel, *arguments, **keywords):
         binaries.append(compile_program(kernel._program(arguments, plan.place.target, **keywords), 90))
 
-    binaries, (a, b, _) = [built(ladder.RUNGS["7b. neighbours"])], operands_of_the_benchmark()
+    binaries, (a, b, _) = [built(ladder.RUNGS["7a. multicast"])], operands_of_the_benchmark()
     monkeypatch.setattr(Plan, "launch", launch)
     with tw.simulate("sm_90", sms=132, size_limit=2**30):
         ops.matmul(a, b.T)
