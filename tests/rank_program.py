@@ -23,6 +23,7 @@ from tilewright.cli import bench_distributed
 from tilewright.distributed.collectives import exchange
 from tilewright.distributed.products import product
 from tilewright.distributed.sequence_parallel import ring_forward
+from tilewright.isa import signals
 
 
 def says_once_that_it_falls_back(rank):
@@ -109,11 +110,21 @@ def the_benchmark_gives_both_sides_the_same_problem(rank):
             assert bench_distributed.measure(torch, case, torch.float16, rank.device).ratio == 6 / rank.count
 
 
+def trapping_in_turns(rank):
+    """If two processes trap at the same moment on one GPU, the driver may never tell one of them."""
+    (source,), usual = signals.AwaitSignal.helpers, signals._LINGERING_NANOSECONDS
+    assert str(usual) in source
+    later = source.replace(str(usual), str(usual + rank.number * 10**9))
+    return mock.patch.object(signals.AwaitSignal, "helpers", (later,))
+
+
 def shapes_that_differ(rank):
-    distributed.all_reduce(torch.ones(4, device=rank.device))
-    with pytest.raises(tw.Error, match=rf"not all in the same call\. .* all_reduce\(x=\({5 + rank.number},\) float32"):
-        distributed.all_reduce(torch.ones(5 + rank.number, device=rank.device))
-        distributed.synchronize()
+    expected = rf"not all in the same call\. .* all_reduce\(x=\({5 + rank.number},\) float32"
+    with trapping_in_turns(rank):
+        distributed.all_reduce(torch.ones(4, device=rank.device))
+        with pytest.raises(tw.Error, match=expected):
+            distributed.all_reduce(torch.ones(5 + rank.number, device=rank.device))
+            distributed.synchronize()
 
 
 def a_rank_that_never_arrives(rank):
