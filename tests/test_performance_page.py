@@ -198,7 +198,7 @@ def test_the_readme_and_the_plot_have_the_means(figures, pages_from):
 
 def test_what_was_skipped_is_on_the_page_with_its_reason(figures, pages_from):
     def skip(lines):
-        lines[:] = [vars(Skipped(line["shape"], line["case"], "no memory.")) for line in lines]
+        lines[:] = [vars(Skipped(line["shape"], line["case"], "no memory. Free some.")) for line in lines]
 
     for path in ("ladder", "softmax", "attention/backward", "matmul/random_shapes", "syrk/full"):
         skip(tool.part(figures, f"{path}/lines"))
@@ -207,6 +207,7 @@ def test_what_was_skipped_is_on_the_page_with_its_reason(figures, pages_from):
     pages = pages_from(figures)
     found = sections(pages["performance.md"])
     assert all("no memory." in found[name] for name in ("ladder", "rows", "attention", "random shapes", "syrk"))
+    assert "Free some" not in pages["performance.md"]
     assert found["decoding"] == "Not measured: no rival."
     assert found["fp8"].count("Not measured: no rival.") == 3
     assert "syrk" not in sections(pages["README.md"])["headlines"]

@@ -90,7 +90,8 @@ def skipped(lines: Iterable[Line]) -> str:
     cases: dict[str, list[str]] = {}
     for line in lines:
         if "skipped" in line:
-            cases.setdefault(line["skipped"], []).append(f"{line['case']} at {shape_of(line)}")
+            reason = re.split(r"(?<=\.) ", line["skipped"])[0]  # the rest is advice, or the rival's own words
+            cases.setdefault(reason, []).append(f"{line['case']} at {shape_of(line)}")
     return "\n".join(f"- Skipped {'; '.join(names)}: {reason}" for reason, names in cases.items())
 
 
