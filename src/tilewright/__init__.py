@@ -147,7 +147,10 @@ from tilewright.language.mma.tensor_memory import TensorMemoryTile as TensorMemo
 from tilewright.language.pipeline.streams import Stream as Stream, stream as stream
 from tilewright.language.pipeline.tasks import tasks as tasks
 from tilewright.language.sync.barriers import Barrier as Barrier, Barriers as Barriers, barrier as barrier
-from tilewright.language.sync.dependent_launch import wait_for_previous_kernel as wait_for_previous_kernel
+from tilewright.language.sync.dependent_launch import (
+    allow_next_kernel as allow_next_kernel,
+    wait_for_previous_kernel as wait_for_previous_kernel,
+)
 from tilewright.language.sync.ping_pong import in_turns as in_turns
 from tilewright.language.sync.scopes import (
     block_count as block_count,

@@ -74,7 +74,7 @@ class AwaitEarlierGrids(Bare):
 
 @dataclass(frozen=True)
 class AllowNextGrid(Bare):
-    """Once every block has passed this, the next grid may start and set itself up."""
+    """Once a thread of every block has passed this, or the block has ended, the next grid may start."""
 
     traits = Traits(needs=Feature.DEPENDENT_LAUNCH)
     opcode = "griddepcontrol.launch_dependents"

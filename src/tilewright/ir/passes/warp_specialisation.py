@@ -39,7 +39,7 @@ from tilewright.ir.slicing import copied, dependencies
 from tilewright.ir.uniformity import Uniformity
 from tilewright.ir.values import Constant, Registers
 from tilewright.isa.arithmetic import Elementwise
-from tilewright.isa.barriers import AwaitEarlierGrids, SyncBarrier, SyncCluster
+from tilewright.isa.barriers import AllowNextGrid, AwaitEarlierGrids, SyncBarrier, SyncCluster
 from tilewright.isa.base import Varies
 from tilewright.isa.machine import Space
 from tilewright.isa.memory import Load
@@ -204,9 +204,13 @@ def _in_the_group_served(op: Op, producer: Producer, consumer_warps: int) -> Bod
 
 
 def _await_earlier_grids(body: Body) -> None:
-    """Just before its loads, so that the producer works out its first task meanwhile. Repeating the wait is free."""
+    """Just before its loads, so that the producer works out its first task meanwhile. Repeating the wait is free.
+
+    It allows the next grid only after this wait too, so no more than two ever overlap.
+    """
     for at, node in enumerate(body):
-        if isinstance(node, Op) and node.instruction.traits.reads is Space.GLOBAL:
+        does = node.instruction if isinstance(node, Op) else None
+        if does and (does.traits.reads is Space.GLOBAL or isinstance(does, AllowNextGrid)):
             return body.insert(at, Op(AwaitEarlierGrids(), (), (), line=node.line))
         for inner in node.bodies:
             _await_earlier_grids(inner)

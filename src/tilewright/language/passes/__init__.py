@@ -19,6 +19,7 @@ from tilewright.ir.program import Program
 from tilewright.ir.verifier import verify
 from tilewright.language.passes.lowering import check_uniformity, choose_stores, lower_streams, place_syncs
 from tilewright.language.passes.multicast import choose_multicast
+from tilewright.language.passes.next_kernel import allow_next_kernel_late
 from tilewright.language.passes.preconditions import find_preconditions
 from tilewright.language.passes.prologue import add_prologue_and_epilogue
 from tilewright.language.passes.tensor_memory import place_in_tensor_memory
@@ -37,6 +38,7 @@ PASSES: list[Callable[[Program], None]] = [
     flatten_blocks,
     find_preconditions,
     end_polls_of_spare_blocks,
+    allow_next_kernel_late,
     specialise_warps,
     order_atomics,
     place_mma_waits,

@@ -1,4 +1,4 @@
-"""From sm_90 on, a kernel starts while the one before it ends. This is where it waits for that one."""
+"""From sm_90 on, a kernel starts while the one before it ends. It waits for that one, and then allows the next."""
 
 from tilewright.errors import UnsupportedError
 from tilewright.ir.nodes import ops
@@ -13,11 +13,13 @@ def _waits_by_hand() -> list[bool]:
     return current().once(_waits_by_hand, list)
 
 
+def allows_by_hand() -> list[bool]:
+    return current().once(allows_by_hand, list)
+
+
 def _wait() -> None:
-    # The next kernel may start only after this wait, so no more than two ever overlap.
     if (trace := current()).target.has(Feature.DEPENDENT_LAUNCH):
         trace.run(AwaitEarlierGrids())
-        trace.run(AllowNextGrid())
 
 
 def wait_for_previous_kernel() -> None:
@@ -33,8 +35,24 @@ def wait_for_previous_kernel() -> None:
             "This kernel writes a tensor before wait_for_previous_kernel.",
             "The previous kernel may still be using that memory for a tensor that has since been freed.",
         )
+    if allows_by_hand():
+        raise UnsupportedError(
+            "This kernel calls allow_next_kernel before wait_for_previous_kernel.",
+            "The next kernel could then start while the previous one still writes what it reads early.",
+        )
     _waits_by_hand().append(True)
     _wait()
+
+
+def allow_next_kernel() -> None:
+    """Lets the next kernel set itself up from here on, and not only near this one's end. It matters from sm_90 on.
+
+    That kernel starts once a thread of every block has come here or the block has ended, and still waits for this one's
+    results. A profiler counts that wait as its time. This may stand anywhere after `wait_for_previous_kernel`.
+    """
+    allows_by_hand().append(True)
+    if (trace := current()).target.has(Feature.DEPENDENT_LAUNCH):
+        trace.run(AllowNextGrid())
 
 
 def wait_at_start_by_default() -> None:
