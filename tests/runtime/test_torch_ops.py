@@ -1,8 +1,10 @@
 """`tw.op` under autograd, autocast and torch.compile: on CPU tensors in the simulator, and on the GPU."""
 
+import gc
 import os
 import subprocess
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from typing import Any, NamedTuple
@@ -152,6 +154,56 @@ def test_a_gradient_is_never_silently_dropped(random):
         exp(forward_ad.make_dual(random(), random()))
 
 
+def test_gradients_find_their_arguments_however_those_are_passed():
+    def backward(saved, wanted, gradient):
+        assert (wanted.x, wanted.pair, wanted.power) == (True, (False, (True, False)), False)
+        return {"x": gradient * saved.pair[1][0] * saved.power, "pair": (None, (gradient * saved.x, None))}
+
+    @tw.op(backward=backward)
+    def weighted(x, pair, power=3, *, unused=None):
+        return x * pair[1][0] + pair[0]
+
+    x, y, offset = torch.tensor(2.0, requires_grad=True), torch.tensor(5.0, requires_grad=True), torch.tensor(1.0)
+    pair = offset, (y, "constant")
+    for autocast in (False, True):
+        with torch.autocast("cpu", enabled=autocast):
+            results = weighted(x, pair), weighted(pair=pair, x=x), weighted(x, power=3, pair=pair, unused=len)
+        for result in results:
+            assert torch.autograd.grad(result, (x, y)) == (15, 2)
+    with pytest.raises(TypeError, match=r"weighted\(\) missing 1 required"):
+        weighted(x)
+
+
+def test_a_default_that_is_a_tensor_gets_its_gradient():
+    weight = torch.tensor(3.0, requires_grad=True)
+
+    @tw.op(backward=lambda saved, wanted, gradient: {"x": gradient * saved.by, "by": gradient * saved.x})
+    def scaled(x, by=weight):
+        return x * by
+
+    assert torch.autograd.grad(scaled(torch.tensor(2.0, requires_grad=True)), weight) == (2,)
+
+
+@pytest.mark.parametrize("packed", [lambda x: (x, 1), lambda x: [x, 1]], ids=["tuple", "list"])
+def test_only_what_is_saved_stays_alive_and_nothing_needs_the_collector(packed):
+    exponential = tw.op(
+        lambda given: (given[0].exp(), None),
+        backward=lambda saved, wanted, gradient: {"given": (gradient[0] * saved[0], None)},
+        save=lambda result, given: result,
+    )
+    gc.disable()
+    try:
+        x = torch.ones(3, requires_grad=True) * 2
+        y, _ = exponential(packed(x))
+        argument, result = weakref.ref(x), weakref.ref(y)
+        del x
+        assert argument() is None
+        del y
+        assert result() is None
+    finally:
+        gc.enable()
+
+
 def test_writing_to_a_saved_tensor_is_noticed(random):
     x, y = random(requires_grad=True), random()
     result = multiply(x, y)
@@ -279,6 +331,8 @@ def test_numpy_arrays_pass_straight_through():
         (lambda *x: x, {}, r"parameter `\*x`"),
         (lambda x: x, {"mutates": "out"}, "no parameter `out`"),
         (lambda x: x, {"autocast": "half"}, "autocast is"),
+        (lambda x: x, {"flops": 3}, "`flops` of an op is a function"),
+        (lambda x: x, {"name": "a::b"}, "name is one that a function could have"),
         (lambda x: x, {"mutates_args": "x"}, "no option `mutates_args`"),
     ],
 )

@@ -50,7 +50,12 @@ def _fake(a: Any, b: Any, name: str, group: str | None) -> Any:
     return arrays.empty(a, checked_result(name, given, size_of(group)), given["a"].dtype)
 
 
-@op(backward=_gradients, autocast={"a": "low", "b": "low"}, fake=_fake)
+def _flops(result: Any, a: Any, b: Any, name: str, **_: Any) -> Any:
+    """This rank's."""
+    return 2 * result.numel() * b.shape[0] if name == GATHER else 2 * a.numel() * b.shape[1]
+
+
+@op(backward=_gradients, autocast={"a": "low", "b": "low"}, fake=_fake, flops=_flops, name="distributed_matmul")
 def product(a: Any, b: Any, name: str, group: str | None) -> Any:
     ranks, given = group_for(group, a), {"a": a, "b": b}
     if not ranks.why_no_peers:

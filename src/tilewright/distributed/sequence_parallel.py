@@ -7,9 +7,10 @@ from typing import Any
 from tilewright import ops
 from tilewright.distributed import fallback
 from tilewright.distributed.collectives import GATHER_ROWS, SCATTER_ROWS, exchange
-from tilewright.distributed.lookup import group_for, name_of
+from tilewright.distributed.lookup import group_for, name_of, size_of
 from tilewright.distributed.ring_plans import Ring, plan_ring, plan_ring_gradients
 from tilewright.errors import InvalidValueError
+from tilewright.kernels.attention.flops import backward_flops, forward_flops
 from tilewright.runtime import arrays
 from tilewright.runtime.op import op
 from tilewright.runtime.planning.arguments import no_second_derivative, without_data
@@ -106,14 +107,36 @@ def _gathered(ranks: Any, given: dict[str, Any], settings: tuple[Any, ...], grou
     return given | {f"all_{name}": exchange(given[name][None], GATHER_ROWS, group) for name in "kv"}
 
 
-@op(backward=_gradients, save=_saved, autocast=dict.fromkeys("qkv", "low"), fake=_fake_forward)
+def _flops(result: Any, q: Any, k: Any, group: str | None, **_: Any) -> Any:
+    """Those of this rank's queries."""
+    return size_of(group) * forward_flops(q, k, result[0])
+
+
+def _backward_flops(result: Any, q: Any, k: Any, out: Any, group: str | None, **_: Any) -> Any:
+    return size_of(group) * backward_flops(q, k, out)
+
+
+@op(
+    backward=_gradients,
+    save=_saved,
+    autocast=dict.fromkeys("qkv", "low"),
+    fake=_fake_forward,
+    flops=_flops,
+    name="ring_attention",
+)
 def ring_forward(q: Any, k: Any, v: Any, settings: tuple[Any, ...], group: str | None) -> tuple[Any, ...]:
     ranks = group_for(group, q)
     given = _gathered(ranks, {"q": q, "k": k, "v": v}, settings, group)
     return tuple(ranks.run("ring_attention", plan_ring, given, settings))
 
 
-@op(backward=no_second_derivative("ring_attention"), save=lambda result, **_: None, fake=_fake_backward)
+@op(
+    backward=no_second_derivative("ring_attention"),
+    save=lambda result, **_: None,
+    fake=_fake_backward,
+    flops=_backward_flops,
+    name="ring_attention_backward",
+)
 def ring_backward(
     q: Any, k: Any, v: Any, out: Any, statistics: Any, d_out: Any, settings: tuple[Any, ...], group: str | None
 ) -> tuple[Any, ...]:

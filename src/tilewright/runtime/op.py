@@ -8,10 +8,10 @@ import itertools
 import sys
 import weakref
 from collections.abc import Callable, Mapping
-from types import ModuleType
+from types import NoneType
 from typing import Any, Generic, Literal, ParamSpec, TypedDict, TypeVar, Unpack, cast, overload
 
-from tilewright.errors import Error, InvalidTypeError, InvalidValueError, UnsupportedError
+from tilewright.errors import InvalidTypeError, InvalidValueError, UnsupportedError
 from tilewright.runtime.reloading import LikeAFunction
 
 P = ParamSpec("P")
@@ -29,13 +29,40 @@ class Options(TypedDict, total=False):
     autocast: Precision | Mapping[str, Precision]
     mutates: str | tuple[str, ...]
     fake: Callable[..., Any]
+    flops: Callable[..., Any]
+    name: str
 
 
-@functools.cache
-def _eager() -> ModuleType:
-    from tilewright.runtime.pytorch import eager
+def _call_eagerly(op: Op[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Puts the real one in its own place, since that imports torch."""
+    global _call_eagerly
+    from tilewright.runtime.pytorch.eager import call as _call_eagerly
 
-    return eager
+    return _call_eagerly(op, args, kwargs)
+
+
+def _is_plain(default: object) -> bool:
+    """Whether it surely holds no tensor, and no function whose state may change."""
+    if type(default) is tuple:
+        return all(map(_is_plain, default))
+    return isinstance(default, NoneType | int | float | str | type)
+
+
+def _by_name(signature: inspect.Signature, title: str, callee: Callable[..., Any], *leading: str) -> Any:
+    """A function with these parameters, which passes them all on by name. Python binds them far sooner than we could.
+
+    The `leading` ones come before them, and are passed on by position.
+    """
+    parameters = signature.parameters.values()
+    bare = [each.replace(default=each.empty, annotation=each.empty) for each in parameters]
+    listed = "".join(f"{name}, " for name in leading) + str(inspect.Signature(bare))[1:-1]
+    passed = ", ".join([*leading, *(f"{name}={name}" for name in signature.parameters)])
+    function = eval(f"lambda {listed}: __callee({passed})", {"__callee": callee})
+    optional = [each for each in parameters if each.default is not each.empty]
+    function.__defaults__ = tuple(each.default for each in optional if each.kind is not each.KEYWORD_ONLY)
+    function.__kwdefaults__ = {each.name: each.default for each in optional if each.kind is each.KEYWORD_ONLY}
+    function.__qualname__ = title
+    return function
 
 
 class Op(LikeAFunction, Generic[P, R]):
@@ -55,14 +82,22 @@ class Op(LikeAFunction, Generic[P, R]):
         autocast: Precision | Mapping[str, Precision] | None = None,
         mutates: str | tuple[str, ...] = (),
         fake: Callable[..., Any] | None = None,
+        flops: Callable[..., Any] | None = None,
+        name: str | None = None,
     ) -> None:
         if not (inspect.isfunction(function) or inspect.ismethod(function)):
             raise InvalidTypeError(
                 f"@tw.op takes a plain function, not {function!r}.", "It allocates the results, and calls kernels."
             )
+        for option, given in (("backward", backward), ("save", save), ("decompose", decompose), ("flops", flops)):
+            if given is not None and not callable(given):
+                raise InvalidTypeError(f"The `{option}` of an op is a function, not {given!r}.")
+        if name is not None and not (isinstance(name, str) and name.isidentifier()):
+            raise InvalidValueError(f"An op's name is one that a function could have, not {name!r}.")
         functools.update_wrapper(self, function)
+        self.__name__ = name or self.__name__
         self._function: Callable[P, R] = function
-        self._backward, self._save, self._decompose, self._fake = backward, save, decompose, fake
+        self._backward, self._fake, self._flops = backward, fake, flops
         self._signature = inspect.signature(function)
         parameters = self._signature.parameters
         for parameter in parameters.values():
@@ -72,11 +107,16 @@ class Op(LikeAFunction, Generic[P, R]):
                 )
         self._defaults = {name: parameter.default for name, parameter in parameters.items()}
         self._positional = [name for name, each in parameters.items() if each.kind is each.POSITIONAL_OR_KEYWORD]
-        self._required = {name for name, each in parameters.items() if each.default is each.empty}
+        self._has_plain_defaults = all(_is_plain(each.default) for each in parameters.values())
+        # These three take the arguments as the function does.
+        self._named = _by_name(self._signature, self.__qualname__, dict)
+        self._save = save and _by_name(self._signature, self.__qualname__, save, "__result")
+        self._decompose = decompose and _by_name(self._signature, self.__qualname__, decompose)
         self._mutates = (mutates,) if isinstance(mutates, str) else tuple(mutates)
         self._autocast = dict.fromkeys(parameters, autocast) if isinstance(autocast, str) else dict(autocast or {})
         if unknown := sorted({*self._mutates, *self._autocast} - parameters.keys()):
             raise InvalidValueError(f"{self.__name__}{self._signature} has no parameter `{unknown[0]}`.")
+        self._places_mutated = [(list(parameters).index(name), name) for name in self._mutates]
         if not set(self._autocast.values()) <= {"low", "float32"}:
             raise InvalidValueError(f'autocast is "low" or "float32", or a dict of them by name; got {autocast!r}.')
         # torch.compile guards on this, so a redefined op is compiled again. It would make an int symbolic.
@@ -91,15 +131,7 @@ class Op(LikeAFunction, Generic[P, R]):
             from tilewright.runtime.pytorch.dynamo import call_in_graph
 
             return cast(R, call_in_graph(self._serial, args, kwargs))
-        eager = _eager()
-        if eager.is_plain(args, kwargs):
-            try:
-                return self._function(*args, **kwargs)
-            except Error:
-                # Kernels refuse meta tensors. Looking for them beforehand would slow every call.
-                if not eager.has_meta_tensors(args, kwargs):
-                    raise
-        return cast(R, eager.call(self, self._bound(args, kwargs)))
+        return _call_eagerly(self, args, kwargs)  # type: ignore[no-any-return]
 
     def as_torch_op(self, /, *args: P.args, **kwargs: P.kwargs) -> tuple[Any, tuple[Any, ...]]:
         """The `torch.ops` operator for this call, and its arguments: what `torch.library.opcheck` takes."""
@@ -109,14 +141,11 @@ class Op(LikeAFunction, Generic[P, R]):
         return entry.operator, operands
 
     def _bound(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        """Every argument by name. `inspect` would take longer than a launch."""
-        given = dict(zip(self._positional, args, strict=False), **kwargs)
-        if len(given) != len(args) + len(kwargs) or not self._required <= given.keys() <= self._defaults.keys():
-            try:
-                self._signature.bind(*args, **kwargs)
-            except TypeError as error:
-                raise InvalidTypeError(f"{self.__name__}{self._signature}: {error}.") from None
-        return self._defaults | given
+        """Every argument by name."""
+        try:
+            return self._named(*args, **kwargs)  # type: ignore[no-any-return]
+        except TypeError as error:
+            raise InvalidTypeError(f"{error}.") from None
 
     def __reduce__(self) -> str:
         return self.__qualname__
@@ -137,6 +166,7 @@ def op(function: Callable[..., Any] | None = None, /, **options: Unpack[Options]
     those by name. `mutates` names the arguments that are written to. `fake(**arguments)` stands in for the function
     on tensors that have no data; without it the function itself runs, with its launches skipped.
     Where a gradient is needed, `decompose(**arguments)` may give the result by other ops, or else NotImplemented.
+    `flops(result, **arguments)` is what torch's FLOP counter counts. Profiles show `name`, by default the function's.
     """
     if unknown := sorted(options.keys() - Options.__annotations__.keys()):
         raise InvalidTypeError(f"tw.op has no option `{unknown[0]}`.", f"It has {', '.join(Options.__annotations__)}.")

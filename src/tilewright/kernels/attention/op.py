@@ -2,11 +2,11 @@
 
 import sys
 from collections.abc import Sequence
-from types import SimpleNamespace
 from typing import Any
 
 from tilewright.errors import UnsupportedError
 from tilewright.kernels.attention.checks import REALS, Settings, checked_sizes
+from tilewright.kernels.attention.flops import backward_flops, forward_flops
 from tilewright.kernels.attention.scores import ScoreFunction
 from tilewright.kernels.attention.shapes import (
     backward_specs,
@@ -61,13 +61,18 @@ def attention(
             deterministic = torch.are_deterministic_algorithms_enabled()
         if torch.is_grad_enabled():
             for tensor in (q, k, v, attn_mask):
-                keeps_statistics = keeps_statistics or getattr(tensor, "requires_grad", False)
+                if tensor is not None and getattr(tensor, "requires_grad", False):
+                    keeps_statistics = True
+                    break
             if inputs:
                 refuse_gradients("a score function's input", inputs)
     seed = new_seed(q) if isinstance(dropout_p, REALS) and dropout_p > 0 else None
-    window = tuple(window) if isinstance(window, list) else window
+    if window is not None and isinstance(window, list):
+        window = tuple(window)
     # Plain tuples, since a call with a named one takes the slow way through `op`.
-    extras = key_lengths, query_offsets, key_offsets, seed, *score_inputs
+    extras: Extras = key_lengths, query_offsets, key_offsets, seed
+    if inputs:
+        extras += tuple(score_inputs)
     settings = dropout_p, is_causal, scale, enable_gqa, align, window, return_lse, deterministic, score_function
     results = attention_forward(q, k, v, attn_mask, extras, settings, keeps_statistics)
     return (results[0], results[1][0]) if return_lse else results[0]
@@ -75,8 +80,10 @@ def attention(
 
 def named(q: Any, k: Any, v: Any, attn_mask: Any = None, extras: Extras = NO_EXTRAS) -> dict[str, Any]:
     """As the planners take them."""
-    given = {"q": q, "k": k, "v": v, "attn_mask": attn_mask}
-    given["key_lengths"], given["query_offsets"], given["key_offsets"], given["seed"] = extras[:4]
+    given = {
+        "q": q, "k": k, "v": v, "attn_mask": attn_mask,
+        "key_lengths": extras[0], "query_offsets": extras[1], "key_offsets": extras[2], "seed": extras[3],
+    }  # fmt: skip
     return given | numbered("score_inputs", extras[4:]) if len(extras) > 4 else given
 
 
@@ -92,24 +99,34 @@ def _fake_backward(inputs: tuple[Any, ...], settings: Any, with_mask: bool, **_:
     return fakes(inputs[0], backward_specs(given, sizes, settings, with_mask))
 
 
-def _saved(result: Any, q: Any, k: Any, v: Any, attn_mask: Any, extras: Extras, settings: Any, **_: Any) -> Any:
-    return SimpleNamespace(inputs=(q, k, v, attn_mask, extras), results=result, settings=settings)
+def _saved(
+    result: Any, q: Any, k: Any, v: Any, attn_mask: Any, extras: Extras, settings: Any, keeps_statistics: bool
+) -> tuple[Any, ...]:
+    return q, k, v, attn_mask, extras, settings, *result
 
 
 def _gradients(saved: Any, wanted: Any, gradient: tuple[Any, ...]) -> dict[str, Any]:
-    if len(saved.results) == 1:
+    inputs, (settings, *results) = saved[:5], saved[5:]
+    if len(results) == 1:
         raise UnsupportedError("This attention was traced with nothing requiring a gradient, so it kept no statistics.")
-    (out, statistics), (d_out, d_statistics) = saved.results, gradient
+    (out, statistics), (d_out, d_statistics) = results, gradient
     d_out = out.new_zeros(()).expand(out.shape) if d_out is None else d_out
-    found = attention_backward(saved.inputs, out, statistics, d_out, d_statistics, saved.settings, wanted.attn_mask)
+    found = attention_backward(inputs, out, statistics, d_out, d_statistics, settings, wanted.attn_mask)
     return {
         name: summed_to(like, whole) if differ(whole.shape, like.shape) else whole
-        for name, like, whole in zip(("q", "k", "v", "attn_mask"), saved.inputs, found, strict=False)
+        for name, like, whole in zip(("q", "k", "v", "attn_mask"), inputs, found, strict=False)
         if getattr(wanted, name)
     }
 
 
-@op(backward=_gradients, save=_saved, autocast=dict.fromkeys("qkv", "low"), fake=_fake_forward)
+@op(
+    backward=_gradients,
+    save=_saved,
+    autocast=dict.fromkeys("qkv", "low"),
+    fake=_fake_forward,
+    flops=lambda result, q, k, extras, **_: forward_flops(q, k, result[0], *extras[1:3]),
+    name="attention",
+)
 def attention_forward(
     q: Any, k: Any, v: Any, attn_mask: Any, extras: Extras, settings: tuple[Any, ...], keeps_statistics: bool
 ) -> tuple[Any, ...]:
@@ -117,7 +134,12 @@ def attention_forward(
     return tuple(run_planned("attention", plan_attention, given, settings, keeps_statistics))
 
 
-@op(backward=no_second_derivative("attention"), save=lambda result, **_: None, fake=_fake_backward)
+@op(
+    backward=no_second_derivative("attention"),
+    save=lambda result, **_: None,
+    fake=_fake_backward,
+    flops=lambda result, inputs, out, **_: backward_flops(inputs[0], inputs[1], out, *inputs[4][1:3]),
+)
 def attention_backward(
     inputs: tuple[Any, ...],
     out: Any,

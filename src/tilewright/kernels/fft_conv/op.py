@@ -73,11 +73,19 @@ def fft_conv(u: Any, kernel: Any, *, causal: bool = True) -> Any:
     return run_planned("fft_conv", plan_fft_conv, {"u": u, "kernel": kernel}, causal)[0]
 
 
-@op(backward=_of_input_backward, fake=lambda gradient, **_: gradient.new_empty(gradient.shape))
+@op(
+    backward=_of_input_backward,
+    fake=lambda gradient, **_: gradient.new_empty(gradient.shape),
+    name="fft_conv_backward_input",
+)
 def _of_input(gradient: Any, kernel: Any, causal: bool) -> Any:
     return run_planned("fft_conv", plan_convolution, {"gradient": gradient, "kernel": kernel}, causal, True)[0]
 
 
-@op(backward=_of_kernel_backward, fake=lambda u, taps, **_: u.new_empty((u.shape[1], taps)))
+@op(
+    backward=_of_kernel_backward,
+    fake=lambda u, taps, **_: u.new_empty((u.shape[1], taps)),
+    name="fft_conv_backward_kernel",
+)
 def _of_kernel(gradient: Any, u: Any, taps: int, causal: bool) -> Any:
     return run_planned("fft_conv", plan_kernel_gradient, {"gradient": gradient, "u": u}, taps, causal)[0]

@@ -1,5 +1,6 @@
 """The backward pass of `matmul`. It is made of ops, so it can be traced, and differentiated again."""
 
+from functools import cache
 from math import prod
 from types import SimpleNamespace
 from typing import Any
@@ -16,10 +17,15 @@ from tilewright.runtime.planning.user_functions import numbered
 DEEPEST_RECOMPUTED = 1024
 
 
-def _matmul(*arguments: Any, **keywords: Any) -> Any:
+@cache
+def _matmul_op() -> Any:
     from tilewright.kernels.gemm.op import matmul  # which is defined with this module's functions
 
-    return matmul(*arguments, **keywords)
+    return matmul
+
+
+def _matmul(*arguments: Any, **keywords: Any) -> Any:
+    return _matmul_op()(*arguments, **keywords)
 
 
 def _activated_backward(saved: Any, wanted: Any, gradient: Any) -> dict[str, Any]:
@@ -32,7 +38,7 @@ def _activated_backward(saved: Any, wanted: Any, gradient: Any) -> dict[str, Any
     }
 
 
-@op(backward=_activated_backward)
+@op(backward=_activated_backward, name="activated")
 def _activated(x: Any, factors: tuple[Any, ...], activation: str) -> Any:
     """The activation, differentiated once for each factor, times those."""
     out = x.new_empty(x.shape)
@@ -42,22 +48,34 @@ def _activated(x: Any, factors: tuple[Any, ...], activation: str) -> Any:
     return out
 
 
-def matmul_in_steps(a: Any, b: Any, *, activation: Any, out: Any, epilogue: Any, **others: Any) -> Any:
-    """Where that makes the backward pass quicker, the activation is a step of its own, which keeps its input."""
+def matmul_in_steps(
+    a: Any, b: Any, bias: Any, activation: Any, out_dtype: Any, out: Any, precision: Any, epilogue: Any,
+    epilogue_inputs: Any, schedule: Any,
+) -> Any:  # fmt: skip
+    """Where that makes the backward pass quicker, the activation is a step of its own, which keeps its input.
+
+    Every call that records a gradient comes here and to `matmul_saved`, and `**others` would double their time.
+    """
     if epilogue is not None and out is None:
-        inputs = numbered("epilogue_inputs", others["epilogue_inputs"])
-        refuse_gradients("matmul with an epilogue", {"a": a, "b": b, "bias": others["bias"]} | inputs)
-    is_costly = getattr(a, "ndim", 0) > 0 and (a.itemsize > 2 or surely(a.shape[-1] > DEEPEST_RECOMPUTED))
-    if out is None and is_costly and isinstance(activation, str) and activation in ("gelu", "silu"):
-        return _activated(_matmul(a, b, **others), (), activation)
+        inputs = numbered("epilogue_inputs", epilogue_inputs)
+        refuse_gradients("matmul with an epilogue", {"a": a, "b": b, "bias": bias} | inputs)
+    if not isinstance(activation, str) or activation not in ("gelu", "silu") or out is not None:
+        return NotImplemented
+    if getattr(a, "ndim", 0) > 0 and (a.itemsize > 2 or surely(a.shape[-1] > DEEPEST_RECOMPUTED)):
+        settings = {"out_dtype": out_dtype, "precision": precision, "schedule": schedule}
+        return _activated(_matmul(a, b, bias=bias, epilogue_inputs=epilogue_inputs, **settings), (), activation)
     return NotImplemented
 
 
-def matmul_saved(result: Any, a: Any, b: Any, bias: Any, activation: Any, **others: Any) -> SimpleNamespace:
-    if others["epilogue"] is not None:
+def matmul_saved(
+    result: Any, a: Any, b: Any, bias: Any, activation: Any, out_dtype: Any, out: Any, precision: Any, epilogue: Any,
+    epilogue_inputs: Any, schedule: Any,
+) -> Any:  # fmt: skip
+    if epilogue is not None:
         raise UnsupportedError("A tensor requires a gradient, and matmul with an epilogue has none.")
-    kept = result if activation == "relu" else None
-    return SimpleNamespace(a=a, b=b, bias=bias, result=kept, activation=activation, precision=others["precision"])
+    if activation != "relu":
+        return NotImplemented
+    return SimpleNamespace(a=a, b=b, bias=bias, result=result, activation=activation, precision=precision)
 
 
 def matmul_backward(saved: Any, wanted: Any, gradient: Any) -> dict[str, Any]:
@@ -65,7 +83,14 @@ def matmul_backward(saved: Any, wanted: Any, gradient: Any) -> dict[str, Any]:
     if saved.activation:
         gradient = _before_activation(saved, gradient)
     found = {"bias": summed_to(saved.bias, gradient)} if wanted.bias else {}
-    left, right, gradient = a, b, gradient.to(a.dtype)
+    left, right, gradient = a, b, gradient if gradient.dtype is a.dtype else gradient.to(a.dtype)
+    if b.ndim == 2 and a.ndim > 1:  # a layer's, which needs few of the views below
+        if wanted.a:
+            found["a"] = _product_like(a, gradient, b.mT, precision)
+        if wanted.b:
+            left, gradient = (a, gradient) if a.ndim == 2 else (a.flatten(0, -2), gradient.flatten(0, -2))
+            found["b"] = _product_like(b, left.mT, gradient, precision)
+        return found
     if b.ndim == 1:
         right, gradient = b.unsqueeze(1), gradient.unsqueeze(-1)
     if a.ndim == 1:
@@ -93,21 +118,38 @@ def _broadcast_axes(shape: Any, whole: Any) -> list[int]:
     return [axis for axis, size in enumerate(padded) if surely(size == 1) and not surely(whole[axis] == 1)]
 
 
+@op(
+    backward=lambda rows, wanted, gradient: {"x": gradient.expand(rows, -1)},
+    save=lambda result, x, dtype: x.shape[0],
+    fake=lambda x, dtype: x.new_empty(x.shape[1:], dtype=dtype),
+    name="column_sums",
+)
+def _column_sums(x: Any, dtype: Any) -> Any:
+    """A product with a row of ones. It is an op of its own since torch counts no FLOPs for a sum."""
+    return _matmul(x.new_ones(x.shape[0]), x, out_dtype=dtype)
+
+
 def summed_to(like: Any, x: Any) -> Any:
-    """`x`, summed over the axes that `like` was broadcast along: its product with a row of ones."""
+    """`x`, summed over the axes that `like` was broadcast along."""
     summed = _broadcast_axes(like.shape, x.shape)
     if not summed:
         return x.reshape(like.shape)
     terms = x.movedim(summed, list(range(len(summed)))).flatten(0, len(summed) - 1)
     terms = terms.reshape(terms.shape[0], like.numel())
     dtype = like.dtype if as_dtype(like.dtype) in RESULT_TYPES[as_dtype(x.dtype)] else None
-    return _matmul(x.new_ones(terms.shape[0]), terms, out_dtype=dtype).reshape(like.shape)
+    return _column_sums(terms, dtype).reshape(like.shape)
+
+
+def _product_like(like: Any, a: Any, b: Any, precision: str) -> Any:
+    """`a @ b` in `like`'s order in memory."""
+    *_, down, across = like.stride()
+    if surely(down == 1) and surely(across != 1):
+        return _matmul(b.mT, a.mT, precision=precision).mT
+    return _matmul(a, b, precision=precision)
 
 
 def _summed_product(a: Any, b: Any, like: Any, batch: Any, precision: str) -> Any:
-    """`a @ b` in `like`'s order in memory. The batch axes that `like` was broadcast along become part of the depth."""
-    if surely(like.stride(-2) == 1) and surely(like.stride(-1) != 1):
-        return _summed_product(b.mT, a.mT, like.mT, batch, precision).mT
+    """The batch axes that `like` was broadcast along become part of the depth."""
     summed = _broadcast_axes(like.shape[:-2], batch)
 
     def folded(x: Any) -> Any:
@@ -116,4 +158,4 @@ def _summed_product(a: Any, b: Any, like: Any, batch: Any, precision: str) -> An
 
     if summed:
         a, b = folded(a), folded(b.mT).mT
-    return _matmul(a, b, precision=precision)
+    return _product_like(like, a, b, precision)

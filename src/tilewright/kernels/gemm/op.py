@@ -38,6 +38,10 @@ def _fake(a: Any, b: Any, bias: Any, out: Any, epilogue_inputs: Any, **settings:
     return arrays.empty(a, shape, dtype) if out is None else out
 
 
+def product_flops(result: Any, a: Any, **_: Any) -> Any:
+    return 2 * result.numel() * a.shape[-1]
+
+
 @op(
     backward=gradients.matmul_backward,
     save=gradients.matmul_saved,
@@ -45,6 +49,7 @@ def _fake(a: Any, b: Any, bias: Any, out: Any, epilogue_inputs: Any, **settings:
     autocast={"a": "low", "b": "low", "bias": "low"},
     mutates="out",
     fake=_fake,
+    flops=product_flops,
 )
 def matmul(
     a: Any,

@@ -120,7 +120,19 @@ def _gradients(saved: Any, wanted: Any, gradient: tuple[Any, ...]) -> dict[str, 
     return dict(zip(names, found, strict=True))
 
 
-@op(backward=_gradients, save=_saved, autocast=dict.fromkeys("qkv", "low"), fake=_fake_forward)
+def _flops(q: Any, v: Any) -> Any:
+    """Those of the recurrence: each token adds to the state, and multiplies by it."""
+    return 4 * q.numel() * v.shape[-1]
+
+
+@op(
+    backward=_gradients,
+    save=_saved,
+    autocast=dict.fromkeys("qkv", "low"),
+    fake=_fake_forward,
+    flops=lambda result, q, v, **_: _flops(q, v),
+    name="linear_attention",
+)
 def linear_attention_forward(
     q: Any, k: Any, v: Any, log_decay: Any, initial_state: Any, return_state: bool
 ) -> tuple[Any, ...]:
@@ -128,7 +140,12 @@ def linear_attention_forward(
     return tuple(run_planned("linear_attention", plan_linear_attention, given, return_state))
 
 
-@op(backward=no_second_derivative("linear_attention"), save=lambda result, **_: None, fake=_fake_backward)
+@op(
+    backward=no_second_derivative("linear_attention"),
+    save=lambda result, **_: None,
+    fake=_fake_backward,
+    flops=lambda result, inputs, **_: 2 * _flops(inputs[0], inputs[2]),
+)
 def linear_attention_backward(
     inputs: tuple[Any, ...], d_out: Any, d_state: Any, wanted: tuple[str, ...]
 ) -> tuple[Any, ...]:

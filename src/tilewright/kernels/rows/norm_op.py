@@ -1,9 +1,8 @@
-"""`layer_norm` and `rms_norm`, and the two operators behind them."""
+"""`layer_norm` and `rms_norm`, and the operators behind them."""
 
 import sys
 from collections.abc import Sequence
 from numbers import Integral
-from types import SimpleNamespace
 from typing import Any
 
 from tilewright.errors import InvalidTypeError, UnsupportedError
@@ -45,21 +44,27 @@ def rms_norm(
     dropout_p: float = 0.0,
 ) -> Any:
     """torch's `rms_norm`, of `dropout(input, dropout_p) + residual`. With a residual it gives `(result, sum)`."""
-    eps = None if eps is None else as_float("eps", eps)
+    if eps is not None and type(eps) is not float:
+        eps = as_float("eps", eps)
     return _norm(False, input, normalized_shape, weight, None, eps, residual, dropout_p)
 
 
 def _norm(centres: bool, x: Any, shape: Any, weight: Any, bias: Any, eps: Any, residual: Any, dropout_p: Any) -> Any:
-    shape = tuple(shape) if isinstance(shape, (tuple, list)) else (shape,)
+    if type(shape) is not tuple:
+        shape = tuple(shape) if isinstance(shape, (tuple, list)) else (shape,)
     for size in shape:
         if type(size) is not int and not isinstance(size, Integral) and not hasattr(size, "node"):
             raise InvalidTypeError(f"normalized_shape must be ints, not {type(size).__name__}.")
-    torch, keeps_statistics, dropout_p = sys.modules.get("torch"), False, as_float("dropout_p", dropout_p)
+    if type(dropout_p) is not float:
+        dropout_p = as_float("dropout_p", dropout_p)
+    torch, keeps_statistics = sys.modules.get("torch"), False
     if torch is not None and torch.is_grad_enabled():
         for tensor in (x, weight, bias, residual):
-            keeps_statistics = keeps_statistics or getattr(tensor, "requires_grad", False)
-    seed = new_seed(x) if dropout_p > 0 else None
-    results = norm_forward(x, weight, bias, residual, seed, (centres, shape, eps, dropout_p), keeps_statistics)
+            if tensor is not None and getattr(tensor, "requires_grad", False):
+                keeps_statistics = True
+                break
+    seed, forward = new_seed(x) if dropout_p > 0 else None, _layer_norm if centres else _rms_norm
+    results = forward(x, weight, bias, residual, seed, (centres, shape, eps, dropout_p), keeps_statistics)
     return results[0] if residual is None else results[:2]
 
 
@@ -71,28 +76,38 @@ def _fake_forward(settings: Any, keeps_statistics: bool, **given: Any) -> tuple[
     return _fakes(given["input"], forward_specs(without_data(given), Settings(*settings), keeps_statistics))
 
 
-def _saved(result: Any, input: Any, weight: Any, bias: Any, residual: Any, seed: Any, settings: Any, **_: Any) -> Any:
-    total, mean, gain = result[1:]
-    types = tuple(None if each is None else each.dtype for each in (input, residual, weight, bias))
-    kept = input if total is None else total, weight, mean, gain, seed
-    return SimpleNamespace(kept=kept, settings=settings, types=types)
+def _saved(
+    result: Any, input: Any, weight: Any, bias: Any, residual: Any, seed: Any, settings: Any, keeps_statistics: bool
+) -> tuple[Any, ...]:
+    """One flat tuple is the quickest to keep."""
+    _, total, mean, gain = result
+    return (
+        input if total is None else total, weight, mean, gain, seed, settings,
+        input.dtype, None if residual is None else residual.dtype, None if bias is None else bias.dtype,
+    )  # fmt: skip
 
 
 def _gradients(saved: Any, wanted: Any, gradient: tuple[Any, ...]) -> dict[str, Any]:
-    (total, weight, mean, gain, seed), (d_out, d_total, *_) = saved.kept, gradient
+    (total, weight, mean, gain, seed, settings, of_input, of_residual, of_bias), (d_out, d_total, _, _) = (
+        saved,
+        gradient,
+    )
     if gain is None:
         raise UnsupportedError("This norm was traced with nothing requiring a gradient, so it kept no statistics.")
     d_out = total.new_zeros(()).expand(total.shape) if d_out is None else d_out
     # Without dropout, the input and the residual have one gradient.
-    is_shared = wanted.input and wanted.residual and seed is None and saved.types[0] == saved.types[1]
-    needed = wanted.input, wanted.residual and not is_shared, wanted.weight, wanted.bias
-    types = tuple(dtype if is_needed else None for dtype, is_needed in zip(saved.types, needed, strict=True))
-    found = norm_backward(total, weight, mean, gain, seed, d_out, d_total, saved.settings, types)
-    d_x, d_residual, d_weight, d_bias = found
+    is_shared = wanted.input and wanted.residual and seed is None and of_input == of_residual
+    types = (
+        of_input if wanted.input else None,
+        of_residual if wanted.residual and not is_shared else None,
+        weight.dtype if wanted.weight else None,
+        of_bias if wanted.bias else None,
+    )
+    backward = _layer_norm_backward if settings[0] else _rms_norm_backward
+    d_x, d_residual, d_weight, d_bias = backward(total, weight, mean, gain, seed, d_out, d_total, settings, types)
     return {"input": d_x, "residual": d_x if is_shared else d_residual, "weight": d_weight, "bias": d_bias}
 
 
-@op(backward=_gradients, save=_saved, autocast="float32", fake=_fake_forward)
 def norm_forward(
     input: Any, weight: Any, bias: Any, residual: Any, seed: Any, settings: tuple[Any, ...], keeps_statistics: bool
 ) -> tuple[Any, ...]:
@@ -105,11 +120,6 @@ def norm_forward(
     return results[0], results[1] if len(results) > 1 else None, mean, gain
 
 
-@op(
-    backward=no_second_derivative("A norm"),
-    save=lambda result, **_: None,
-    fake=lambda total, settings, types, **_: _fakes(total, backward_specs(total, Settings(*settings), types)),
-)
 def norm_backward(
     total: Any,
     weight: Any,
@@ -124,4 +134,25 @@ def norm_backward(
     given = {"total": total, "weight": weight, "mean": mean, "gain": gain, "seed": seed}
     given["d_out"], given["d_total"] = d_out, d_total
     found = iter(run_planned("norm", plan_norm_gradients, given, settings, types))
-    return tuple(None if dtype is None else next(found) for dtype in types)
+    return tuple([None if dtype is None else next(found) for dtype in types])
+
+
+def _fake_backward(total: Any, settings: Any, types: Any, **_: Any) -> tuple[Any, ...]:
+    return _fakes(total, backward_specs(total, Settings(*settings), types))
+
+
+# Each norm has operators of its own, so that a profile tells them apart.
+_layer_norm, _rms_norm = (
+    op(norm_forward, backward=_gradients, save=_saved, autocast="float32", fake=_fake_forward, name=name)
+    for name in ("layer_norm", "rms_norm")
+)
+_layer_norm_backward, _rms_norm_backward = (
+    op(
+        norm_backward,
+        backward=no_second_derivative("A norm"),
+        save=lambda result, **_: None,
+        fake=_fake_backward,
+        name=name,
+    )
+    for name in ("layer_norm_backward", "rms_norm_backward")
+)

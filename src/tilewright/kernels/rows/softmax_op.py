@@ -1,7 +1,6 @@
 """`softmax`, and its gradient."""
 
 from numbers import Integral
-from types import SimpleNamespace
 from typing import Any
 
 from tilewright.dtypes import DType, as_dtype
@@ -37,12 +36,13 @@ def _fake(input: Any, dim: Any, dtype: object) -> Any:
     return arrays.empty(input, input.shape, _checked(without_data({"input": input})["input"], dim, dtype)[1])
 
 
-def _saved(result: Any, input: Any, dim: Any, **_: Any) -> SimpleNamespace:
-    return SimpleNamespace(out=result, dim=dim, dtype=input.dtype)
+def _saved(result: Any, input: Any, dim: Any, dtype: object) -> tuple[Any, ...]:
+    return result, dim, input.dtype
 
 
 def _gradients(saved: Any, wanted: Any, gradient: Any) -> dict[str, Any]:
-    return {"input": softmax_backward(saved.out, gradient, saved.dim, saved.dtype)}
+    out, dim, dtype = saved
+    return {"input": softmax_backward(out, gradient, dim, dtype)}
 
 
 @op(backward=_gradients, save=_saved, autocast="float32", fake=_fake)

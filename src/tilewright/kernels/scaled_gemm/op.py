@@ -29,7 +29,11 @@ def _fake(out_dtype: object, fast_accum: object, **given: Any) -> Any:
     return arrays.empty(given["a"], *_checked_result(arguments.without_data(given), out_dtype, fast_accum))
 
 
-@op(decompose=lambda **given: arguments.refuse_gradients("scaled_matmul", given), fake=_fake)
+def _flops(result: Any, a: Any, **_: Any) -> Any:
+    return 2 * result.numel() * a.shape[1] * _as_operand(arguments.without_data({"a": a})["a"]).dtype.numbers
+
+
+@op(decompose=lambda **given: arguments.refuse_gradients("scaled_matmul", given), fake=_fake, flops=_flops)
 def scaled_matmul(
     a: Any, b: Any, scale_a: Any, scale_b: Any, *, out_dtype: object, fast_accum: bool = False,
     tensor_scale_a: Any = None, tensor_scale_b: Any = None,

@@ -6,7 +6,7 @@ from typing import Any
 from tilewright.dtypes import DType
 from tilewright.errors import InvalidTypeError, InvalidValueError
 from tilewright.kernels.gemm.epilogues import TriangleEpilogue
-from tilewright.kernels.gemm.op import check_precision
+from tilewright.kernels.gemm.op import check_precision, product_flops
 from tilewright.kernels.gemm.plans import Product, plan_product
 from tilewright.kernels.gemm.steps import Step
 from tilewright.kernels.gemm.tile_scheduler import Schedule, lower_triangle, triangle_count
@@ -25,7 +25,7 @@ def _fake(a: Any, c: Any, uplo: Any, out_dtype: object, precision: str, **_: Any
     return arrays.empty(a, shape, dtype) if c is None else c
 
 
-@op(backward=syrk_backward, save=syrk_saved, fake=lambda c, **_: c.new_empty(c.shape))
+@op(backward=syrk_backward, save=syrk_saved, fake=lambda c, **_: c.new_empty(c.shape), flops=product_flops)
 def syrk_on_copy(a: Any, c: Any, alpha: float, beta: float, uplo: str, out_dtype: object, precision: str) -> Any:
     copy = c.new_empty(c.shape).copy_(c)
     return syrk.__wrapped__(a, copy, alpha=alpha, beta=beta, uplo=uplo, out_dtype=out_dtype, precision=precision)
@@ -43,7 +43,15 @@ def _in_steps(a: Any, c: Any, **settings: Any) -> Any:
     return c.copy_(syrk_on_copy(a, c, **settings))
 
 
-@op(backward=syrk_backward, save=syrk_saved, decompose=_in_steps, autocast={"a": "low"}, mutates="c", fake=_fake)
+@op(
+    backward=syrk_backward,
+    save=syrk_saved,
+    decompose=_in_steps,
+    autocast={"a": "low"},
+    mutates="c",
+    fake=_fake,
+    flops=product_flops,
+)
 def syrk(
     a: Any,
     c: Any = None,

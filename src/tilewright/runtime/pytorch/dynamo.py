@@ -65,5 +65,4 @@ def _unpacked(value: Any) -> Any:
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _call(serial: str, args: Any, kwargs: Any) -> Any:
-    op = by_serial[serial]
-    return eager.call(op, op._bound(_unpacked(args), _unpacked(kwargs)))
+    return eager.call(by_serial[serial], _unpacked(args), _unpacked(kwargs))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -16,55 +17,76 @@ from torch._C import (
     _is_tracing,
     _len_torch_dispatch_stack,
 )
-from torch.autograd import forward_ad
+from torch._C._profiler import _RecordFunctionFast
+from torch.autograd import forward_ad, profiler
 
-from tilewright.errors import InvalidTypeError, UnsupportedError
-from tilewright.runtime.pytorch.gradients import ORDINARY, are_ordinary, needs_gradient, recorded
+from tilewright.errors import Error, InvalidTypeError, UnsupportedError
+from tilewright.runtime.pytorch.gradients import are_ordinary, needs_gradient, recorded, recorded_plainly
 from tilewright.runtime.pytorch.library import registered
-from tilewright.runtime.pytorch.structures import CONTAINERS, NEVER_TENSORS, emptied, leaves, mapped
+from tilewright.runtime.pytorch.structures import (
+    CONTAINERS,
+    NEVER_TENSORS,
+    ORDINARY,
+    emptied,
+    emptied_parts,
+    leaves,
+    mapped,
+)
 
 if TYPE_CHECKING:
     from tilewright.runtime.op import Op
 
 _MAY_HOLD_TENSORS = (Tensor, *CONTAINERS)
+_CAST_TYPES = frozenset((torch.float16, torch.bfloat16, torch.float32))
 
 
-def is_plain(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """Whether torch has no part in a call. Every call pays for this."""
-    if (
+def call(op: Op[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Every call pays for this, so the two usual ways come first, and work on the arguments as they were given."""
+    if _is_any_autocast_enabled():
+        args, kwargs = _cast(op, args, kwargs)
+        # A compiled graph runs the function without autocast, so it never sees it.
+        with _DisableAutocast():
+            return call(op, args, kwargs)
+    if not (
         _len_torch_dispatch_stack()
-        or _is_any_autocast_enabled()
         or _are_functorch_transforms_active()
         or _is_tracing()
         or forward_ad._current_level >= 0
+        or profiler._is_profiler_enabled
     ):
-        return False
-    for value in (*args, *kwargs.values()) if kwargs else args:
+        if not _are_plain((*args, *kwargs.values()) if kwargs else args):
+            if (result := recorded_plainly(op, args, kwargs)) is not NotImplemented:
+                return result
+        else:
+            try:
+                return op._function(*args, **kwargs)
+            except Error:
+                # Kernels refuse meta tensors. Looking for them beforehand would slow every call.
+                if not any(tensor.is_meta for tensor in emptied((args, kwargs))[1]):
+                    raise
+    return _call_by_name(op, op._bound(args, kwargs))
+
+
+def _are_plain(values: Iterable[Any]) -> bool:
+    """Whether torch has no part in a call with these."""
+    for value in values:
         kind = type(value)
+        if kind in NEVER_TENSORS:
+            continue
         if kind in ORDINARY:
             if value.requires_grad and is_grad_enabled():
                 return False
-        elif kind in NEVER_TENSORS:
-            continue
         elif kind is tuple:
-            if value and not is_plain(value, {}):
+            if not _are_plain(value):
                 return False
         elif isinstance(value, _MAY_HOLD_TENSORS):
             return False
     return True
 
 
-def has_meta_tensors(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    return any(tensor.is_meta for tensor in emptied((args, kwargs))[1])
-
-
-def call(op: Op[..., Any], arguments: dict[str, Any]) -> Any:
-    if _is_any_autocast_enabled():
-        arguments = _cast(op, arguments)
-        # A compiled graph runs the function without autocast, so it never sees it.
-        with _DisableAutocast():
-            return call(op, arguments)
-    template, tensors = emptied(arguments)
+def _call_by_name(op: Op[..., Any], arguments: dict[str, Any]) -> Any:
+    tensors: list[Tensor] = []
+    template = dict(zip(arguments, emptied_parts(arguments.values(), tensors, []), strict=True))
     if not tensors and any(isinstance(leaf, np.ndarray) for leaf in leaves(arguments)):
         return op._function(**arguments)
     _refuse_transforms(op, tensors)
@@ -74,15 +96,20 @@ def call(op: Op[..., Any], arguments: dict[str, Any]) -> Any:
         _refuse_distributed(op, tensors)
         entry, operands = registered(op, arguments)
 
-        def compute() -> Any:
+        def compute(**_: Any) -> Any:
             return entry.result(entry.operator(*operands), operands)
 
         if entry.boxes and needs_gradient(tensors):  # the backward pass needs the floats, and the operator has boxes
             return recorded(op, arguments, template, tensors, compute, entry)
         return compute()
-    if needs_gradient(tensors):
-        return recorded(op, arguments, template, tensors, lambda: op._function(**arguments))
-    return op._function(**arguments)
+    function = partial(_in_profile, op, tensors) if profiler._is_profiler_enabled else op._function
+    return recorded(op, arguments, template, tensors, function) if needs_gradient(tensors) else function(**arguments)
+
+
+def _in_profile(op: Op[..., Any], tensors: list[Tensor], /, **arguments: Any) -> Any:
+    """As an operator, to which torch.profiler gives the tensors' shapes, and the kernels that it launches."""
+    with _RecordFunctionFast(f"tilewright::{op.__name__}", tensors):
+        return op._function(**arguments)
 
 
 def _refuse_transforms(op: Op[..., Any], tensors: list[Tensor]) -> None:
@@ -104,19 +131,29 @@ def _refuse_distributed(op: Op[..., Any], tensors: list[Tensor]) -> None:
         )
 
 
-def _cast(op: Op[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:
+def _cast(op: Op[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """As in torch, a call that writes to an argument is left alone, and so is float64. So is fp8."""
-    if any(isinstance(leaf, Tensor) for name in op._mutates for leaf in leaves(arguments[name])):
-        return arguments
-    return arguments | {
-        name: mapped(partial(_cast_leaf, precision), arguments[name]) for name, precision in op._autocast.items()
-    }
+    arguments = op._bound(args, kwargs)
+    for name in op._mutates:
+        if arguments[name] is not None and any(isinstance(leaf, Tensor) for leaf in leaves(arguments[name])):
+            return args, kwargs
+    changed = {}
+    for name, precision in op._autocast.items():
+        if type(value := arguments[name]) not in NEVER_TENSORS:
+            if isinstance(value, Tensor):
+                cast = _cast_leaf(precision, value)
+            else:
+                cast = mapped(partial(_cast_leaf, precision), value)
+            if cast is not value:
+                changed[name] = cast
+    if not changed:
+        return args, kwargs
+    return tuple(map(changed.pop, op._positional, args)), kwargs | changed
 
 
 def _cast_leaf(precision: str, leaf: Any) -> Any:
-    if not isinstance(leaf, Tensor) or leaf.dtype not in (torch.float16, torch.bfloat16, torch.float32):
+    if not isinstance(leaf, Tensor) or leaf.dtype not in _CAST_TYPES:
         return leaf
     device = "cuda" if leaf.is_cuda else "cpu"
-    if leaf.is_meta or not torch.is_autocast_enabled(device):
-        return leaf
-    return leaf.to(torch.get_autocast_dtype(device) if precision == "low" else torch.float32)
+    dtype = torch.get_autocast_dtype(device) if precision == "low" else torch.float32
+    return leaf if leaf.dtype is dtype or leaf.is_meta or not torch.is_autocast_enabled(device) else leaf.to(dtype)

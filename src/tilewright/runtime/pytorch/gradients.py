@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar, copy_context
-from types import SimpleNamespace
+from types import MappingProxyType, NoneType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -20,7 +20,10 @@ from tilewright.runtime.pytorch.batches import one_by_one
 from tilewright.runtime.pytorch.structures import (
     CONTAINERS,
     HOLE,
+    NEVER_TENSORS,
+    ORDINARY,
     emptied,
+    emptied_parts,
     filled,
     functions_in,
     is_result,
@@ -29,7 +32,8 @@ from tilewright.runtime.pytorch.structures import (
 )
 from tilewright.runtime.state.frozen import Frozen
 
-ORDINARY = (Tensor, torch.nn.Parameter)
+_FLAT = object()  # stands for a result that is a tuple of tensors and None, which autograd takes as it is
+_IN_FLAT_RESULTS = frozenset((Tensor, NoneType))
 # While a backward pass is traced: the registered operator of its forward pass.
 traced_forward: ContextVar[Any] = ContextVar("traced_forward", default=None)
 
@@ -46,41 +50,75 @@ def needs_gradient(tensors: Sequence[Tensor]) -> bool:
     return torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)
 
 
+def recorded_plainly(op: Op[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A call that needs a gradient, if it has only constants and ordinary tensors, also in tuples, and writes to none.
+
+    Anything else gives NotImplemented. What can wait for the backward pass does, such as naming the arguments.
+    """
+    tensors: list[Tensor] = []
+    unusual: list[Any] = []
+    record = _Record()
+    record.args = emptied_parts(args, tensors, unusual)
+    if kwargs:
+        record.kwargs = dict(zip(kwargs, emptied_parts(kwargs.values(), tensors, unusual)))  # noqa: B905 (quicker)
+    if unusual or not op._has_plain_defaults:
+        return NotImplemented
+    for place, name in op._places_mutated:
+        if (args[place] if place < len(args) else kwargs.get(name)) is not None:
+            return NotImplemented
+    if op._decompose and (result := op._decompose(*args, **kwargs)) is not NotImplemented:
+        return result
+    record.op = op
+    results = _apply(op.__name__)(*tensors, (record, op._function, args, kwargs))
+    return results if record.result is HOLE or record.result is _FLAT else filled(record.result, results)
+
+
 def recorded(
     op: Op[..., Any],
     arguments: dict[str, Any],
     template: dict[str, Any],
     tensors: list[Tensor],
-    compute: Callable[[], Any],
+    compute: Callable[..., Any],
     traced: object = None,
 ) -> Any:
-    """`compute()`, with a backward pass. `template` and `tensors` are `emptied(arguments)`."""
+    """`compute(**arguments)`, with a backward pass. `template` and `tensors` are `emptied(arguments)`."""
     for name in op._mutates:
         if template[name] is not None and any(leaf is HOLE for leaf in leaves(template[name])):
             raise InvalidValueError(
                 f"A tensor requires a gradient, and {op.__name__} records none when it writes to `{name}`.",
                 "Use torch.no_grad(), or the form that gives a new tensor.",
             )
-    record = _Record(op, template, traced)
-    results = _apply(op.__name__)((record, arguments, compute), *tensors)
-    return filled(record.result, results)
+    record = _Record()
+    record.op, record.kwargs, record.traced = op, template, traced
+    if op._backward:
+        record.frozen = {id(leaf): Frozen(leaf) for leaf in functions_in(template)}
+    results = _apply(op.__name__)(*tensors, (record, compute, (), arguments))
+    return results if record.result is HOLE or record.result is _FLAT else filled(record.result, results)
 
 
 class _Record:
-    """What a backward pass needs besides tensors, which autograd keeps."""
+    """What a backward pass needs besides tensors, which autograd keeps. Each structure has holes in their place."""
 
-    result: Any
-    saved: Any
+    op: Op[..., Any]
+    choice: Any  # of a target; the backward pass runs later, and on another thread
+    args: tuple[Any, ...] = ()
+    kwargs: Mapping[str, Any] = MappingProxyType({})
+    result: Any = HOLE
+    saved: Any = NotImplemented  # then it is all the arguments
+    frozen: Mapping[int, Frozen] = MappingProxyType({})
+    traced: object = None
 
-    def __init__(self, op: Op[..., Any], arguments: dict[str, Any], traced: object) -> None:
-        self.op, self.arguments, self.traced = op, arguments, traced
-        self.choice = chosen.get()  # the backward pass runs later, and on another thread
-        self._frozen = {id(leaf): Frozen(leaf) for leaf in functions_in(arguments)} if op._backward else {}
+    def arguments(self) -> dict[str, Any]:
+        """By name, in the order of their tensors. Defaults that were left out have none."""
+        given = dict(zip(self.op._positional, self.args, strict=False), **self.kwargs)
+        return given | self.op._defaults | given
 
     def as_in_forward(self, saved: Any) -> Any:
         """With each function in it reading what it read then."""
-        thawed = {key: frozen.thawed() for key, frozen in self._frozen.items()}
-        return mapped(lambda leaf: thawed.get(id(leaf), leaf), saved) if thawed else saved
+        if not self.frozen:
+            return saved
+        thawed = {key: frozen.thawed() for key, frozen in self.frozen.items()}
+        return mapped(lambda leaf: thawed.get(id(leaf), leaf), saved)
 
 
 @functools.cache
@@ -91,55 +129,91 @@ def _apply(name: str) -> Any:
     return super(torch.autograd.Function, node).apply  # Function.apply only adds torch.func's checks
 
 
-def _forward(context: Any, call: tuple[_Record, dict[str, Any], Callable[[], Any]], *tensors: Tensor) -> Any:
-    record, arguments, compute = call
-    op, result = record.op, compute()
-    record.result, results = emptied(result, is_result)
-    if op._save:
-        record.saved, saved = emptied(op._save(result, **arguments))
+def _forward(context: Any, *inputs: Any) -> Any:
+    """The inputs are the tensors, and then the call."""
+    tensors, (record, compute, args, kwargs) = inputs[:-1], inputs[-1]
+    op, result = record.op, compute(*args, **kwargs)
+    context.record, context.materialize_grads, record.choice = record, False, chosen.get()
+    returned = result
+    if type(result) is Tensor:
+        results: Sequence[Any] = (result,)
+    elif type(result) is tuple and _IN_FLAT_RESULTS.issuperset(map(type, result)):
+        record.result, results = _FLAT, result
+    else:
+        record.result, results = emptied(result, is_result)
+        returned = result if record.result is HOLE else tuple(results)
+    if op._save and (saved := op._save(result, *args, **kwargs)) is not NotImplemented:
+        kept: list[Tensor] = []
+        record.saved = emptied_parts(saved, kept, []) if type(saved) is tuple else emptied_parts((saved,), kept, [])[0]
         # Anything else would be a constant to a second derivative, which would then be silently wrong.
-        if not set(map(id, saved)) <= set(map(id, (*tensors, *results))):
+        if not {*map(id, (*tensors, *results))}.issuperset(map(id, kept)):
             raise InvalidValueError(
                 f"The `save` of {op.__name__} gave a tensor that is neither an argument nor a result.",
                 "Compute it in `backward`, or make it a result.",
             )
-        context.save_for_backward(*saved)
+        context.to_save = tuple(kept)
     elif op._backward:
-        context.save_for_backward(*tensors)
-    context.record = record
-    context.set_materialize_grads(False)
-    return tuple(results)
+        context.to_save = tensors
+    return returned
 
 
 def _backward(context: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
     record: _Record = context.record
-    op, needed = record.op, context.needs_input_grad[1:]
-    if all(gradient is None for gradient in gradients):
-        return (None,) * (1 + len(needed))
-    if any(gradient is not None and is_legacy_batchedtensor(gradient) for gradient in gradients):
+    op, needed = record.op, context.needs_input_grad
+    present = [gradient for gradient in gradients if gradient is not None]
+    if not present:
+        return (None,) * len(needed)
+    if any(map(is_legacy_batchedtensor, present)):
         return one_by_one(functools.partial(_backward, context), gradients)
     if not op._backward:
         raise UnsupportedError(
             f"{op.__name__} has no backward pass.",
             "Give @tw.op a `backward`. One that launches kernels itself cannot be differentiated again.",
         )
+    arguments, tensors = record.arguments(), context.saved_tensors
+    holders = {name: template for name, template in arguments.items() if type(template) not in NEVER_TENSORS}
     needs = iter(needed)
-    wanted = mapped(lambda leaf: leaf is HOLE and next(needs), record.arguments)
-    tensors = context.saved_tensors
-    saved = filled(record.saved, tensors) if op._save else SimpleNamespace(**filled(record.arguments, tensors))
-    given = record.as_in_forward(saved), SimpleNamespace(**wanted), filled(record.result, map(_in_memory, gradients))
-    with torch._C._DisableAutocast():
-        by_name = copy_context().run(_run_backward, record, op._backward, given)
+    wanted = dict.fromkeys(arguments, False) | {name: _wanted(template, needs) for name, template in holders.items()}
+    if record.saved is NotImplemented:
+        saved = SimpleNamespace(**arguments)
+        vars(saved).update(zip(holders, filled(tuple(holders.values()), tensors), strict=True))
+    else:
+        saved = filled(record.saved, tensors)
+    gradient = tuple(map(_in_memory, gradients))
+    given = (
+        record.as_in_forward(saved),
+        SimpleNamespace(**wanted),
+        gradient if record.result is _FLAT else filled(record.result, gradient),
+    )
+    by_name = copy_context().run(_run_backward, record, op._backward, given)
     if not isinstance(by_name, dict) or not by_name.keys() <= wanted.keys():
         raise InvalidTypeError(f"The backward of {op.__name__} must give a dict of gradients by parameter name.")
-    ordered: list[Tensor | None] = [None]
-    for name, template in record.arguments.items():
-        if name not in by_name and any(leaves(wanted[name])):
-            raise InvalidValueError(
-                f"`{name}` requires a gradient, and the backward of {op.__name__} gave none.", "None stands for zeros."
-            )
-        _collect(template, by_name.get(name), ordered, name)
-    return tuple(gradient if needs else None for gradient, needs in zip(ordered, context.needs_input_grad, strict=True))
+    ordered: list[Tensor | None] = []
+    for name, template in holders.items():
+        if name in by_name:
+            _collect(template, by_name[name], ordered, name)
+        elif count := _count_holes(template):
+            if any(needed[len(ordered) : len(ordered) + count]):
+                raise InvalidValueError(
+                    f"`{name}` requires a gradient, and the backward of {op.__name__} gave none.",
+                    "None stands for zeros.",
+                )
+            ordered += [None] * count
+    return tuple([each if is_needed else None for each, is_needed in zip([*ordered, None], needed, strict=True)])
+
+
+def _wanted(template: Any, needs: Iterator[bool]) -> Any:
+    if template is HOLE:
+        return next(needs)
+    if type(template) is tuple:
+        return tuple([type(part) not in NEVER_TENSORS and _wanted(part, needs) for part in template])
+    return mapped(lambda leaf: leaf is HOLE and next(needs), template)
+
+
+def _count_holes(template: Any) -> int:
+    if type(template) is tuple:
+        return sum([_count_holes(part) for part in template if type(part) not in NEVER_TENSORS])
+    return 1 if template is HOLE else sum(leaf is HOLE for leaf in leaves(template))
 
 
 def _in_memory(gradient: Tensor | None) -> Tensor | None:
@@ -172,6 +246,9 @@ def _stop_if_unseen(arguments: list[Any]) -> bool:
 
 
 def _run_backward(record: _Record, backward: Callable[..., Any], given: tuple[Any, ...]) -> Any:
+    if torch._C._is_any_autocast_enabled():
+        with torch._C._DisableAutocast():
+            return _run_backward(record, backward, given)
     chosen.set(record.choice)
     traced_forward.set(record.traced)
     if not (record.traced or torch.is_grad_enabled()):

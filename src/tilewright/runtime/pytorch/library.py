@@ -29,7 +29,7 @@ from tilewright.language.frontend.objects import contents
 from tilewright.runtime.kernel import skips_launch
 from tilewright.runtime.op import Op
 from tilewright.runtime.places import choosing, chosen
-from tilewright.runtime.pytorch import floats
+from tilewright.runtime.pytorch import floats, flops
 from tilewright.runtime.pytorch.gradients import needs_gradient, recorded, traced_forward
 from tilewright.runtime.pytorch.structures import HOLE, emptied, filled, is_function, is_result, leaves, mapped
 from tilewright.runtime.state.frozen import Frozen
@@ -57,6 +57,8 @@ def registered(op: Op[..., Any], arguments: dict[str, Any]) -> tuple[Entry, tupl
         if key not in _entries:
             _entries[key] = Entry(op, mapped(_kept, template), operands, boxes, _new_name(op, f"{form}{boxes or ''}"))
         entry = _entries[key]
+    if op._flops:
+        flops.tell_active_counters(entry.operator)
     hints = []
     for number in boxes:
         operands[number], hint = floats.boxed(operands[number])
@@ -159,10 +161,19 @@ class Entry:
         _library.impl(name, self._with_autograd, "Autograd")
         torch.library.register_fake(f"tilewright::{name}", self._fake, lib=_library)
         self.operator = getattr(torch.ops.tilewright, name).default
+        if op._flops:
+            flops.register(self.operator, self._flops)
 
     def result(self, returned: Any, operands: Sequence[Any]) -> Any:
         new, (template, sources) = iter(leaves(returned)), self._layout
         return filled(template, [next(new) if source is None else operands[source] for source in sources])
+
+    def _flops(self, *operands: Any, out_val: Any) -> Any:
+        assert self._op._flops
+        count = self._op._flops(self.result(out_val, operands), **self._arguments(operands, are_real=False))
+        if not isinstance(count, int | float | np.number | torch.SymInt):
+            raise InvalidTypeError(f"The `flops` of {self._op.__name__} must give a number, not {count!r}.")
+        return count if isinstance(count, torch.SymInt) else int(count)
 
     def _real(self, *operands: Any) -> Any:
         # A compiled backward pass has no context of its own, so it follows its forward pass's latest run.
@@ -194,7 +205,7 @@ class Entry:
         arguments = self._arguments(operands, are_real=False)
         template, tensors = emptied(arguments)
         traced = self if any(is_fake(tensor) or tensor.is_meta for tensor in tensors) else None
-        result = recorded(self._op, arguments, template, tensors, lambda: self.result(below(), operands), traced)
+        result = recorded(self._op, arguments, template, tensors, lambda **_: self.result(below(), operands), traced)
         return emptied(result)[1]
 
     def _returned(self, result: Any, operands: Sequence[Any]) -> Any:

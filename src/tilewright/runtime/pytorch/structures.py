@@ -5,7 +5,7 @@ torch's pytrees do the same, but take several times as long as a launch.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Iterator
 from types import FunctionType, NoneType, SimpleNamespace
 from typing import Any
 
@@ -17,7 +17,9 @@ from tilewright.errors import InvalidTypeError
 HOLE = object()
 CONTAINERS = (tuple, list, dict, SimpleNamespace)
 NEVER_TENSORS = frozenset((NoneType, bool, int, float, str, torch.dtype, FunctionType))
-_NEVER_FUNCTIONS = NEVER_TENSORS - {FunctionType} | {object}
+ORDINARY = frozenset((Tensor, torch.nn.Parameter))
+_CONSTANTS = NEVER_TENSORS - {FunctionType}
+_NEVER_FUNCTIONS = _CONSTANTS | {object}
 
 
 def sequence(kind: Any, parts: list[Any]) -> Any:
@@ -66,8 +68,40 @@ def emptied(value: Any, is_taken: Callable[[Any], bool] | None = None) -> tuple[
     return mapped(take, value, () if is_taken else NEVER_TENSORS), taken
 
 
+def emptied_parts(parts: Iterable[Any], tensors: list[Tensor], unusual: list[Any]) -> tuple[Any, ...]:
+    """`emptied` for each, but quicker. All but constants, tuples and tensors with data are noted in `unusual`."""
+    template = []
+    for part in parts:
+        kind = type(part)
+        if kind in _CONSTANTS:
+            template.append(part)
+        elif kind in ORDINARY and not part.is_meta:
+            template.append(HOLE)
+            tensors.append(part)
+        elif kind is tuple:
+            for inner in part:
+                if type(inner) not in _CONSTANTS:
+                    template.append(emptied_parts(part, tensors, unusual))
+                    break
+            else:
+                template.append(part)
+        else:
+            unusual.append(part)
+            holes, taken = emptied(part)
+            template.append(holes)
+            tensors += taken
+    return tuple(template)
+
+
 def filled(template: Any, values: Iterable[Any]) -> Any:
-    remaining = iter(values)
+    return _filled(template, iter(values))
+
+
+def _filled(template: Any, remaining: Iterator[Any]) -> Any:
+    if template is HOLE:
+        return next(remaining)
+    if type(template) is tuple:
+        return tuple([part if type(part) in NEVER_TENSORS else _filled(part, remaining) for part in template])
     return mapped(lambda leaf: next(remaining) if leaf is HOLE else leaf, template, NEVER_TENSORS)
 
 
