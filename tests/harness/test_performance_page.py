@@ -35,6 +35,7 @@ from tilewright.kernels.gemm import benchmark as bench_matmul, ladder, ladder_be
 from tilewright.kernels.linear_attention import benchmark as bench_linear_attention
 from tilewright.kernels.syrk import benchmark as bench_syrk
 from tilewright.runtime.kernel import Kernel
+from tilewright.workloads import profiles
 
 
 class OnDevice(TorchFunctionMode):
@@ -98,6 +99,10 @@ def pretend_the_rest(patch):
     patch.setattr(bench_attention, "exact", lambda _, q, k, v, d_out, is_causal: [d_out, q, k, v])
     patch.setattr(bench_attention, "decoders", lambda _, q, k, v: {"cuDNN": list} if len(q) > 1 else {})
     patch.setattr(bench_linear_attention, "recurrence", lambda q, *_: [q])
+    patch.setattr(profiles, "profiled_seconds", lambda *_: 1e-3)
+    patch.setattr(profiles, "early_matmul", torch.matmul)
+    patch.setattr(profiles, "_PRODUCTS", 1)
+    patch.setattr(profiles, "_ROUNDS", 1)
     rival = SimpleNamespace(chunk_simple_gla=lambda q, k, v, g, scale: [q * k * v * g[..., None]])
     patch.setitem(sys.modules, "fla.ops.simple_gla", rival)
 

@@ -1,0 +1,1 @@
+"""Benchmarks of several ops together, as a model uses them."""
