@@ -112,6 +112,11 @@ def test_gradients_of_broadcast_and_empty_arguments(slow_random, shapes):
     assert_same_gradients(*linear("silu"), *(slow_random(*shape) for shape in shapes))
 
 
+def test_a_wrong_keyword_names_the_op(random):
+    with pytest.raises(TypeError, match=r"matmul\(\) got an unexpected keyword argument 'bais'"):
+        ops.matmul(random(2, 2), random(2, 2), bais=None)
+
+
 def test_gradients_have_their_operands_type_and_order(slow_random):
     x, w, bias = (slow_random(*shape, dtype=torch.bfloat16) for shape in ((16, 24), (8, 24), (8,)))
     weight, bias = w.T, bias.float()

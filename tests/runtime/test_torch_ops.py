@@ -174,6 +174,21 @@ def test_gradients_find_their_arguments_however_those_are_passed():
         weighted(x)
 
 
+@pytest.mark.parametrize(
+    ("wrap", "unwrap"),
+    [(lambda y: y, lambda y: y), (lambda y: (None, y), lambda y: y[1]), (lambda y: {"y": y}, lambda y: y["y"])],
+    ids=["tensor", "tuple", "dict"],
+)
+def test_saving_all(wrap, unwrap):
+    def backward(saved, wanted, gradient):
+        return {"x": unwrap(gradient) * unwrap(saved.result) * saved.rate}
+
+    grown = tw.op(lambda x, rate: wrap((x * rate).exp()), backward=backward, save="all")
+    x = torch.tensor([0.5, 1.0], dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradgradcheck(lambda x: unwrap(grown(x, 2.0)), x)
+    assert_close(torch.autograd.grad(unwrap(grown(x, 2.0)).sum(), x)[0], 2 * (2 * x).exp())
+
+
 def test_a_default_that_is_a_tensor_gets_its_gradient():
     weight = torch.tensor(3.0, requires_grad=True)
 
@@ -331,6 +346,8 @@ def test_numpy_arrays_pass_straight_through():
         (lambda *x: x, {}, r"parameter `\*x`"),
         (lambda x: x, {"mutates": "out"}, "no parameter `out`"),
         (lambda x: x, {"autocast": "half"}, "autocast is"),
+        (lambda x: x, {"save": "result"}, "`save` of an op is a function"),
+        (lambda result: result, {"save": "all"}, "no parameter has that name"),
         (lambda x: x, {"flops": 3}, "`flops` of an op is a function"),
         (lambda x: x, {"name": "a::b"}, "name is one that a function could have"),
         (lambda x: x, {"mutates_args": "x"}, "no option `mutates_args`"),

@@ -7,7 +7,7 @@ import inspect
 import itertools
 import sys
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from types import NoneType
 from typing import Any, Generic, Literal, ParamSpec, TypedDict, TypeVar, Unpack, cast, overload
 
@@ -24,7 +24,7 @@ _serials = itertools.count()
 
 class Options(TypedDict, total=False):
     backward: Callable[[Any, Any, Any], Mapping[str, Any]]
-    save: Callable[..., Any]
+    save: Callable[..., Any] | Literal["all"]
     decompose: Callable[..., Any]
     autocast: Precision | Mapping[str, Precision]
     mutates: str | tuple[str, ...]
@@ -48,12 +48,22 @@ def _is_plain(default: object) -> bool:
     return isinstance(default, NoneType | int | float | str | type)
 
 
+def _are_alike(parameters: Collection[inspect.Parameter], callee: Callable[..., Any], leading: int) -> bool:
+    theirs = list(inspect.signature(callee, follow_wrapped=False).parameters.values())[leading:]
+    return len(theirs) == len(parameters) and all(
+        one.name == other.name and one.kind is other.kind and one.default is other.default
+        for one, other in zip(parameters, theirs, strict=True)
+    )
+
+
 def _by_name(signature: inspect.Signature, title: str, callee: Callable[..., Any], *leading: str) -> Any:
     """A function with these parameters, which passes them all on by name. Python binds them far sooner than we could.
 
-    The `leading` ones come before them, and are passed on by position.
+    The `leading` ones come before them, and are passed on by position. A callee that has just these serves as it is.
     """
     parameters = signature.parameters.values()
+    if inspect.isfunction(callee) and _are_alike(parameters, callee, len(leading)):
+        return callee
     bare = [each.replace(default=each.empty, annotation=each.empty) for each in parameters]
     listed = "".join(f"{name}, " for name in leading) + str(inspect.Signature(bare))[1:-1]
     passed = ", ".join([*leading, *(f"{name}={name}" for name in signature.parameters)])
@@ -77,7 +87,7 @@ class Op(LikeAFunction, Generic[P, R]):
         function: Callable[P, R],
         *,
         backward: Callable[[Any, Any, Any], Mapping[str, Any]] | None = None,
-        save: Callable[..., Any] | None = None,
+        save: Callable[..., Any] | Literal["all"] | None = None,
         decompose: Callable[..., Any] | None = None,
         autocast: Precision | Mapping[str, Precision] | None = None,
         mutates: str | tuple[str, ...] = (),
@@ -89,6 +99,7 @@ class Op(LikeAFunction, Generic[P, R]):
             raise InvalidTypeError(
                 f"@tw.op takes a plain function, not {function!r}.", "It allocates the results, and calls kernels."
             )
+        self._saves_all, save = (True, None) if save == "all" else (False, save)
         for option, given in (("backward", backward), ("save", save), ("decompose", decompose), ("flops", flops)):
             if given is not None and not callable(given):
                 raise InvalidTypeError(f"The `{option}` of an op is a function, not {given!r}.")
@@ -116,7 +127,11 @@ class Op(LikeAFunction, Generic[P, R]):
         self._autocast = dict.fromkeys(parameters, autocast) if isinstance(autocast, str) else dict(autocast or {})
         if unknown := sorted({*self._mutates, *self._autocast} - parameters.keys()):
             raise InvalidValueError(f"{self.__name__}{self._signature} has no parameter `{unknown[0]}`.")
-        self._places_mutated = [(list(parameters).index(name), name) for name in self._mutates]
+        if self._saves_all and "result" in parameters:
+            raise InvalidValueError('With save="all", `saved.result` is the result, so no parameter has that name.')
+        places = {name: place for place, name in enumerate(parameters)}
+        self._places_mutated = [(places[name], name) for name in self._mutates]
+        self._places_cast = [(places[name], name, precision) for name, precision in self._autocast.items()]
         if not set(self._autocast.values()) <= {"low", "float32"}:
             raise InvalidValueError(f'autocast is "low" or "float32", or a dict of them by name; got {autocast!r}.')
         # torch.compile guards on this, so a redefined op is compiled again. It would make an int symbolic.
@@ -166,6 +181,7 @@ def op(function: Callable[..., Any] | None = None, /, **options: Unpack[Options]
     those by name. `mutates` names the arguments that are written to. `fake(**arguments)` stands in for the function
     on tensors that have no data; without it the function itself runs, with its launches skipped.
     Where a gradient is needed, `decompose(**arguments)` may give the result by other ops, or else NotImplemented.
+    `save="all"` keeps the arguments, and the result as `saved.result`.
     `flops(result, **arguments)` is what torch's FLOP counter counts. Profiles show `name`, by default the function's.
     """
     if unknown := sorted(options.keys() - Options.__annotations__.keys()):

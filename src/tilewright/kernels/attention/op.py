@@ -99,14 +99,8 @@ def _fake_backward(inputs: tuple[Any, ...], settings: Any, with_mask: bool, **_:
     return fakes(inputs[0], backward_specs(given, sizes, settings, with_mask))
 
 
-def _saved(
-    result: Any, q: Any, k: Any, v: Any, attn_mask: Any, extras: Extras, settings: Any, keeps_statistics: bool
-) -> tuple[Any, ...]:
-    return q, k, v, attn_mask, extras, settings, *result
-
-
 def _gradients(saved: Any, wanted: Any, gradient: tuple[Any, ...]) -> dict[str, Any]:
-    inputs, (settings, *results) = saved[:5], saved[5:]
+    inputs, settings, results = (saved.q, saved.k, saved.v, saved.attn_mask, saved.extras), saved.settings, saved.result
     if len(results) == 1:
         raise UnsupportedError("This attention was traced with nothing requiring a gradient, so it kept no statistics.")
     (out, statistics), (d_out, d_statistics) = results, gradient
@@ -121,7 +115,7 @@ def _gradients(saved: Any, wanted: Any, gradient: tuple[Any, ...]) -> dict[str, 
 
 @op(
     backward=_gradients,
-    save=_saved,
+    save="all",
     autocast=dict.fromkeys("qkv", "low"),
     fake=_fake_forward,
     flops=lambda result, q, k, extras, **_: forward_flops(q, k, result[0], *extras[1:3]),

@@ -49,12 +49,12 @@ def _activated(x: Any, factors: tuple[Any, ...], activation: str) -> Any:
 
 
 def matmul_in_steps(
-    a: Any, b: Any, bias: Any, activation: Any, out_dtype: Any, out: Any, precision: Any, epilogue: Any,
-    epilogue_inputs: Any, schedule: Any,
+    a: Any, b: Any, *, bias: Any = None, activation: Any = None, out_dtype: Any = None, out: Any = None,
+    precision: Any = "ieee", epilogue: Any = None, epilogue_inputs: Any = (), schedule: Any = None,
 ) -> Any:  # fmt: skip
     """Where that makes the backward pass quicker, the activation is a step of its own, which keeps its input.
 
-    Every call that records a gradient comes here and to `matmul_saved`, and `**others` would double their time.
+    Every call that records a gradient runs this and `matmul_saved`. That is quickest with `matmul`'s own signature.
     """
     if epilogue is not None and out is None:
         inputs = numbered("epilogue_inputs", epilogue_inputs)
@@ -68,8 +68,8 @@ def matmul_in_steps(
 
 
 def matmul_saved(
-    result: Any, a: Any, b: Any, bias: Any, activation: Any, out_dtype: Any, out: Any, precision: Any, epilogue: Any,
-    epilogue_inputs: Any, schedule: Any,
+    result: Any, a: Any, b: Any, *, bias: Any = None, activation: Any = None, out_dtype: Any = None, out: Any = None,
+    precision: Any = "ieee", epilogue: Any = None, epilogue_inputs: Any = (), schedule: Any = None,
 ) -> Any:  # fmt: skip
     if epilogue is not None:
         raise UnsupportedError("A tensor requires a gradient, and matmul with an epilogue has none.")

@@ -133,22 +133,25 @@ def _refuse_distributed(op: Op[..., Any], tensors: list[Tensor]) -> None:
 
 def _cast(op: Op[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """As in torch, a call that writes to an argument is left alone, and so is float64. So is fp8."""
-    arguments = op._bound(args, kwargs)
-    for name in op._mutates:
-        if arguments[name] is not None and any(isinstance(leaf, Tensor) for leaf in leaves(arguments[name])):
+    if not op._has_plain_defaults:
+        args, kwargs = (), op._bound(args, kwargs)
+    count = len(args)
+    for place, name in op._places_mutated:
+        value = args[place] if place < count else kwargs.get(name)
+        if value is not None and emptied(value)[1]:
             return args, kwargs
-    changed = {}
-    for name, precision in op._autocast.items():
-        if type(value := arguments[name]) not in NEVER_TENSORS:
-            if isinstance(value, Tensor):
-                cast = _cast_leaf(precision, value)
-            else:
-                cast = mapped(partial(_cast_leaf, precision), value)
-            if cast is not value:
-                changed[name] = cast
-    if not changed:
-        return args, kwargs
-    return tuple(map(changed.pop, op._positional, args)), kwargs | changed
+    for place, name, precision in op._places_cast:
+        value = args[place] if place < count else kwargs.get(name)
+        if type(value) in NEVER_TENSORS:
+            continue
+        cast = (
+            _cast_leaf(precision, value) if type(value) in ORDINARY else mapped(partial(_cast_leaf, precision), value)
+        )
+        if cast is not value and place < count:
+            args = *args[:place], cast, *args[place + 1 :]
+        elif cast is not value:
+            kwargs = kwargs | {name: cast}
+    return args, kwargs
 
 
 def _cast_leaf(precision: str, leaf: Any) -> Any:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar, copy_context
-from types import MappingProxyType, NoneType, SimpleNamespace
+from types import NoneType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -57,18 +57,20 @@ def recorded_plainly(op: Op[..., Any], args: tuple[Any, ...], kwargs: dict[str, 
     """
     tensors: list[Tensor] = []
     unusual: list[Any] = []
-    record = _Record()
-    record.args = emptied_parts(args, tensors, unusual)
-    if kwargs:
-        record.kwargs = dict(zip(kwargs, emptied_parts(kwargs.values(), tensors, unusual)))  # noqa: B905 (quicker)
+    template = emptied_parts(args, tensors, unusual)
+    named = dict(zip(kwargs, emptied_parts(kwargs.values(), tensors, unusual))) if kwargs else kwargs  # noqa: B905
     if unusual or not op._has_plain_defaults:
         return NotImplemented
     for place, name in op._places_mutated:
         if (args[place] if place < len(args) else kwargs.get(name)) is not None:
             return NotImplemented
-    if op._decompose and (result := op._decompose(*args, **kwargs)) is not NotImplemented:
-        return result
-    record.op = op
+    try:
+        if op._decompose and (result := op._decompose(*args, **kwargs)) is not NotImplemented:
+            return result
+    except TypeError:
+        op._bound(args, kwargs)  # if the arguments do not fit, this names the op
+        raise
+    record = _Record(op, template, named)
     results = _apply(op.__name__)(*tensors, (record, op._function, args, kwargs))
     return results if record.result is HOLE or record.result is _FLAT else filled(record.result, results)
 
@@ -88,8 +90,7 @@ def recorded(
                 f"A tensor requires a gradient, and {op.__name__} records none when it writes to `{name}`.",
                 "Use torch.no_grad(), or the form that gives a new tensor.",
             )
-    record = _Record()
-    record.op, record.kwargs, record.traced = op, template, traced
+    record = _Record(op, (), template, traced)
     if op._backward:
         record.frozen = {id(leaf): Frozen(leaf) for leaf in functions_in(template)}
     results = _apply(op.__name__)(*tensors, (record, compute, (), arguments))
@@ -99,19 +100,22 @@ def recorded(
 class _Record:
     """What a backward pass needs besides tensors, which autograd keeps. Each structure has holes in their place."""
 
-    op: Op[..., Any]
-    choice: Any  # of a target; the backward pass runs later, and on another thread
-    args: tuple[Any, ...] = ()
-    kwargs: Mapping[str, Any] = MappingProxyType({})
-    result: Any = HOLE
-    saved: Any = NotImplemented  # then it is all the arguments
-    frozen: Mapping[int, Frozen] = MappingProxyType({})
-    traced: object = None
+    __slots__ = ("args", "choice", "frozen", "kwargs", "op", "result", "saved", "traced")
+
+    def __init__(self, op: Op[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], traced: object = None) -> None:
+        self.op, self.args, self.kwargs = op, args, kwargs
+        self.traced, self.choice = traced, chosen.get()  # the backward pass runs later, and on another thread
+        self.result: Any = HOLE
+        self.saved: Any = NotImplemented  # then it is all the arguments
+        self.frozen: dict[int, Frozen] | None = None
 
     def arguments(self) -> dict[str, Any]:
         """By name, in the order of their tensors. Defaults that were left out have none."""
         given = dict(zip(self.op._positional, self.args, strict=False), **self.kwargs)
         return given | self.op._defaults | given
+
+    def as_result(self, parts: Iterable[Any]) -> Any:
+        return tuple(parts) if self.result is _FLAT else filled(self.result, parts)
 
     def as_in_forward(self, saved: Any) -> Any:
         """With each function in it reading what it read then."""
@@ -133,7 +137,7 @@ def _forward(context: Any, *inputs: Any) -> Any:
     """The inputs are the tensors, and then the call."""
     tensors, (record, compute, args, kwargs) = inputs[:-1], inputs[-1]
     op, result = record.op, compute(*args, **kwargs)
-    context.record, context.materialize_grads, record.choice = record, False, chosen.get()
+    context.record, context.materialize_grads = record, False
     returned = result
     if type(result) is Tensor:
         results: Sequence[Any] = (result,)
@@ -146,14 +150,19 @@ def _forward(context: Any, *inputs: Any) -> Any:
         kept: list[Tensor] = []
         record.saved = emptied_parts(saved, kept, []) if type(saved) is tuple else emptied_parts((saved,), kept, [])[0]
         # Anything else would be a constant to a second derivative, which would then be silently wrong.
-        if not {*map(id, (*tensors, *results))}.issuperset(map(id, kept)):
-            raise InvalidValueError(
-                f"The `save` of {op.__name__} gave a tensor that is neither an argument nor a result.",
-                "Compute it in `backward`, or make it a result.",
-            )
+        known = *tensors, *results
+        for tensor in kept:  # in a third of the time that sets of ids take
+            for other in known:
+                if tensor is other:
+                    break
+            else:
+                raise InvalidValueError(
+                    f"The `save` of {op.__name__} gave a tensor that is neither an argument nor a result.",
+                    "Compute it in `backward`, or make it a result.",
+                )
         context.to_save = tuple(kept)
     elif op._backward:
-        context.to_save = tensors
+        context.to_save = (*tensors, *results) if op._saves_all else tensors
     return returned
 
 
@@ -177,14 +186,11 @@ def _backward(context: Any, *gradients: Tensor | None) -> tuple[Tensor | None, .
     if record.saved is NotImplemented:
         saved = SimpleNamespace(**arguments)
         vars(saved).update(zip(holders, filled(tuple(holders.values()), tensors), strict=True))
+        if op._saves_all:
+            saved.result = record.as_result(tensors[len(needed) - 1 :])
     else:
         saved = filled(record.saved, tensors)
-    gradient = tuple(map(_in_memory, gradients))
-    given = (
-        record.as_in_forward(saved),
-        SimpleNamespace(**wanted),
-        gradient if record.result is _FLAT else filled(record.result, gradient),
-    )
+    given = record.as_in_forward(saved), SimpleNamespace(**wanted), record.as_result(map(_in_memory, gradients))
     by_name = copy_context().run(_run_backward, record, op._backward, given)
     if not isinstance(by_name, dict) or not by_name.keys() <= wanted.keys():
         raise InvalidTypeError(f"The backward of {op.__name__} must give a dict of gradients by parameter name.")
