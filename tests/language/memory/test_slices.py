@@ -64,6 +64,10 @@ def test_slices_along_both_axes(machine):
         (lambda x: x[:, :, 1:], "has 2 axes"),
         (lambda x: x[1:][3, 0], "Index 3 is out of bounds"),
         (lambda x: tw.stream(lambda _: x[tw.thread_index() :].tile((8, 8), (0, 0)), 1).take(), "same in all threads"),
+        (lambda x: x.aligned_part(), "takes a vector whose stride is 1"),
+        (lambda x: x[:, 0].aligned_part(), "takes a vector whose stride is 1"),
+        (lambda x: x[0].aligned_part(8), "a power of two, 16 or more"),
+        (lambda x: x[0].aligned_part(48), "a power of two, 16 or more"),
     ],
 )
 def test_bad_slices(body, message):
@@ -73,3 +77,28 @@ def test_bad_slices(body, message):
 
     with tw.simulate("sm_90"), pytest.raises(tw.Error, match=message):
         kernel(np.zeros((4, 8), np.float32))
+
+
+@tw.kernel
+def double_aligned_parts(x, out, places, stop):
+    row = tw.block_index(0)
+    start, part = x[row, 1:stop].aligned_part()
+    _, same_part = out[row, 1:stop].aligned_part()
+    for i, tile in enumerate(tw.stream(lambda step: part.tile(128, step), 3)):
+        tw.store(same_part.tile(128, i), tw.load(tile) * 2)
+    if tw.thread_index() == 0:
+        places[row, 0], places[row, 1] = start, part.shape[0]
+
+
+@on("sm_75", "sm_90")
+@pytest.mark.parametrize(("dtype", "width"), [(np.float16, 301), (np.float32, 304)])
+def test_the_aligned_part_of_a_vector(machine, dtype, width):
+    x, size = random((4, width), dtype), np.dtype(dtype).itemsize
+    for stop in (width, 20, 3, 0):
+        out, places = np.zeros_like(x), np.zeros((4, 2), np.int32)
+        machine(double_aligned_parts, x, out, places, stop, grid=4)
+        for row, (start, length) in enumerate(places):
+            ends = [i for i in range(1, stop + 1) if (row * width + i) * size % 16 == 0] or [max(stop, 1)]
+            assert (1 + start, 1 + start + length) == (ends[0], ends[-1])
+            inside = (np.arange(width) >= ends[0]) & (np.arange(width) < ends[-1])
+            np.testing.assert_array_equal(out[row], np.where(inside, 2 * x[row], 0))

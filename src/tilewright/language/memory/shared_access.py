@@ -37,6 +37,8 @@ def shared_addresses(tile: SharedTile, threads: Factors, starts: Table) -> Value
             first: Index = memory.offset(position)
             distinct, which = np.unique(flips, return_inverse=True)
             return (tile._address + (constants(distinct) ^ first))._pick(which) + constants(rest)
+    elif not memory.swizzle and all(len(axis) == 1 for axis in memory.axes):
+        return tile._address_of(position) + constants(memory.offset(list(starts.T)))
     return tile._address_of([p + constants(starts[:, axis]) for axis, p in enumerate(position)])
 
 

@@ -133,7 +133,10 @@ class Source:
             return minimum(where(index < 0, maximum(index + size, 0), index), size).astype(dtypes.int32)
 
         start = as_value(0) if bounds.start is None else clamped(bounds.start)
-        length = maximum((size if bounds.stop is None else clamped(bounds.stop)) - start, 0)
+        return self.cut(axis, start, maximum((size if bounds.stop is None else clamped(bounds.stop)) - start, 0))
+
+    def cut(self, axis: int, start: Value, length: Value) -> Source:
+        """A slice that is known to lie inside."""
         earlier = dict(self.starts)
         return replace(
             self,

@@ -14,7 +14,7 @@ from tilewright.isa.cache_hints import Eviction
 from tilewright.isa.machine import Space
 from tilewright.isa.memory import Load, Store
 from tilewright.isa.special import MarkSpare
-from tilewright.language.core.elementwise import cdiv, where
+from tilewright.language.core.elementwise import cdiv, minimum, where
 from tilewright.language.core.indices import checked_index, index_tuple, tile_shape
 from tilewright.language.core.trace import active, current
 from tilewright.language.core.values import Index, Numeric, Value, as_index, as_value, plain
@@ -155,6 +155,24 @@ class Tensor(_InMemory):
         aligned = aligned and as_value(origin[unit or 0])._multiple_of * self.dtype.size % CHUNK == 0
         hint = evict if current().target.has(Feature.CACHE_HINTS) else None
         return GlobalTile(tensor._source, tensor._axes, tuple(origin), sides, aligned, at is None, hint)
+
+    def aligned_part(self, to: int = CHUNK) -> tuple[Value, Tensor]:
+        """Of a contiguous vector, the longest slice that starts and ends at multiples of `to` bytes, after its start.
+
+        Its tiles move 16 bytes at a time, whatever the vector's address. Fewer than `to` bytes are left at each end.
+        """
+        source, size = self._source, self.dtype.size
+        if type(to) is not int or to < CHUNK or to & to - 1:
+            raise InvalidValueError(f"to is a number of bytes: a power of two, {CHUNK} or more, and not {to!r}.")
+        if self._axes != (source.type.unit_axis,):
+            raise InvalidValueError(
+                f"aligned_part takes a vector whose stride is 1, and this view of {source} is not one.",
+                "x[i] and x[i, a:b] are, where the last axis of a matrix is contiguous.",
+            )
+        address = (source.address + source.offset(self._origin)).astype(dtypes.int32)
+        start = minimum((-address & to - 1) >> size.bit_length() - 1, self.shape[0])
+        part = source.cut(self._axes[0], start, (self.shape[0] - start) & -(to // size))
+        return start, replace(self, _source=replace(part, type=replace(part.type, aligned=True, ends_aligned=True)))
 
     def _fitting(self, shape: object) -> tuple[int, ...]:
         sides = tile_shape(shape)
@@ -299,7 +317,8 @@ class GlobalTile(_InMemory):
             return self
         starts = dict(self._source.starts)
         origin = tuple(index + starts.get(axis, 0) for axis, index in enumerate(self._origin))
-        return replace(self, _source=self._source.whole or self._source, _origin=origin)
+        whole = self._source.whole or self._source
+        return replace(self, _source=whole, _origin=origin, _starts_aligned=self._starts_aligned and whole.type.aligned)
 
     def _is_within_slice(self) -> Value | bool:
         within: Value | bool = True
