@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from tilewright import ops
 from tilewright.harness.subjects import _moved
-from tilewright.kernels.rows import configs as row_configs
+from tilewright.kernels.rows import configs as row_configs, plans as row_plans
 from tilewright.runtime.planning import plans
 
 SLOW = pytest.mark.exhaustive
@@ -71,8 +71,14 @@ def small_tiles(*, parks=False):
     """Rows of a few thousand elements then need clusters and loops, as far wider ones do."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(plans, "_plans", {})
+        patch.setattr(row_plans, "_LEAST_PARKED_BYTES_OF_WORDS", 1024)
         for name, config in row_configs.CONFIGS.items():
-            parked_bytes = 1024 if parks and config.parked_bytes else 0
-            small = config._replace(elements=8, registers=1024, warps=1, most_warps=1, parked_bytes=parked_bytes)
-            patch.setitem(row_configs.CONFIGS, name, small)
+            aligned, unaligned = (
+                each._replace(least_bytes=1024, block_bytes=1024, elements=8, registers=1024)
+                if each and parks
+                else None
+                for each in (config.aligned, config.unaligned)
+            )
+            small = config._replace(elements=8, registers=1024, warps=1, most_warps=1)
+            patch.setitem(row_configs.CONFIGS, name, small._replace(aligned=aligned, unaligned=unaligned))
         yield

@@ -119,6 +119,82 @@ def test_a_row_in_shared_memory_is_read_once():
     assert not any(opcode.startswith("ld.global") for opcode in run.instructions)
 
 
+UNALIGNED = {
+    "an odd width": lambda: randn(3, 1301, dtype=F16) + 3,
+    "a last block with one column": lambda: randn(3, 1025, dtype=BF16),
+    "an offset": lambda: randn(3 * 1024 + 1, dtype=F16)[1:].view(3, 1024),
+    "a ragged end": lambda: randn(3, 1104, dtype=F16)[:, :1101],
+    "leading axes": lambda: randn(2, 4, 777, dtype=BF16)[:, 1:],
+    "broadcast": lambda: randn(1, 601, dtype=F16).expand(3, 601),
+    "one row": lambda: randn(4099, dtype=F16),
+    "float32": lambda: randn(3, 515),
+    "float64": lambda: randn(3, 515, dtype=F64),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [
+        pytest.param(name, layout, marks=[] if (name, layout) == ("layer_norm", "a ragged end") else SLOW)
+        for name in NAMES
+        for layout in UNALIGNED
+    ],
+)
+@on("sm_90")
+def test_unaligned_rows_wait_in_shared_memory(machine, monkeypatch, name, layout):
+    monkeypatch.setattr(row_plans, "_MOST_BLOCKS_DOWN", 1 if layout == "leading axes" else 65535)
+    x = UNALIGNED[layout]()
+    with small_tiles(parks=True):
+        check_op(machine, name, x, roundings=4 if x.itemsize == 2 else 16)
+
+
+@SLOW
+@on("sm_90")
+@pytest.mark.parametrize("stream", [F16, F32])
+def test_unaligned_rows_with_a_residual_wait_too(machine, stream):
+    def in_steps(x, residual, weight):
+        return functional.layer_norm(x + residual, (1301,), weight), x + residual
+
+    tensors = randn(3, 1301, dtype=F16), randn(3, 1303, dtype=stream)[:, 2:], randn(1302, dtype=F16)[1:]
+    with small_tiles(parks=True):
+        check(
+            machine,
+            lambda x, r, w: ops.layer_norm(x, 1301, w, residual=r),
+            in_steps,
+            *tensors,
+            needs=[True, True, False],
+        )
+
+
+@SLOW
+@on("sm_90")
+@pytest.mark.parametrize(("source", "dtype"), [(F16, F32), (F32, BF16), (torch.int8, F16), (torch.bool, F32)])
+def test_unaligned_rows_are_converted_after_they_wait(machine, source, dtype):
+    x = (randn(2, 1301) * 3).round().to(source)
+    with small_tiles(parks=True):
+        (found,) = on_machine(machine, lambda x: [ops.softmax(x, 1, dtype=dtype)], x)
+    assert_near(found, x.to(dtype).double().softmax(1), 16)
+
+
+@on("sm_90")
+@pytest.mark.parametrize("name", [slow("layer_norm"), slow("rms_norm"), "softmax"])
+def test_an_unaligned_row_depends_on_neither_its_place_nor_its_neighbours(machine, name):
+    x = randn(1, 1301).repeat(7, 1)
+    x[[1, 4]] = nan
+    with small_tiles(parks=True):
+        (found,) = on_machine(machine, lambda x: [plain(name, x)], x)
+    assert found[[1, 4]].isnan().all()
+    assert all(torch.equal(found[0], found[row]) for row in (2, 3, 5, 6))
+
+
+def test_an_unaligned_row_is_read_once_and_in_whole_chunks_but_for_its_ends():
+    x = random((2, 9001), np.float16)
+    with tw.simulate("sm_90") as run:
+        ops.softmax(x)
+    assert sum(line.global_bytes for line in run.profile.values()) == 2 * x.nbytes
+    assert run.instructions["ld.global.b16"] < run.instructions["cp.async.cg.shared.global"]
+
+
 @SLOW
 @on("sm_80")
 @every_op
@@ -195,10 +271,10 @@ def test_softmax_extremes(machine, dtype, width):
 
 
 @on("sm_90")
-@pytest.mark.parametrize("width", [slow(96), 1000, slow(4200)])
-def test_a_large_mean_does_not_swallow_the_variance(machine, width):
+@pytest.mark.parametrize(("width", "parks"), [slow(96, False), (1000, False), slow(4200, False), slow(4201, True)])
+def test_a_large_mean_does_not_swallow_the_variance(machine, width, parks):
     x = randn(2, width) + 10_000
-    with small_tiles():
+    with small_tiles(parks=parks):
         (found,) = on_machine(machine, lambda x: [ops.layer_norm(x, width)], x)
     assert (found - functional.layer_norm(x.double(), (width,))).abs().max() < 3e-3
 
@@ -352,7 +428,11 @@ def test_negative_strides():
     st.sampled_from(sorted(row_configs.CONFIGS)),
     st.sampled_from(["sm_75", "sm_90"]),
     st.sampled_from([tw.float16, tw.float32, tw.float64]),
-    st.lists(st.one_of(st.integers(1, 70), st.integers(1, 40_000).map(lambda n: 8 * n)), min_size=3, max_size=3),
+    st.lists(
+        st.one_of(st.integers(1, 70), st.integers(500, 400_000), st.integers(1, 40_000).map(lambda n: 8 * n)),
+        min_size=3,
+        max_size=3,
+    ),
     st.integers(0, 2),
 )
 def test_any_shape_gets_a_tile_that_covers_it_and_a_block_that_fits(name, target, dtype, shape, dim):
@@ -362,6 +442,8 @@ def test_any_shape_gets_a_tile_that_covers_it_and_a_block_that_fits(name, target
     launch = row_launch(plan, row_configs.CONFIGS[name], [rows, rows])
     layout = launch.tiling.layout
     assert (rows.shape[-1], prod(rows.shape)) == (shape[dim], prod(shape))
+    if parked := launch.tiling.parked * layout.shape[1]:
+        assert (launch.blocks - 1) * parked < shape[dim] <= launch.blocks * parked
     assert launch.tiling.loops or launch.blocks * layout.shape[1] >= shape[dim]
     assert layout.thread_count * launch.blocks_per_sm <= 1024
     assert layout.register_count <= row_configs.CONFIGS[name].elements

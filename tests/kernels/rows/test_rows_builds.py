@@ -9,7 +9,7 @@ from tilewright import ops
 from tilewright.kernels.rows.norm_op import norm_backward, norm_forward
 from tilewright.kernels.rows.softmax_op import softmax_backward
 
-WIDTHS = 128, 1024, 4096, 5120, 16384, 32000, 50257, 65536, 131072, 151936
+WIDTHS = 128, 1024, 1025, 4096, 4099, 5120, 16384, 32000, 50257, 65536, 131072, 151936
 
 
 def both_passes(op, x):

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import tilewright as tw
 from tilewright.kernels.common.types import Index
+from tilewright.kernels.rows.parking import AlignedRoom, UnalignedRoom, park_aligned, park_unaligned
 from tilewright.layouts import ThreadLayout
 
 Figures = tuple[Any, ...]  # what is known of each row: columns, or numbers that hold for all rows
@@ -24,6 +25,8 @@ class Tiling(NamedTuple):
     parked: int = 0  # how many, if they wait in shared memory meanwhile
     repeats: bool = True  # whether a block has several bands
     prefetches: bool = False
+    is_aligned: bool = True  # whether every row starts and ends on 16 bytes
+    period: int = 0  # of parked parts: after how many columns the same threads come round again
 
 
 def band_numbers(x: tw.Tensor, tiling: Tiling) -> Iterable[tw.Value]:
@@ -39,29 +42,53 @@ def _place(number: tw.Value, sizes: Sequence[Index]) -> tuple[Index, ...]:
     return *_place(outer, sizes[:-1]), index
 
 
+def _added(found: Sequence[Figures]) -> Figures:
+    return tuple(sum(others, first) for first, *others in zip(*found, strict=True))
+
+
+def _folded(values: tw.Value, columns: int) -> tw.Value:
+    first, *others = [values[:, start : start + columns] for start in range(0, values.shape[1], columns)]
+    return sum(others, first)
+
+
 @dataclass(frozen=True)
 class Band:
     x: tw.Tensor  # gives the shape
     tiling: Tiling
     number: tw.Value
-    rooms: tuple[tuple[tw.Tensor, tw.SharedTiles], ...] = ()
+    rooms: tuple[tuple[tw.Tensor, AlignedRoom | UnalignedRoom], ...] = ()
 
-    def parking(self, *tensors: tw.Tensor) -> "Band":
-        """The band, after it has copied this block's parts of the tensors to shared memory, if the tiling says so.
+    def parking(self, *inputs: tw.Tensor | None) -> "Band":
+        """The band, after it has copied this block's parts of the inputs to shared memory, if the tiling says so.
 
         They take half the room there that they would as float32 in registers, so more loads are in flight on an SM.
         """
-        shape, count = self.tiling.layout.shape, self.tiling.parked
+        columns, count, given = self.tiling.layout.shape[1], self.tiling.parked, [each for each in inputs if each]
         if not count:
             return self
-        rooms = tuple((each, tw.shared(shape, each.dtype, count=count, swizzle=0)) for each in tensors)
         if self.tiling.repeats:
             tw.sync()
-        for tensor, room in rooms:
-            for i in range(count):
-                tw.copy_async(room[i], self.tile(tensor, shape[1], tw.block_index(0) + i * tw.cluster_shape()[0]))
-        tw.copy_wait()
-        return replace(self, rooms=rooms)
+        if self.tiling.is_aligned:
+            tiles = [[self.tile(each, columns, self.first + i) for i in range(count)] for each in given]
+            return replace(self, rooms=tuple(zip(given, park_aligned(tiles), strict=True)))
+        rooms = park_unaligned([self._own_columns(each) for each in given], count * columns)
+        return replace(self, rooms=tuple(zip(given, rooms, strict=True)))
+
+    def _own_columns(self, tensor: tw.Tensor) -> list[tw.Tensor]:
+        """Of each row. Rows past the last are empty."""
+        rows, columns = self.tiling.layout.shape
+        *leading, band = _place(self.number, self.x.grid(rows, columns)[:-1])
+        matrix, last, start = tensor[tuple(leading)], self.x.shape[-2] - 1, self.first * columns
+        stop = start + self.tiling.parked * columns
+        return [
+            matrix[tw.minimum(row, last), start : tw.where(row <= last, stop, 0)]
+            for row in [band * rows + i for i in range(rows)]
+        ]
+
+    @property
+    def first(self) -> tw.Value:
+        """Of this block's parts. Parked ones lie side by side; otherwise the blocks take turns."""
+        return tw.block_index(0) * max(self.tiling.parked, 1)
 
     def tile(self, tensor: tw.Tensor, columns: int, index: Index) -> tw.GlobalTile:
         shape = self.tiling.layout.shape[0], columns
@@ -71,7 +98,7 @@ class Band:
         layout = self.tiling.layout
         for parked, room in self.rooms:
             if parked is tensor:
-                return tw.load(room[part // tw.cluster_shape()[0]], like=layout)
+                return room.load(part - self.first, layout)
         values = tw.load(self.tile(tensor, layout.shape[1], part), like=layout)
         if self.tiling.prefetches:
             later, count = self.number + tw.block_count(1), prod(self.x.grid(*values.shape)[:-1])
@@ -93,24 +120,30 @@ class Band:
     def masked(self, values: tw.Value, part: Index, padding: float) -> tw.Value:
         if not self.tiling.is_ragged:
             return values
-        return tw.where(tw.indices(values)[1] < self.columns_in(part), values, padding)
+        count = self.columns_in(part)
+        if not self.tiling.parked or count < values.shape[1]:  # a branch pays only in a loop over parts
+            values = tw.where(tw.indices(values)[1] < count, values, padding)
+        return values
 
     def parts(self, skipped: int = 0) -> Iterable[tw.Value]:
         """This block's."""
-        first, step = tw.block_index(0), tw.cluster_shape()[0]
+        first, step, parked = self.first, tw.cluster_shape()[0], self.tiling.parked
         if not self.tiling.loops:
             return [first][skipped:]
-        return tw.loop(first + skipped * step, tw.cdiv(self.x.shape[-1], self.tiling.layout.shape[1]), step)
+        count = tw.cdiv(self.x.shape[-1], self.tiling.layout.shape[1])
+        if parked:
+            return tw.loop(first + skipped, tw.minimum(first + parked, count))
+        return tw.loop(first + skipped * step, count, step)
 
     def kept(self, read: Callable[[Index], T]) -> Callable[[Index], T]:
         """`read`, but a block's only part is read once, and stays in registers."""
         if self.tiling.loops:
             return read
-        values = read(tw.block_index(0))
+        values = read(self.first)
         return lambda part: values
 
     def in_block(self, measure: Callable[[Index], Figures], merge: Callable[[Sequence[Figures]], Figures]) -> Figures:
-        found = measure(tw.block_index(0))
+        found = measure(self.first)
         for part in self.parts(skipped=1):
             found = merge([found, measure(part)])
         return found
@@ -119,9 +152,12 @@ class Band:
         found = tw.cluster_gather(own)
         return merge(found) if len(found) > 1 else own
 
-    def row_sums(self, terms: Callable[[Index], Sequence[tw.Value]]) -> Figures:
-        def added(found: Sequence[Figures]) -> Figures:
-            return tuple(sum(others, first) for first, *others in zip(*found, strict=True))
+    def block_sums(self, terms: Callable[[Index], Sequence[tw.Value]]) -> Figures:
+        if not self.tiling.parked:
+            return self.in_block(lambda part: tuple(each.sum(1, keepdims=True) for each in terms(part)), _added)
+        # Each thread adds up its own terms of all the parts, so the block reduces only once.
+        own = self.in_block(lambda part: tuple(_folded(each, self.tiling.period) for each in terms(part)), _added)
+        return tuple(each.sum(1, keepdims=True) for each in own)
 
-        own = self.in_block(lambda part: tuple(each.sum(1, keepdims=True) for each in terms(part)), added)
-        return self.in_cluster(own, added)
+    def row_sums(self, terms: Callable[[Index], Sequence[tw.Value]]) -> Figures:
+        return self.in_cluster(self.block_sums(terms), _added)

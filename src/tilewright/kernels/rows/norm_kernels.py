@@ -1,6 +1,6 @@
 """Layer norm and RMS norm along the last axis, after an optional dropout and residual; and their gradients."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import tilewright as tw
@@ -41,6 +41,30 @@ def _pooled(found: Sequence[Figures]) -> Figures:
     return count, mean, sum(squares + n * (own - mean) * (own - mean) for n, own, squares in found)
 
 
+def _moments(band: Band, read: Callable[[Index], tw.Value]) -> Figures:
+    """The count, mean and sum of squared deviations of a block's share of each row."""
+    tiling, columns = band.tiling, band.tiling.layout.shape[1]
+
+    def measure(part: Index) -> Figures:
+        values, count = read(part), band.columns_in(part).astype(tiling.working)
+        mean = values.sum(1, keepdims=True) / tw.maximum(count, 1)
+        return count, mean, (band.masked(values - mean, part, 0) ** 2).sum(1, keepdims=True)
+
+    if tiling.parked < 2:
+        return band.in_block(measure, _pooled)
+    # The first of n parts has a mean within √n deviations of theirs, so little cancels in sums around it.
+    pivot = read(band.first).sum(1, keepdims=True) / band.columns_in(band.first).astype(tiling.working)
+
+    def powers(part: Index) -> list[tw.Value]:
+        deviations = band.masked(read(part) - pivot, part, 0)
+        return [deviations, deviations**2]
+
+    sums, squares = band.block_sums(powers)
+    count = tw.minimum(band.x.shape[-1] - band.first * columns, tiling.parked * columns).astype(tiling.working)
+    offset = sums * tw.reciprocal(count, fast=True)
+    return count, pivot + offset, squares - sums * offset
+
+
 @tw.kernel
 def norm_forward(
     inputs: Inputs,
@@ -58,21 +82,16 @@ def norm_forward(
     (x, residual, weight, bias), (rows, columns) = inputs, tiling.layout.shape
     assert x
     for number in band_numbers(x, tiling):
-        band = Band(x, tiling, number).parking(x)
+        band = Band(x, tiling, number).parking(x, residual)
 
         def summed(part: Index) -> tw.Value:
             values, *others = [band.load(each, part).astype(tiling.working) for each in (x, residual) if each]
             values = sum(others, _dropped(values, dropout, band, part))
             return values.astype(total.dtype).astype(tiling.working) if total else values
 
-        def measure(part: Index) -> Figures:
-            values, count = read(part), band.columns_in(part).astype(tiling.working)
-            mean = values.sum(1, keepdims=True) / tw.maximum(count, 1)
-            return count, mean, (band.masked(values - mean, part, 0) ** 2).sum(1, keepdims=True)
-
         read = band.kept(summed)
         if centres:
-            _, mean, squares = band.in_cluster(band.in_block(measure, _pooled), _pooled)
+            _, mean, squares = band.in_cluster(_moments(band, read), _pooled)
         else:
             mean, (squares,) = None, band.row_sums(lambda part: [read(part) ** 2])
         gain = tw.rsqrt(band.averaged(squares) + eps)
@@ -104,7 +123,7 @@ def norm_backward(
 ) -> None:
     d_weight = d_bias = tw.zeros(tiling.layout.shape, tiling.working, like=tiling.layout)
     for number in band_numbers(total, tiling):
-        band = Band(total, tiling, number)
+        band = Band(total, tiling, number).parking(total, d_out, d_total)
         mean, gain = [tw.load(band.tile(each, 1, 0), like=tiling.layout) if each else None for each in statistics]
         assert gain is not None
 

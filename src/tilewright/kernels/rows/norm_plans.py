@@ -82,7 +82,8 @@ def plan_norm(plan: Plan, given: dict[str, Any], constants: tuple[Any, ...], kee
     if 0 in given["input"].shape:
         return
     out, total, mean, gain, x, residual = _rows(plan, given, settings, *results, given["input"], given["residual"])
-    launch = row_launch(plan, CONFIGS["norm_with_residual" if total else "norm"], [out, total, x, residual])
+    config = CONFIGS["norm_with_dropout" if given["seed"] else "norm_with_residual" if residual else "norm"]
+    launch = row_launch(plan, config, [out, total, x, residual])
     working = launch.tiling.working
     eps = working.numpy.type(np.finfo(working.numpy).eps if settings.eps is None else settings.eps)
     inputs = Inputs(x, residual, _vector(plan, given["weight"]), _vector(plan, given["bias"]))

@@ -27,6 +27,9 @@ _FLOAT64_REGISTERS = 128  # its exponentials and quotients are long routines
 _MOST_BLOCKS_DOWN = 65535
 _MOST_BLOCKS_PER_SM = 16
 _MOST_ROWS_IN_A_THREAD = 4
+_FEWEST_PARTS = 3  # of an unaligned row that is parked, so that little of it is padding
+_LEAST_PARKED_BYTES_OF_WORDS = 32768  # elements that fill a register keep enough in flight there, even one by one
+_OTHER_SHARED_BYTES = 4096  # at most, in a block that parks
 _MOST_BYTES = 128  # that a thread loads of one operand. An element that is loaded alone takes a whole register
 
 
@@ -132,21 +135,31 @@ class _Cut(NamedTuple):
     layout: ThreadLayout
     blocks: int
     loops: bool
+    registers: int
     parked: int = 0
+    period: int = 0
 
 
-def _parked(target: Target, config: RowConfig, access: _Access, tensors: list[View]) -> _Cut | None:
-    """For the result, and then the inputs."""
-    width, sizes = tensors[0].shape[-1], [each.dtype.size for each in tensors[1:]]
-    columns, threads = config.parked_bytes // max(sizes), config.warps * WARP
-    if not (0 < columns < width and access.along and access.vector > 1 and target.has(Feature.CLUSTERS)):
+def _parked(target: Target, config: RowConfig, vector: int, tensors: list[View], working: DType) -> _Cut | None:
+    """Room is counted for all the tensors but the first, which is a result."""
+    parking = config.aligned if vector > 1 else config.unaligned
+    if not (parking and target.has(Feature.CLUSTERS)):
         return None
-    rows = config.parked_rows if config.parked_rows * width <= LARGEST_CLUSTER * columns else 1
-    blocks = min(power_of_two(cdiv(rows * width, columns)), LARGEST_CLUSTER)
-    layout = grid_layout((rows, threads * max(access.elements // rows, access.vector)), (1, threads), 1, access.vector)
-    parts = cdiv(width, blocks * layout.shape[1])
-    leaves_room = 3 * parts * prod(layout.shape) * sum(sizes) <= target.shared_bytes  # for two more blocks
-    return _Cut(layout, blocks, True, parts) if leaves_room else None
+    width, sizes = tensors[0].shape[-1], [each.dtype.size for each in tensors[1:]]
+    least_bytes = parking.least_bytes if max(sizes) < 4 else _LEAST_PARKED_BYTES_OF_WORDS
+    if width * max(sizes) <= least_bytes or any(each.strides[-1] != 1 for each in tensors):
+        return None
+    share = parking.block_bytes // max(sizes)
+    rows = parking.rows if parking.rows * width <= LARGEST_CLUSTER * share else 1
+    elements = min(parking.elements * 4 // working.size, _MOST_BYTES // max(sizes))
+    threads, in_thread = config.warps * WARP, max(elements // rows, vector)
+    while vector == 1 and _FEWEST_PARTS * threads * in_thread > width:
+        threads, in_thread = (threads // 2, in_thread) if threads > WARP else (threads, in_thread // 2)
+    layout = grid_layout((rows, threads * in_thread), (1, threads), 1, vector)
+    parts = cdiv(width, layout.shape[1])
+    parked = cdiv(parts, min(cdiv(rows * width, share), LARGEST_CLUSTER))
+    two_fit = 2 * (parked * prod(layout.shape) * sum(sizes) + _OTHER_SHARED_BYTES) <= target.shared_bytes
+    return _Cut(layout, cdiv(parts, parked), True, parking.registers, parked, threads * vector) if two_fit else None
 
 
 def _in_registers(target: Target, config: RowConfig, access: _Access, rows: int, width: int, reduces: bool) -> _Cut:
@@ -158,9 +171,8 @@ def _in_registers(target: Target, config: RowConfig, access: _Access, rows: int,
         blocks = min(power_of_two(blocks), LARGEST_CLUSTER if target.has(Feature.CLUSTERS) else 1)
     loops = width > blocks * widest
     # A loop over parts keeps its addresses in registers too.
-    return _Cut(
-        _layout(access, config.warps, rows, cdiv(3 * usual, 4) if loops else cdiv(width, blocks)), blocks, loops
-    )
+    layout = _layout(access, config.warps, rows, cdiv(3 * usual, 4) if loops else cdiv(width, blocks))
+    return _Cut(layout, blocks, loops, config.registers)
 
 
 def row_launch(
@@ -170,19 +182,22 @@ def row_launch(
     given, target = [each for each in tensors if each], plan.place.target
     (*leading, rows, width), working = given[0].shape, working or working_type(*given)
     access = _access(given, config.elements * 4 // working.size)
-    cut = _parked(target, config, access, given) or _in_registers(target, config, access, rows, width, reduces)
-    layout, blocks, loops, parked = cut
+    cut = _parked(target, config, access.vector, given, working)
+    cut = cut or _in_registers(target, config, access, rows, width, reduces)
+    (layout, blocks, loops, registers, parked, period), is_aligned = cut, access.vector > 1
     bands = prod(leading) * cdiv(rows, layout.shape[0])
-    registers = max(config.registers, _FLOAT64_REGISTERS * (working is dtypes.float64))
+    registers = max(registers, _FLOAT64_REGISTERS * (working is dtypes.float64))
     blocks_per_sm = min(max(REGISTER_FILE // (registers * layout.thread_count), 1), _MOST_BLOCKS_PER_SM)
-    stays = access.vector == 1 if config.stays is None else config.stays
+    stays = not (is_aligned or parked) if config.stays is None else config.stays
     tiling = Tiling(
         layout,
         working,
-        is_ragged=bool(width % (blocks * layout.shape[1])),
+        is_ragged=bool(width % (layout.shape[1] * (1 if parked else blocks))),
         loops=loops,
         parked=parked,
-        repeats=stays or bands > _MOST_BLOCKS_DOWN,
+        repeats=stays or bool(parked and not is_aligned) or bands > _MOST_BLOCKS_DOWN,
         prefetches=stays and not loops,
+        is_aligned=is_aligned,
+        period=period,
     )
     return RowLaunch(plan, tiling, blocks, blocks if reduces else 1, blocks_per_sm, bands, stays)
