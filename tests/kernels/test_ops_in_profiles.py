@@ -9,7 +9,7 @@ from torch.utils import flop_counter
 from torch.utils.flop_counter import FlopCounterMode
 
 import tilewright as tw
-from tilewright import ops
+from tilewright import distributed, ops
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -101,6 +101,19 @@ def test_packed_attention_counts_each_sequence(random):
     offsets = torch.tensor([0, 4, 12], device=q.device)
     found = flops(ops.attention, q, q, q, query_offsets=offsets, key_offsets=offsets)
     assert found == (4 * 2 * (4 * 4 + 8 * 8) * 16, 0)
+
+
+def test_a_rank_counts_its_own_share():
+    def count(*_):
+        a, b, q = meta(8, 16), meta(16, 32), meta(1, 2, 8, 16)
+        assert flops(distributed.all_gather_matmul, a, b)[0] == 2 * 16 * 16 * 32
+        assert flops(distributed.matmul_reduce_scatter, a, b)[0] == 2 * 8 * 16 * 32
+        return flops(distributed.ring_attention, q, q, q)
+
+    with tw.simulate(devices=2) as run:
+        counts = run.on_each_device(count)
+    q, k = meta(1, 2, 8, 16), meta(1, 2, 16, 16)
+    assert counts == [flops(ops.attention, q, k, k)] * 2
 
 
 def test_a_counter_counts_an_op_that_was_first_traced_after_it_was_made():
