@@ -13,10 +13,11 @@ from stand_in_driver import install  # noqa: F401 (a fixture)
 
 import tilewright as tw
 from tilewright.runtime import arrays
-from tilewright.runtime.planning import plans
+from tilewright.runtime.planning import allocation
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
+os.environ.setdefault("TILEWRIGHT_BUILD_JOBS", "0")  # or a test might try only a stand-in
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or JAX takes most of the GPU from the other tests
 
 
@@ -34,7 +35,7 @@ def own_cache(tmp_path_factory, worker_id):
 @pytest.fixture(scope="session", autouse=True)
 def garbage_in_new_memory():
     """An op that leaves part of a result unwritten would otherwise pass whenever that happens to be zero."""
-    empty = plans._empty
+    empty = allocation._empty
 
     def spoilt(*arguments):
         array = empty(*arguments)
@@ -44,7 +45,7 @@ def garbage_in_new_memory():
             ctypes.memset(low, 0xFF, high - low)
         return array
 
-    with mock.patch.object(plans, "_empty", spoilt):
+    with mock.patch.object(allocation, "_empty", spoilt):
         yield
 
 
@@ -56,7 +57,8 @@ def forget_programs(request):
         modules = [module for name, module in list(sys.modules.items()) if name.startswith(("tilewright", "test_"))]
         for kernel in (each for module in modules for each in vars(module).values() if type(each) is tw.Kernel):
             kernel._specialisations.clear()
-            kernel._prepared.clear()
+            kernel._launchers.clear()
+            kernel._replays.clear()
 
 
 def thinned_out(items):

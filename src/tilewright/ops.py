@@ -1,5 +1,6 @@
 """Ready-made operations on torch tensors, or under `tw.simulate` on NumPy arrays too."""
 
+from tilewright.harness.precompiling import precompile
 from tilewright.kernels.attention.op import attention
 from tilewright.kernels.fft_conv.op import fft_conv
 from tilewright.kernels.gemm.op import matmul
@@ -18,6 +19,7 @@ __all__ = [
     "layer_norm",
     "linear_attention",
     "matmul",
+    "precompile",
     "quantize",
     "register_with_transformers",
     "rms_norm",

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 from enum import Flag, auto
+from typing import Any
 
 from tilewright.errors import InvalidValueError, UnsupportedError
 
@@ -66,6 +67,9 @@ class Target:
             having = [target.name for target in TARGETS.values() if target.has(feature)]
             which = "only" if len(having) == 1 else "first"
             raise UnsupportedError(f"{self} does not have {what}; the {which} target that does is {having[0]}.")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return as_target, (self.name,)  # a copy must be the same object
 
     def __repr__(self) -> str:
         return self.name

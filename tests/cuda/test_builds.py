@@ -13,7 +13,7 @@ from tilewright.kernels.attention.checks import Settings
 from tilewright.kernels.attention.op import NO_EXTRAS, attention_backward, attention_forward
 from tilewright.kernels.gemm.configs import configs_for
 from tilewright.kernels.gemm.kernel import gemm
-from tilewright.runtime import kernel
+from tilewright.runtime import variants
 from tilewright.targets import TARGETS, Feature, as_target
 
 EXHAUSTIVE = [pytest.mark.exhaustive]
@@ -63,7 +63,7 @@ def test_every_gemm_builds_without_spills(target, transposes):
 def built(monkeypatch):
     """The programs that would have been simulated."""
     programs = []
-    monkeypatch.setattr(kernel, "simulate_launch", lambda run, code, *_: programs.append(code.program))
+    monkeypatch.setattr(variants, "simulate_launch", lambda run, code, *_: programs.append(code.program))
     return programs
 
 

@@ -230,7 +230,8 @@ def test_bit_85_of_a_small_tensors_map_is_cleared_on_blackwell(install, capabili
     gpus = install(capability=capability)
     tensors = [TensorArgument(4096, shape, strides, float32), TensorArgument(8192, (16, 64), (65, 1), float32)]
     launch = streamed._prepare(tensors, place_for({"x": 0})).launch
-    (index,) = (i for i, parameter in enumerate(launch._kernel.parameters) if parameter.kind == "map")
+    parameters = streamed._program(tensors, place_for({"x": 0}).target).parameters()
+    (index,) = (i for i, parameter in enumerate(parameters) if parameter.kind == "map")
     for address in (4096, 2**40, 4096):
         launch((address, 8192), 0)
         assert gpus.bits_of_parameter(index) == 2**1024 - 2**64 - is_cleared * 2**85 + address

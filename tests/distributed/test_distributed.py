@@ -59,7 +59,7 @@ def test_a_fused_product_is_one_launch(monkeypatch, name):
     with tw.simulate(devices=2, sms=1) as run:
         run.on_each_device(lambda _: distributed.all_reduce(x))  # which makes their room
         monkeypatch.setattr(
-            "tilewright.runtime.kernel.simulate_launch", lambda _, code, *__: launched.append(code.program)
+            "tilewright.runtime.variants.simulate_launch", lambda _, code, *__: launched.append(code.program)
         )
         run.on_each_device(lambda _: getattr(distributed, name)(x, x))
     assert len(launched) == 2
@@ -121,7 +121,7 @@ def test_ranks_allocate_alike():
 def test_room_of_more_than_two_gibibytes(monkeypatch):
     """Nothing is launched, so the memory is never touched."""
     x, launches = np.empty(2**29, np.float16), []
-    monkeypatch.setattr("tilewright.runtime.kernel.simulate_launch", lambda *given: launches.append(given[3]))
+    monkeypatch.setattr("tilewright.runtime.variants.simulate_launch", lambda *given: launches.append(given[3]))
     with tw.simulate("sm_80", devices=2, check=False) as run:
         run.on_each_device(lambda rank: rank or distributed.all_reduce(x))
     (shares,) = (each for each in launches[-1][2:] if each.peers)

@@ -21,7 +21,7 @@ from tilewright.isa.barriers import ProxyFence, SyncBarrier
 from tilewright.isa.groups import WaitGroups
 from tilewright.isa.signals import AliasFence, AwaitSignal, PostSignal
 from tilewright.isa.warp import SyncWarp
-from tilewright.runtime import kernel
+from tilewright.runtime import variants
 from tilewright.simulator.clocks import Knowledge
 from tilewright.simulator.code import Code, Step
 from tilewright.simulator.launch import simulate_launch
@@ -86,7 +86,7 @@ def simulate(scenario, mutant=None):
         return op(*(random(shape, np.float16, rank) for shape in shapes))
 
     with (
-        mock.patch.object(kernel, "simulate_launch", launch),
+        mock.patch.object(variants, "simulate_launch", launch),
         mock.patch.object(SimulatedGroup, "least_room", 2**18),
         tw.simulate(devices=devices, sms=1) as run,
     ):

@@ -26,7 +26,8 @@ CONFIGS = [{"padding": 1000}, {"warps": 4}, {"rows": 12}, {"warps": 2, "rows": 3
 @pytest.fixture(autouse=True)
 def nothing_remembered(monkeypatch, tmp_path):
     monkeypatch.setenv("TILEWRIGHT_CACHE_DIR", str(tmp_path))
-    add_to._prepared.clear()
+    add_to._replays.clear()
+    add_to._launchers.clear()
 
 
 @pytest.fixture

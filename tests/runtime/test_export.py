@@ -19,10 +19,10 @@ from tilewright import distributed, ops
 from tilewright.cuda import driver
 from tilewright.isa.resources import Peers, TensorArgument
 from tilewright.runtime.export import header
-from tilewright.runtime.kernel import _type_of
 from tilewright.runtime.nesting import flattened, identifiers
 from tilewright.runtime.places import Place
 from tilewright.runtime.planning.plans import Plan
+from tilewright.runtime.variants import type_of
 from tilewright.targets import architecture, as_target, nearest_target
 
 FOR_ANOTHER_GPU = "The kernel was not compiled for this GPU: see its header's top."
@@ -78,12 +78,10 @@ def as_python_launches(install, kernel, arguments, **keywords):
     gpus, lines = install(capability=(9, 0)), []
     gpus.attributes["OPTIN"] = 227 * 1024
     gpus.cuOccupancyMaxActiveClusters = lambda *_: (0, 5)
-    encode = gpus.cuTensorMapEncodeTiled
 
-    def recorded(element, count, address, sizes, strides, box, steps, interleave, swizzle, promotion, fill):
+    def recorded(element, address, sizes, strides, box, interleave, swizzle, promotion, fill):
         sides = [int(number) for side in zip(sizes, [0, *strides], box, strict=False) for number in side]
         lines.append(" ".join(map(str, ["map", int(element), int(swizzle), int(promotion), *sides])))
-        return encode()
 
     def on_launch(c):
         bits = [
@@ -93,7 +91,7 @@ def as_python_launches(install, kernel, arguments, **keywords):
         numbers = c.gridDimX, c.gridDimY, c.gridDimZ, c.blockDimX, c.sharedMemBytes, c.numAttrs
         lines.append(" ".join(map(str, ["launch", *numbers, *(int.from_bytes(each, "little") for each in bits)])))
 
-    gpus.cuTensorMapEncodeTiled, gpus.on_launch = recorded, on_launch
+    gpus.on_map, gpus.on_launch = recorded, on_launch
     prepared = kernel._prepare(arguments, Place(as_target(90), driver.device(0)), **keywords)
     sizes = [
         8 if each.tensor_map else each.dtype.size
@@ -225,7 +223,7 @@ def test_the_librarys_kernels_build_together_for_several_gpus(tmp_path, monkeypa
 
     def export(plan, kernel, /, *arguments, grid=None, starts_early=True, **keywords):
         known, leaves = kernel._specialised(arguments, plan.place.target, keywords)
-        types = dict(zip(identifiers(known.names), map(_type_of, leaves), strict=True))
+        types = dict(zip(identifiers(known.names), map(type_of, leaves), strict=True))
         headers.append(header(f"kernel{len(headers)}", known.program, types, starts_early))
 
     monkeypatch.setattr(Plan, "launch", export)

@@ -4,7 +4,7 @@ from contextlib import contextmanager
 from unittest import mock
 
 from tilewright.cuda import nvrtc
-from tilewright.runtime import kernel
+from tilewright.runtime import variants
 from tilewright.targets import TARGETS
 
 BUILDABLE = [target.name for target in TARGETS.values() if target.capability in nvrtc.supported_capabilities()]
@@ -14,7 +14,7 @@ BUILDABLE = [target.name for target in TARGETS.values() if target.capability in 
 def launched():
     """Gives a list of the programs that would have been simulated."""
     programs = []
-    with mock.patch.object(kernel, "simulate_launch", lambda run, code, *_: programs.append(code.program)):
+    with mock.patch.object(variants, "simulate_launch", lambda run, code, *_: programs.append(code.program)):
         yield programs
 
 

@@ -22,6 +22,7 @@ class TwoGpus:
         self.attributes["SIZE"] = 4096  # of the L2
         self.waits, self.capturing, self.stream_contexts = [], False, {}
         self.clock, self.events, self.on_launch = 0.0, [], lambda config: None  # in milliseconds
+        self.callbacks, self.on_map = [], lambda *arguments: None
         answers = {
             "cuDriverGetVersion": lambda: cuda,
             "cuDeviceGet": lambda index: index,
@@ -58,26 +59,32 @@ class TwoGpus:
     def __getattr__(self, name):
         return getattr(bindings, name)
 
+    def entry_point(self, name):
+        """Through C, so that the arguments arrive as the driver would get them."""
+        pointer, number = ctypes.c_void_p, ctypes.c_uint
+        kinds = (
+            [pointer] * 4 if name == "cuLaunchKernelEx" else [pointer, number, number, *[pointer] * 5, *[number] * 4]
+        )
+        self.callbacks.append(ctypes.CFUNCTYPE(ctypes.c_int, *kinds)(getattr(self, name)))
+        return ctypes.CFUNCTYPE(ctypes.c_int)(ctypes.cast(self.callbacks[-1], pointer).value)
+
     def cuLaunchKernelEx(self, config, function, parameters, extra):
+        config = bindings.CUlaunchConfig(_ptr=config)
         shared_bytes, stream = config.sharedMemBytes, int(config.hStream)
         if self.refuse or function != self.stack[-1] or shared_bytes > self.limits.get(function, 48 * 1024):
-            return (bindings.CUresult.CUDA_ERROR_INVALID_VALUE,)
-        first = ctypes.c_uint64.from_address(ctypes.c_void_p.from_address(parameters).value).value
-        self.launches.append((function, stream, first))
+            return bindings.CUresult.CUDA_ERROR_INVALID_VALUE
         self.parameters, self.launch_attributes = parameters, config.numAttrs
+        self.launches.append((function, stream, self.address_in_parameter(0)))
         self.on_launch(config)
-        return (0,)
+        return 0
 
-    def cuTensorMapEncodeTiled(self, *arguments):
-        encoded = bindings.CUtensorMap()
-        ctypes.memset(encoded.getPtr(), 0xFF, 128)
-        return 0, encoded
-
-    def cuTensorMapReplaceAddress(self, encoded, address):
-        """At its worst, it sets the other bits anew."""
-        ctypes.memset(encoded.getPtr(), 0xFF, 128)
-        ctypes.c_uint64.from_address(encoded.getPtr()).value = address
-        return (0,)
+    def cuTensorMapEncodeTiled(self, place, element, rank, address, sizes, strides, box, steps, *settings):
+        """At its worst, it sets every bit but the address's."""
+        sizes, strides = ((ctypes.c_uint64 * n).from_address(at)[:] for at, n in ((sizes, rank), (strides, rank - 1)))
+        self.on_map(element, address, sizes, strides, (ctypes.c_uint32 * rank).from_address(box)[:], *settings)
+        ctypes.memset(place, 0xFF, 128)
+        ctypes.c_uint64.from_address(place).value = address
+        return place % 64
 
     def address_in_parameter(self, index):
         return ctypes.c_uint64.from_address(ctypes.c_void_p.from_address(self.parameters + 8 * index).value).value
@@ -95,6 +102,7 @@ def install(monkeypatch):
     def install(**options):
         stand_in = TwoGpus(**options)
         monkeypatch.setattr(driver, "library", lambda: stand_in)
+        monkeypatch.setattr(driver, "entry_point", stand_in.entry_point)
         monkeypatch.setattr(driver, "device", functools.cache(uncached))
         monkeypatch.setattr(driver, "_in_own_contexts", {})
         monkeypatch.setattr(driver, "_contexts_of_streams", {})

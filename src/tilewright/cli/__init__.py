@@ -2,7 +2,7 @@
 
 import typer
 
-from tilewright.cli import atom, bench, build, demo, doctor, report, targets
+from tilewright.cli import atom, bench, build, demo, doctor, precompile, report, targets
 from tilewright.errors import Error
 
 app = typer.Typer(
@@ -11,7 +11,16 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (demo.demo, doctor.doctor, targets.targets, atom.atom, build.build, bench.bench, report.report):
+for command in (
+    demo.demo,
+    doctor.doctor,
+    targets.targets,
+    atom.atom,
+    build.build,
+    precompile.precompile,
+    bench.bench,
+    report.report,
+):
     app.command()(command)
 
 

@@ -15,7 +15,10 @@ _DIGEST_BYTES = 32
 _USUAL_MEGABYTES = 1000
 _LONGEST_WRITE_SECONDS = 600
 # Nothing else in the folder is ours to delete.
-_ENTRY, _PARTIAL = re.compile(r"[0-9a-f]{64}\.(kernel|tuning)"), re.compile(r"[0-9a-f]{64}\.[0-9a-f]{32}\.partial")
+_ENTRY, _PARTIAL = (
+    re.compile(r"[0-9a-f]{64}\.(kernel|tuning|launch)"),
+    re.compile(r"[0-9a-f]{64}\.[0-9a-f]{32}\.partial"),
+)
 _room: dict[Path, int] = {}  # what this process may still write before it trims
 
 

@@ -5,17 +5,14 @@ nothing, and a captured graph has the allocation and the zeroing as nodes.
 """
 
 import ctypes
-from contextlib import nullcontext
+from collections.abc import Callable
 from functools import cache
-from itertools import accumulate
 from typing import Any
 
 from tilewright.cuda import driver, waits
 from tilewright.cuda.driver import Device
-from tilewright.cuda.launch import Launch, LoadedKernel
-from tilewright.ir.grid import Grid
+from tilewright.cuda.modules import LoadedKernel
 from tilewright.isa.counters import COUNTER_BYTES
-from tilewright.isa.resources import Argument
 
 _Report = ctypes.c_int32 * 4
 
@@ -43,22 +40,28 @@ def _report_address(device: Device) -> int:
     return address
 
 
-class CountingLaunch(Launch):
-    def __init__(
-        self, kernel: LoadedKernel, arguments: list[Argument], grid: Grid, is_current: bool, counts: list[int]
-    ) -> None:
-        with kernel.device.current(), driver.even_while_capturing():
-            self._pool, report = _pool(kernel.device.index), _report_address(kernel.device)
-        own = {"report": report, "time_limit": waits.time_limit(), "first_wait": kernel.first_wait}
-        super().__init__(kernel, arguments, grid, False, is_current, own)
-        *self._starts, self._count = accumulate(counts, initial=0)
+def of_waits(kernel: LoadedKernel) -> dict[str, int]:
+    """The parameters by which a wait fails and says so."""
+    with kernel.device.current(), driver.even_while_capturing():
+        report = _report_address(kernel.device)
+    return {"report": report, "time_limit": waits.time_limit(), "first_wait": kernel.first_wait}
 
-    def __call__(self, addresses: tuple[int, ...], stream: int) -> None:
-        count = max(self._count, 1)
-        with nullcontext() if self._is_current else self._kernel.device.current():
-            memory = driver.call("cuMemAllocFromPoolAsync", count * COUNTER_BYTES, self._pool, stream)
-            try:
-                driver.call("cuMemsetD32Async", memory, 0, count, stream)
-                super().__call__((*addresses, *(int(memory) + at * COUNTER_BYTES for at in self._starts)), stream)
-            finally:
-                driver.call("cuMemFreeAsync", memory, stream)
+
+def pool_of(device: Device) -> Any:
+    with device.current(), driver.even_while_capturing():
+        return _pool(device.index)
+
+
+def launch_with(
+    pool: Any, launch: Callable[..., None], runs: list[int], stream_at: int, count: int, *given: Any
+) -> None:
+    """At each index in `runs`, the launch's numbers say where a run of counters starts among all `count`."""
+    numbers, stream, count = list(given), given[stream_at], max(count, 1)
+    memory = driver.call("cuMemAllocFromPoolAsync", count * COUNTER_BYTES, pool, stream)
+    try:
+        driver.call("cuMemsetD32Async", memory, 0, count, stream)
+        for index in runs:
+            numbers[index] = int(memory) + numbers[index] * COUNTER_BYTES
+        launch(*numbers)
+    finally:
+        driver.call("cuMemFreeAsync", memory, stream)

@@ -1,5 +1,6 @@
 """The CUDA driver: devices and their contexts. Nothing here runs until a GPU is asked for."""
 
+import ctypes
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -27,6 +28,13 @@ def library() -> Any:
     return driver
 
 
+@cache
+def entry_point(name: str) -> Any:
+    """For what each launch calls. With arguments that are made once, it takes a fraction of the bindings' time."""
+    library()
+    return ctypes.CDLL("libcuda.so.1")[name]
+
+
 def call(name: str, *arguments: object) -> Any:
     status, *results = getattr(library(), name)(*arguments)
     if status:
@@ -34,7 +42,8 @@ def call(name: str, *arguments: object) -> Any:
     return results[0] if len(results) == 1 else tuple(results)
 
 
-def failure(name: str, status: Any) -> Error:
+def failure(name: str, code: int) -> Error:
+    status = library().CUresult(code)
     return waits.failure() or CudaError(
         f"{name} failed with {status.name}: {library().cuGetErrorString(status)[1].decode()}."
     )

@@ -1,184 +1,166 @@
-"""Loads a compiled kernel on a device, and launches it with as little work on the host as possible."""
+"""Launches a loaded kernel, with as little work on the host as possible.
+
+All that a launch needs is one list of numbers, which may be symbols when it is made. One `struct` call packs them.
+"""
 
 import ctypes
-from collections.abc import Mapping
-from functools import cache
-from typing import Any
+import struct
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
+from typing import Any, NamedTuple
 
-from tilewright.caches import BoundedCache
-from tilewright.cuda import driver, nvrtc, waits
-from tilewright.cuda.driver import Device
-from tilewright.cuda.tensor_maps import EncodedMap
-from tilewright.cuda.timeline import DeviceLogs
-from tilewright.errors import ResourceError, UnsupportedError
+from tilewright import dtypes
+from tilewright.cuda import counters, driver, tensor_maps
+from tilewright.cuda.modules import LoadedKernel
+from tilewright.cuda.tensor_maps import MAP_BYTES
+from tilewright.dtypes import DType
 from tilewright.ir.grid import Grid
-from tilewright.ir.nodes import ops
-from tilewright.ir.program import Program
-from tilewright.ir.values import Constant
 from tilewright.isa.resources import NO_ARGUMENT, Argument, Parameter, TensorArgument
-from tilewright.isa.timeline import LOG_BYTES
-from tilewright.targets import Feature, nearest_target
+from tilewright.symbols import formula
 
-_REMEMBERED_CALLS = 256  # for each launch: sets of addresses whose argument buffers are kept
-
-_Slot = tuple[int, object]  # where some bytes are, and the object that keeps them there
-
-
-class LoadedKernel:
-    """A program, compiled for one device and ready there."""
-
-    def __init__(self, program: Program, device: Device) -> None:
-        _check_device_can_run(program, device)
-        # Not the program, which is large, and is dropped long before the launches that were prepared from it.
-        self.name, self.device, self.parameters = program.name, device, program.parameters()
-        self.threads, self.shared_bytes = program.threads, program.shared_bytes
-        self.may_start_early = program.target.has(Feature.DEPENDENT_LAUNCH)
-        self.waits_for_blocks, self.first_wait = bool(program.waits), waits.numbered(program.name, program.waits)
-        nvrtc.check_suits(device)
-        binary = nvrtc.compile_program(program, device.capability)
-        self.logs = None if program.profiled_block is None else DeviceLogs(device, len(program.roles) * LOG_BYTES)
-        with device.current():
-            self.function = driver.call("cuModuleGetFunction", _module(binary.cubin, device), binary.name.encode())
-            # A kernel's shared memory never changes, so no other thread's launch can lower this.
-            limit = driver.library().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            driver.call("cuFuncSetAttribute", self.function, limit, program.shared_bytes)
-            self.resident_clusters = self._resident_clusters(program)
-        if not self.resident_clusters:
-            raise ResourceError(f"{device.name} cannot hold one cluster of {program.name}.", line=program.line)
-
-    def _resident_clusters(self, program: Program) -> int:
-        if program.cluster_size == 1:
-            arguments = self.function, program.threads, program.shared_bytes
-            return self.device.sms * int(driver.call("cuOccupancyMaxActiveBlocksPerMultiprocessor", *arguments))
-        config = _launch_config(self, (*program.cluster, 1))
-        return int(driver.call("cuOccupancyMaxActiveClusters", self.function, config))
+_CONFIG = "7IQQI"  # CUlaunchConfig: the grid, the block, shared memory; the stream; the attributes and their count
+_STREAM, _ATTRIBUTE_COUNT = 7, 9
+_INTEGER_CODES = {1: "b", 2: "h", 4: "i", 8: "q"}
 
 
-def _launch_config(kernel: LoadedKernel, grid: Grid) -> Any:
-    config = driver.library().CUlaunchConfig()
-    config.gridDimX, config.gridDimY, config.gridDimZ = grid
-    config.blockDimX, config.blockDimY, config.blockDimZ = kernel.threads, 1, 1
-    config.sharedMemBytes = kernel.shared_bytes
-    return config
+class Launch(NamedTuple):
+    function: Callable[..., None]
+    numbers: Sequence[Any]  # its arguments
+
+
+class _Room(NamedTuple):
+    """The memory that the driver reads during one launch."""
+
+    memory: Any
+    encoders: list[Callable[[], int]]
+    launch: Callable[[], int]
+
+
+class Launcher:
+    """For arguments of the types of these. `own` has the parameters that no argument gives, by their kind."""
+
+    def __init__(self, kernel: LoadedKernel, arguments: list[Argument], own: Mapping[str, int]) -> None:
+        self.kernel, self._own, self._free = kernel, own, list[_Room]()
+        self._parameters = parameters = kernel.facts.parameters
+        self._maps = [
+            (number, copy, parameter.tensor_map, tensor.dtype)
+            for number, parameter in enumerate(parameters)
+            if parameter.tensor_map and isinstance(tensor := arguments[parameter.argument], TensorArgument)
+            for copy in range(max(parameter.ranks, 1))
+        ]
+        self._scalars = [number for number, parameter in enumerate(parameters) if not parameter.tensor_map]
+        self._codes = [_CONFIG, *(f"{2 * len(layout.axes)}Q" for _, _, layout, _ in self._maps)]
+        self._codes += [_code_of(parameters[number].dtype) for number in self._scalars]
+        self._pack = struct.Struct("".join(self._codes)).pack_into
+
+    def launch(
+        self,
+        arguments: list[Argument],
+        grid: Grid,
+        counts: list[int],
+        stream: int,
+        starts_early: bool,
+        is_current: bool,
+    ) -> Launch:
+        """`counts` has the length of each run of counters. `is_current` says that the kernel's context will be."""
+        kernel, facts, function = self.kernel, self.kernel.facts, self._launch
+        # Blocks that wait for each other must all start at once, whatever other streams are running.
+        attribute = _attribute(is_cooperative=bool(facts.waits)).getPtr()
+        starts_early = starts_early and not counts
+        numbers = [
+            *grid,
+            facts.threads,
+            1,
+            1,
+            facts.shared_bytes,
+            stream,
+            attribute,
+            int(starts_early or bool(facts.waits)),
+        ]
+        for number, copy, layout, _ in self._maps:
+            tensor = arguments[self._parameters[number].argument]
+            assert isinstance(tensor, TensorArgument)
+            offset = tensor.peers.offsets[copy] if tensor.peers and self._parameters[number].ranks else 0
+            numbers += tensor_maps.geometry(layout, tensor, offset)
+        own = {**self._own, **counters.of_waits(kernel)} if counts else self._own
+        scalars = [self._parameters[number] for number in self._scalars]
+        runs = [len(numbers) + i for i, parameter in enumerate(scalars) if parameter.kind == "counters"]
+        numbers += [_number_for(parameter, arguments, own, counts) for parameter in scalars]
+        if counts:
+            function = partial(counters.launch_with, counters.pool_of(kernel.device), function, runs, _STREAM)
+            numbers.insert(0, sum(counts))
+        elif starts_early and driver.version() < (12, 3):  # a graph has had programmatic edges only since then
+            function = self._launch_early_unless_captured
+        return Launch(function if is_current else partial(self._in_its_context, function), numbers)
+
+    def _launch(self, *numbers: Any) -> None:
+        try:
+            room = self._free.pop()  # so no two threads share one
+        except IndexError:
+            room = self._new_room()
+        memory, encoders, launch = room
+        self._pack(memory, 0, *numbers)
+        for encode in encoders:
+            if status := encode():
+                raise driver.failure("cuTensorMapEncodeTiled", status)
+        if status := launch():
+            raise driver.failure(f"Launching {self.kernel.facts.name}", status)
+        self._free.append(room)
+
+    def _launch_early_unless_captured(self, *numbers: Any) -> None:
+        is_early = not driver.call("cuStreamIsCapturing", numbers[_STREAM])
+        self._launch(*numbers[:_ATTRIBUTE_COUNT], is_early, *numbers[_ATTRIBUTE_COUNT + 1 :])
+
+    def _in_its_context(self, function: Callable[..., None], *numbers: Any) -> None:
+        with self.kernel.device.current():
+            function(*numbers)
+
+    def _new_room(self) -> _Room:
+        codes, maps = self._codes, self._maps
+        ends = [struct.calcsize("".join(codes[: i + 1])) for i in range(len(codes))]
+        memory = (ctypes.c_uint64 * ((ends[-1] + (len(maps) + 2) * MAP_BYTES) // 8))()
+        start = ctypes.addressof(memory)
+        places = [start + end - struct.calcsize(code) for end, code in zip(ends, codes, strict=True)][1:]
+        first_map = (start + ends[-1]) // MAP_BYTES * MAP_BYTES + MAP_BYTES
+        pointers, encoders = (ctypes.c_void_p * max(len(self._parameters), 1))(), []
+        for i, (number, copy, layout, dtype) in enumerate(maps):
+            place = first_map + i * MAP_BYTES
+            pointers[number] = place - copy * MAP_BYTES
+            encoders.append(tensor_maps.encoder(layout, dtype, self.kernel.device, places[i], place))
+        for number, place in zip(self._scalars, places[len(maps) :], strict=True):
+            pointers[number] = place
+        function = ctypes.c_void_p(int(self.kernel.function))
+        return _Room(
+            memory, encoders, partial(driver.entry_point("cuLaunchKernelEx"), memory, function, pointers, None)
+        )
 
 
 @cache
-def _module(cubin: bytes, device: Device) -> Any:
-    """Modules stay loaded: a captured graph may launch one long after its kernel object is gone."""
-    return driver.call("cuModuleLoadData", cubin)
+def _attribute(*, is_cooperative: bool) -> Any:
+    """Or else the one that lets a kernel start early."""
+    cu = driver.library()
+    attribute, kinds = cu.CUlaunchAttribute(), cu.CUlaunchAttributeID
+    if is_cooperative:
+        attribute.id, attribute.value.cooperative = kinds.CU_LAUNCH_ATTRIBUTE_COOPERATIVE, 1
+    else:
+        attribute.id = kinds.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        attribute.value.programmaticStreamSerializationAllowed = 1
+    return attribute
 
 
-def _check_device_can_run(program: Program, device: Device) -> None:
-    features = nearest_target(device.capability).features
-    if device.capability // 10 != 12:
-        features &= ~Feature.MMA_F8F6F4  # other chips borrow sm_120's programs, but not its own instructions
-    where = f"this GPU ({device.name}, sm_{device.capability})"
-    for op in ops(program.body):
-        if op.instruction.traits.needs not in features:
-            what = op.instruction.opcode or "clusters"
-            raise UnsupportedError(f"The {program.target} program uses {what}, which {where} lacks.", line=op.line)
-    if program.cluster_size > 1 and Feature.CLUSTERS not in features:
-        raise UnsupportedError(f"{program.name} uses clusters, which {where} lacks.", line=program.line)
-    if program.shared_bytes > device.shared_bytes:
-        needs = f"{program.name} needs {program.shared_bytes:,} bytes of shared memory"
-        raise ResourceError(f"{needs}; {where} has {device.shared_bytes:,}.", line=program.line)
+def _code_of(dtype: DType) -> str:
+    """As `struct` has it. A narrow float goes as its bits."""
+    code = _INTEGER_CODES[dtype.size]
+    others = {dtypes.bool_: "?", dtypes.float32: "f", dtypes.float64: "d"}
+    return others.get(dtype, code if dtypes.is_signed(dtype) else code.upper())
 
 
-def _slot(parameter: Parameter, arguments: list[Argument], own: Mapping[str, int]) -> _Slot:
-    if parameter.kind in ("map", "counters"):
-        return 0, None  # each call puts its own there
+def _number_for(parameter: Parameter, arguments: list[Argument], own: Mapping[str, int], counts: list[int]) -> Any:
+    if parameter.kind == "counters":
+        return sum(counts[: parameter.axis])
     number = own[parameter.kind] if parameter.argument == NO_ARGUMENT else parameter.value(arguments)
-    value = Constant(parameter.dtype, (number,)).array()
-    return value.ctypes.data, value
-
-
-def _offsets(parameter: Parameter, tensor: TensorArgument) -> tuple[int, ...]:
-    return tensor.peers.offsets if parameter.ranks and tensor.peers else (0,)
-
-
-class Launch:
-    """A call with everything fixed but the stream and the tensors' addresses, which must stay as aligned.
-
-    `is_current` says that the kernel's context will be current at each call. `own` has the parameters that no
-    argument gives, by their kind.
-    """
-
-    def __init__(
-        self,
-        kernel: LoadedKernel,
-        arguments: list[Argument],
-        grid: Grid,
-        starts_early: bool,
-        is_current: bool,
-        own: Mapping[str, int] = {},
-    ) -> None:
-        self._kernel, self._grid, self._is_current = kernel, grid, is_current
-        self._starts_early = starts_early and kernel.may_start_early
-        tensors = [i for i, argument in enumerate(arguments) if isinstance(argument, TensorArgument)]
-        # A graph has had programmatic edges only since CUDA 12.3.
-        self._checks_capture = self._starts_early and driver.version() < (12, 3)
-        self._configs: BoundedCache[Any] = BoundedCache(_REMEMBERED_CALLS)  # by stream
-        self._is_empty = 0 in grid
-        self._launch = driver.library().cuLaunchKernelEx
-        # The driver takes an array of pointers to the parameters. Nothing that it points at changes once
-        # made, so threads can share a launch.
-        self._calls: BoundedCache[_Slot] = BoundedCache(_REMEMBERED_CALLS)
-        self._slots: BoundedCache[_Slot] = BoundedCache(4 * _REMEMBERED_CALLS)
-        own = {**own, "timeline": kernel.logs.address} if kernel.logs else own
-        self._template = [_slot(parameter, arguments, own) for parameter in kernel.parameters]
-        with kernel.device.current():
-            self._maps = {
-                i: EncodedMap(parameter.tensor_map, tensor, kernel.device, _offsets(parameter, tensor))
-                for i, parameter in enumerate(kernel.parameters)
-                if parameter.tensor_map and isinstance(tensor := arguments[parameter.argument], TensorArgument)
-            }
-        self._pointers = ctypes.c_void_p * max(len(self._template), 1)
-        self._moving = [
-            (i, len(tensors) + parameter.axis if parameter.kind == "counters" else tensors.index(parameter.argument))
-            for i, parameter in enumerate(kernel.parameters)
-            if parameter.kind in ("address", "map", "counters")
-        ]
-
-    def _prepare(self, addresses: tuple[int, ...]) -> _Slot:
-        slots = self._template.copy()
-        for i, tensor in self._moving:
-            key = i, addresses[tensor]
-            slots[i] = self._slots[key] = self._slots.get(key) or self._moved(*key)
-        pointers = self._pointers(*[slot[0] for slot in slots])
-        prepared = self._calls[addresses] = ctypes.addressof(pointers), (pointers, slots)
-        return prepared
-
-    def _configure(self, stream: int) -> Any:
-        cu, config = driver.library(), _launch_config(self._kernel, self._grid)
-        config.hStream = stream
-        if self._starts_early and not (self._checks_capture and driver.call("cuStreamIsCapturing", stream)):
-            early = cu.CUlaunchAttribute()
-            early.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-            early.value.programmaticStreamSerializationAllowed = 1
-            config.attrs, config.numAttrs = [early], 1
-        if self._kernel.waits_for_blocks:  # its blocks then start all at once, whatever other streams are running
-            together = cu.CUlaunchAttribute()
-            together.id, together.value.cooperative = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE, 1
-            config.attrs, config.numAttrs = [together], 1
-        if not self._checks_capture:
-            self._configs[stream] = config
-        return config
-
-    def _moved(self, index: int, address: int) -> _Slot:
-        if index in self._maps:
-            return self._maps[index].at(address)
-        number = ctypes.c_uint64(address)
-        return ctypes.addressof(number), number
-
-    def __call__(self, addresses: tuple[int, ...], stream: int) -> None:
-        if self._is_empty:
-            return
-        if not (self._is_current or self._kernel.device.is_current):
-            with self._kernel.device.current():
-                self(addresses, stream)
-            return
-        prepared = self._calls.get(addresses) or self._prepare(addresses)
-        config = self._configs.get(stream) or self._configure(stream)
-        (status,) = self._launch(config, self._kernel.function, prepared[0], 0)
-        if status:
-            raise driver.failure(f"Launching {self._kernel.name}", status)
+    if parameter.dtype is dtypes.float32 and isinstance(number, float):
+        return formula("{}({}).value", ctypes.c_float, number)  # which overflows to infinity
+    if parameter.dtype.is_narrow_float:
+        return formula("int.from_bytes({}.tobytes(), 'little')", number)
+    return number

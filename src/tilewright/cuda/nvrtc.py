@@ -48,6 +48,10 @@ class Binary:
         return [*self._own_notes, *self._ptxas_notes]
 
     @property
+    def _is_slow(self) -> bool:
+        return self.spill_bytes > HARMLESS_SPILL_BYTES or bool(self._ptxas_notes)
+
+    @property
     def _ptxas_notes(self) -> list[str]:
         """Where it gave up on keeping wgmma asynchronous, or ignored a register split."""
         return re.findall(r"\(C75\d\d\).*", self.log)
@@ -89,7 +93,7 @@ def _too_old(what: str, least: CudaVersion, line: SourceLine | None = None) -> C
     return CudaError(message, f"Install one with: {install_command(least)}", line)
 
 
-def _check_supported(capability: int) -> None:
+def check_supported(capability: int) -> None:
     if capability not in supported_capabilities():
         raise CudaError(
             "NVRTC {}.{} cannot compile for sm_{}.".format(*version(), capability),
@@ -107,7 +111,7 @@ def _check_knows_instructions(program: Program) -> None:
 
 def check_suits(device: driver.Device) -> None:
     """A cubin loads under any driver of its compiler's major version, or of a later one."""
-    _check_supported(device.capability)
+    check_supported(device.capability)
     if version()[0] > driver.version()[0]:
         raise CudaError(
             "NVRTC {}.{} makes code that this driver, for CUDA {}.{}, cannot load.".format(
@@ -143,7 +147,7 @@ def compile_program(program: Program, capability: int) -> Binary:
 
 
 def compile_quietly(program: Program, capability: int) -> Binary:
-    _check_supported(capability)
+    check_supported(capability)
     _check_knows_instructions(program)
     source = cuda_source(program)
     options = [f"--gpu-architecture={architecture(capability)}", "--std=c++17", "-lineinfo", "--ptxas-options=-v"]

@@ -1,46 +1,20 @@
 """The 128 bytes by which TMA knows a tensor."""
 
 import ctypes
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable
+from functools import partial
 
 from tilewright.cuda import driver
 from tilewright.dtypes import DType
 from tilewright.isa.resources import TensorArgument, TensorMap
 
-_MAP_BYTES = 128
-_Words = ctypes.c_uint64 * (_MAP_BYTES // 8)
+MAP_BYTES = 128
 
 # NVIDIA's release notes for driver 595.71.05: on Blackwell, the driver may set bit 85 for a padded or broadcast
 # tensor of under 128 KB, and TMA then faults now and then. The bit may mean something else on other chips.
 _BLACKWELL = range(100, 130)
 _SMALL_BYTES = 128 * 1024
 _BIT_85 = 1 << 85 - 64
-
-
-class EncodedMap:
-    """A tensor map for tensors of one shape and one set of strides, wherever they lie."""
-
-    def __init__(
-        self, layout: TensorMap, tensor: TensorArgument, device: driver.Device, offsets: Sequence[int] = (0,)
-    ) -> None:
-        """It becomes a row of maps, one for the copy at each of `offsets`."""
-        seen = layout.as_seen(tensor)
-        self._encoded, self._offsets = _encode(layout, seen), offsets
-        low, high = seen.span
-        self._clears_bit_85 = device.capability in _BLACKWELL and high - low < _SMALL_BYTES
-
-    def at(self, address: int) -> tuple[int, object]:
-        """Where a new map of the tensor at `address` is, and the object that keeps it there."""
-        room = (ctypes.c_char * ((len(self._offsets) + 1) * _MAP_BYTES))()
-        first = -(-ctypes.addressof(room) // _MAP_BYTES) * _MAP_BYTES
-        for number, offset in enumerate(self._offsets):
-            place = first + number * _MAP_BYTES
-            ctypes.memmove(place, self._encoded.getPtr(), _MAP_BYTES)
-            driver.call("cuTensorMapReplaceAddress", driver.library().CUtensorMap(place), address + offset)
-            if self._clears_bit_85:  # last, since nothing says which other bits a new address changes
-                _Words.from_address(place)[1] &= ~_BIT_85
-        return first, room
 
 
 def enumerators(layout: TensorMap, dtype: DType) -> tuple[str, str]:
@@ -51,20 +25,40 @@ def enumerators(layout: TensorMap, dtype: DType) -> tuple[str, str]:
     return f"CU_TENSOR_MAP_DATA_TYPE_{element}", f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"
 
 
-def _encode(layout: TensorMap, seen: TensorArgument) -> Any:
-    cu, dtype = driver.library(), seen.dtype
+def geometry(layout: TensorMap, tensor: TensorArgument, offset: int) -> list[int]:
+    """What changes from call to call: the address, the sizes, and all strides but the first, in bytes."""
+    seen = layout.as_seen(tensor)
+    return [seen.address + offset, *seen.shape, *(stride * seen.dtype.size for stride in seen.strides[1:])]
+
+
+def encoder(layout: TensorMap, dtype: DType, device: driver.Device, source: int, place: int) -> Callable[[], int]:
+    """Writes the map at the address `place`, from the geometry in the 64-bit words at `source`. Gives the status."""
+    cu, rank = driver.library(), len(layout.axes)
     element, swizzle = enumerators(layout, dtype)
-    return driver.call(
-        "cuTensorMapEncodeTiled",
-        getattr(cu.CUtensorMapDataType, element),
-        len(seen.shape),
-        seen.address,
-        [cu.cuuint64_t(size) for size in seen.shape],
-        [cu.cuuint64_t(stride * dtype.size) for stride in seen.strides[1:] or [0]],
-        [cu.cuuint32_t(side) for side in layout.box],
-        [cu.cuuint32_t(1)] * len(seen.shape),
-        cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        getattr(cu.CUtensorMapSwizzle, swizzle),
-        cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-        cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    encode = partial(
+        driver.entry_point("cuTensorMapEncodeTiled"),
+        ctypes.c_void_p(place),
+        int(getattr(cu.CUtensorMapDataType, element)),
+        rank,
+        ctypes.c_void_p.from_address(source),
+        ctypes.c_void_p(source + 8),
+        ctypes.c_void_p(source + 8 + 8 * rank),
+        (ctypes.c_uint32 * rank)(*layout.box),
+        (ctypes.c_uint32 * rank)(*[1] * rank),
+        int(cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
+        int(getattr(cu.CUtensorMapSwizzle, swizzle)),
+        int(cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B),
+        int(cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
     )
+    if device.capability not in _BLACKWELL:
+        return encode
+    words, encoded = (ctypes.c_uint64 * (2 * rank)).from_address(source), (ctypes.c_uint64 * 2).from_address(place)
+
+    def encode_without_bit_85() -> int:
+        status: int = encode()
+        sizes, strides = words[1 : rank + 1], [dtype.size, *words[rank + 1 :]]
+        if sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True)) + dtype.size < _SMALL_BYTES:
+            encoded[1] &= ~_BIT_85
+        return status
+
+    return encode_without_bit_85

@@ -7,7 +7,9 @@ import numpy as np
 
 from tilewright.cuda.nvrtc import Binary, compile_program
 from tilewright.dtypes import DType
+from tilewright.runtime import arrays
 from tilewright.runtime.kernel import Kernel
+from tilewright.runtime.places import place_for
 from tilewright.runtime.planning.plans import Plan
 
 SIDE = 8192  # the arrays are never touched, so they take no memory
@@ -32,7 +34,8 @@ def compiled(
     planner: Callable[..., None], given: dict[str, Any], *constants: Any, wanted: Kernel | None = None
 ) -> Binary:
     """The first kernel that the planner launches, or else the `wanted` one."""
-    plan = _Compilation("build", {name: array for name, array in given.items() if array is not None})
+    tensors = {name: arrays.describe(array, name).tensor for name, array in given.items() if array is not None}
+    plan = _Compilation(place_for({}), tensors)
     plan.wanted = wanted
     planner(plan, given | plan.views, *constants)
     assert plan.binary

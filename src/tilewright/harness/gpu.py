@@ -12,7 +12,8 @@ INSTALL_TORCH = "pip install torch"
 
 
 def torch_with_gpu() -> Any:
-    """Raises an error that names the first thing missing."""
+    """Raises an error that names the first thing missing. From here on no stand-in runs, to be checked or timed."""
+    os.environ["TILEWRIGHT_BUILD_JOBS"] = "0"
     nvrtc.check_suits(driver.device(0))
     try:
         torch = importlib.import_module("torch")

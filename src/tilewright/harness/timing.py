@@ -24,7 +24,7 @@ def check_error(error: float, allowed: float, what: str) -> None:
         raise CudaError(f"{what} is wrong: its error against float64 is {error:.3g}, and {allowed:.3g} is allowed.")
 
 
-def _in_turns(turns: Sequence[Callable[[], float]], rounds: int = TURNS) -> list[float]:
+def in_turns(turns: Sequence[Callable[[], float]], rounds: int = TURNS) -> list[float]:
     """Medians, with the order reversed every other round so that none always follows the same rival."""
     seconds: list[list[float]] = [[] for _ in turns]
     for round_ in range(rounds):
@@ -70,8 +70,8 @@ def device_seconds(
         return turn
 
     turns = [turn_for(rival) for rival in rivals]
-    _in_turns(turns, next(_warm_up_rounds))
-    return _in_turns(turns, rounds)
+    in_turns(turns, next(_warm_up_rounds))
+    return in_turns(turns, rounds)
 
 
 def host_seconds(torch: Any, rivals: Sequence[Callable[[], object]]) -> list[float]:
@@ -88,4 +88,4 @@ def host_seconds(torch: Any, rivals: Sequence[Callable[[], object]]) -> list[flo
         rival()
         return turn
 
-    return _in_turns([turn_for(rival) for rival in rivals])
+    return in_turns([turn_for(rival) for rival in rivals])

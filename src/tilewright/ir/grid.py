@@ -13,14 +13,3 @@ def asks_for_its_block(program: Program) -> Op | None:
         if isinstance(op.instruction, SpecialRegister) and op.instruction.name.startswith("ctaid"):
             return op
     return None
-
-
-def persistent_grid(program: Program, counts: list[int], resident_clusters: int) -> Grid:
-    """The fewest clusters that finish in as few waves as the whole GPU would: idle SMs leave power to spare."""
-    clusters = max(resident_clusters - program.idle_clusters, 1)
-    if program.steals_tasks:
-        clusters = max(1, *counts)
-    elif counts:
-        tasks = max(1, *counts)
-        clusters = -(-tasks // -(-tasks // clusters))
-    return (clusters + program.idle_clusters) * program.cluster[0], program.cluster[1], 1

@@ -1,9 +1,8 @@
 """Arithmetic on tensors' sizes, which are int32. The host repeats it exactly, to size the grid and find overflows."""
 
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tilewright import dtypes
 from tilewright.dtypes import DType
@@ -14,20 +13,23 @@ from tilewright.isa.arithmetic import Elementwise
 from tilewright.isa.convert import Cast
 from tilewright.isa.resources import Argument, Parameter
 from tilewright.isa.special import ReadParameter
+from tilewright.symbols import formula, holds
 
-_EXACT: dict[str, Callable[..., Any]] = {
-    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "abs", "xor", "lt", "le", "eq", "ne")},
-    "and": operator.and_,
-    "or": operator.or_,
-    "min": min,
-    "max": max,
-    "move": int,
-    "not": operator.not_,  # of booleans alone
-    "select": lambda condition, a, b: a if condition else b,
-    "shl": lambda a, b: a << b % 64,
-    "shr": lambda a, b: a >> b % 64,
-    "floordiv": lambda a, b: b and a // b,
-    "mod": lambda a, b: b and a % b,
+_SIGNS = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^"}
+_SIGNS |= {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
+_EXACT = {  # as `formula` takes them
+    **{name: f"{{}} {sign} {{}}" for name, sign in _SIGNS.items()},
+    "neg": "-{}",
+    "abs": "abs({})",
+    "min": "{0} if {0} < {1} else {1}",
+    "max": "{0} if {0} > {1} else {1}",
+    "move": "+{}",
+    "not": "not {}",  # of booleans alone
+    "select": "{1} if {0} else {2}",
+    "shl": "{} << {} % 64",
+    "shr": "{} >> {} % 64",
+    "floordiv": "{1} and {0} // {1}",
+    "mod": "{1} and {0} % {1}",
 }
 _MAY_GROW = ("add", "sub", "mul", "shl", "move")
 
@@ -59,11 +61,13 @@ class SizeArithmetic:
         values: list[int] = []
         for what, inputs in self.steps:
             if isinstance(what, str):
-                values.append(_EXACT[what](*[values[i] for i in inputs]))
+                values.append(formula(_EXACT[what], *[values[i] for i in inputs]))
             else:
-                values.append(int(what.value(arguments)) if isinstance(what, Parameter) else what)
+                value = what.value(arguments) if isinstance(what, Parameter) else what
+                values.append(value if isinstance(value, int) else formula("int({})", value))
         for step, guards, line in self.checks:
-            if not -(2**31) <= values[step] < 2**31 and all(bool(values[i]) is wanted for i, wanted in guards):
+            fits = holds("-2147483648 <= {} < 2147483648", values[step])
+            if not fits and all(bool(values[i]) is wanted for i, wanted in guards):
                 raise InvalidValueError(
                     f"With this call's sizes, this comes to {values[step]:,}, which int32 cannot hold.",
                     "Widen a size first, with .astype(tw.int64). tw.tasks and tw.stream count to 2**31 - 1.",

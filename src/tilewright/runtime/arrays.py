@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterable
 from dataclasses import replace
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ from tilewright.runtime.symmetric import Symmetric
 
 LONGEST_AXIS = 2**31 - 2**16  # positions are 32-bit, and a tile may stick out past the end
 LARGEST_OFFSET = 2**38  # the address of a view whose storage has been freed is its offset, which is below this
+_ALIGNED_STRIDES = 2**40 - CHUNK  # the bits that one may have, in bytes
 
 
 class Described(NamedTuple):
@@ -59,7 +61,7 @@ def own_copy(array: Any) -> Any:
 
 def no_array(name: str, given: object) -> InvalidTypeError:
     return InvalidTypeError(
-        f"`{name}` must be a torch tensor or a NumPy array, not {type(given).__name__}.",
+        f"`{name}` must be a torch tensor or a NumPy array, not {given.__class__.__name__}.",
         "Other libraries' arrays are taken if they have __dlpack__.",
     )
 
@@ -110,18 +112,23 @@ def no_memory(name: str, tensor: Any) -> InvalidValueError:
 
 
 def _within_limits(described: Described, name: str) -> Described:
-    if max(shape := described.tensor.shape or (0,)) > LONGEST_AXIS:
-        raise InvalidValueError(f"`{name}` has shape {shape}; an axis may have {LONGEST_AXIS:,} elements at most.")
+    check_limits(described.tensor.shape, name)
     return described
+
+
+def check_limits(shape: tuple[int, ...], name: str) -> None:
+    for size in shape:
+        if size > LONGEST_AXIS:
+            raise InvalidValueError(f"`{name}` has shape {shape}; an axis may have {LONGEST_AXIS:,} elements at most.")
 
 
 def type_of(tensor: TensorArgument) -> TensorType:
     """The stride of an axis of size 1 means nothing, so it is read in whichever way gives the usual type."""
     shape, strides, axes = tensor.shape, tensor.strides, range(len(tensor.shape))[::-1]
-    candidates = [a for a in axes if strides[a] == 1 and shape[a] > 1] + [a for a in axes if shape[a] == 1]
-    unit = next(iter(candidates), None)
+    # Lazily, since each comparison of a symbol is a guard.
+    unit = next(chain((a for a in axes if strides[a] == 1 and shape[a] > 1), (a for a in axes if shape[a] == 1)), None)
     others = [strides[a] * tensor.dtype.size for a in axes if a != unit and shape[a] > 1]
-    aligned = tensor.address % CHUNK == 0 and 0 not in shape and all(s % CHUNK == 0 and 0 <= s < 2**40 for s in others)
+    aligned = tensor.address % CHUNK == 0 and 0 not in shape and all(s & ~_ALIGNED_STRIDES == 0 for s in others)
     ends_aligned = aligned and unit is not None and shape[unit] * tensor.dtype.size % CHUNK == 0
     copies = (len(tensor.peers.offsets), tensor.peers.multicast is not None) if tensor.peers else (0, False)
     return TensorType(tensor.dtype, len(shape), unit, aligned, ends_aligned, *copies)

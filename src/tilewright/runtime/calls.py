@@ -1,13 +1,15 @@
 """One call of a kernel, as the kernel object and the autotuner see it."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from tilewright.cuda import driver
 from tilewright.isa.resources import Argument, TensorArgument
-from tilewright.language.frontend.objects import exactly
+from tilewright.layouts.memory import CHUNK
 from tilewright.runtime import arrays
 from tilewright.runtime.dlpack import Borrowed
 from tilewright.runtime.nesting import Nesting, leaf_names, nested
@@ -16,6 +18,11 @@ from tilewright.simulator.run import Run
 
 NUMBERS = (bool, int, float, np.generic)
 NestedArgument = Argument | tuple["NestedArgument", ...]
+
+
+def with_sizes_from(tensor: TensorArgument, inputs: Iterator[Any]) -> TensorArgument:
+    shape, strides = (tuple(islice(inputs, len(tensor.shape))) for _ in range(2))
+    return replace(tensor, shape=shape, strides=strides)
 
 
 class Call:
@@ -55,19 +62,26 @@ class Call:
     def place(self) -> Place:
         return place_for(self.devices, self.stream)
 
-    def key(self) -> Hashable:
-        """Equal for calls that differ only in their tensors' addresses, and are as aligned."""
-        choice = chosen.get()
-        return (
-            choice,
-            None if isinstance(choice, Run) or None in self.devices.values() else driver.context_key(self.stream),
-            self.nesting,
-            *self.devices.values(),
-            *[
-                (a.shape, a.strides, a.dtype, a.address % 16, a.peers) if isinstance(a, TensorArgument) else exactly(a)
-                for a in self.arguments
-            ],
-        )
+    def kinds_and_inputs(self) -> tuple[Hashable, list[Any]]:
+        """What a recorded call holds for; and the sizes, strides and numbers, which it takes each time."""
+        choice, inputs = chosen.get(), list[Any]()
+        context = None if isinstance(choice, Run) or None in self.devices.values() else driver.context_key(self.stream)
+        kinds: list[Any] = [choice, context, self.nesting, *self.devices.values()]
+        for each in self.arguments:
+            if isinstance(each, TensorArgument):
+                kinds.append((len(each.shape), each.dtype, each.address % CHUNK, each.peers))
+                inputs += each.shape + each.strides
+            else:
+                kinds.append(type(each))
+                inputs += () if each is None else (each,)
+        return tuple(kinds), inputs
+
+    def arguments_from(self, inputs: Iterable[Any]) -> list[Argument]:
+        left = iter(inputs)
+        return [
+            with_sizes_from(each, left) if isinstance(each, TensorArgument) else None if each is None else next(left)
+            for each in self.arguments
+        ]
 
     def addresses(self) -> tuple[int, ...]:
         return tuple([a.address for a in self.arguments if isinstance(a, TensorArgument)])

@@ -85,8 +85,12 @@ class Borrowed:
         return _LEGACY_STREAM if self.device is None else _stream_of(self.array, self.device)
 
     def run(self, launches: Callable[[int], None]) -> None:
-        """Gives `launches` a stream. A library that hides its own could not wait for that one, so the host does."""
+        """Gives `launches` a stream."""
         launches(self.stream)
+        self.hand_back()
+
+    def hand_back(self) -> None:
+        """A library that hides its own stream could not wait for `stream`, so the host does."""
         if self.device is not None and not _cupy_of(self.array):
             with driver.device_for(self.device, _LEGACY_STREAM).current():
                 driver.call("cuStreamSynchronize", _LEGACY_STREAM)

@@ -8,78 +8,64 @@ import os
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from types import FunctionType
-from typing import Any, NamedTuple, overload
+from typing import Any, overload
 
-import numpy as np
-
-from tilewright import dtypes
-from tilewright.caches import BoundedCache, Lock, cached_property
-from tilewright.cuda.counters import CountingLaunch
+from tilewright.caches import BoundedCache, Lock
+from tilewright.cuda import nvrtc
 from tilewright.cuda.driver import Device
-from tilewright.cuda.launch import Launch, LoadedKernel
+from tilewright.cuda.launch import Launcher
+from tilewright.cuda.modules import Built, LoadedKernel, check_has_features
 from tilewright.cuda.nvrtc import Binary, compile_program
+from tilewright.cuda.timeline import DeviceLogs
 from tilewright.errors import FileError, InvalidTypeError, InvalidValueError, SourceLine, UnsupportedError
 from tilewright.ir.program import Overlaps, Program
-from tilewright.isa.resources import Argument, TensorArgument
+from tilewright.isa.resources import Argument
+from tilewright.isa.timeline import LOG_BYTES
 from tilewright.language.core.trace import active
 from tilewright.language.frontend import control
 from tilewright.language.frontend.rewriter import rewritten
 from tilewright.language.frontend.source import blaming_missing_source, check_supported, source_of
 from tilewright.language.tracing import ArgumentType, trace_kernel
 from tilewright.runtime import arrays
+from tilewright.runtime.builds import background, stored
+from tilewright.runtime.builds.background import Jobs
 from tilewright.runtime.calls import Call, NestedArgument
 from tilewright.runtime.export import header
 from tilewright.runtime.export.preconditions import pairs_relied_on
-from tilewright.runtime.nesting import Nesting, flattened, identifiers, leaf_names, taking_leaves
+from tilewright.runtime.nesting import Nesting, flattened, identifiers, leaf_names, nested, taking_leaves
 from tilewright.runtime.options import (
     LAUNCH_KEYWORDS,
     Shape,
     checked_starts_early,
     compiled_keywords,
-    grid_for,
+    grid_sides,
     launch_shape,
 )
-from tilewright.runtime.overlaps import OverlapFinder, overlaps_among
-from tilewright.runtime.places import Place
+from tilewright.runtime.overlaps import overlaps_among
+from tilewright.runtime.places import Place, chosen
 from tilewright.runtime.reloading import LikeAFunction
+from tilewright.runtime.replays import Exit, Replays, Script
 from tilewright.runtime.state.snapshot import Snapshot, key_of
-from tilewright.runtime.timeline.events import KernelTimeline, read_logs
-from tilewright.simulator.code import Code, flatten
-from tilewright.simulator.launch import simulate_launch
+from tilewright.runtime.variants import (
+    Prepared,
+    Specialisation,
+    Variant,
+    in_simulator,
+    moved_to,
+    on_gpu,
+    timeline_reader,
+    type_of,
+)
 from tilewright.simulator.run import Run
-from tilewright.simulator.scheduler import resident_clusters
 from tilewright.targets import Feature, Target, TargetName, as_target
 
 REMEMBERED_SHAPES = 4096
 REMEMBERED_TRACES = 256  # of each kernel. One takes up to a few MB
 # Set by an op while torch traces it. It is shown each call's arguments, and says whether to leave the launch out.
 skips_launch: ContextVar[Callable[[list[Any]], bool] | None] = ContextVar("skips_launch", default=None)
-
-
-@dataclass
-class Specialisation:
-    program: Program
-    names: tuple[str, ...]  # of the arguments' leaves
-    loaded: dict[Device, LoadedKernel] = field(default_factory=dict)
-
-    @cached_property
-    def code(self) -> Code:
-        return Code(self.program, flatten(self.program))
-
-    @cached_property
-    def written(self) -> list[int]:
-        return sorted(self.program.written_tensors())
-
-
-class Prepared(NamedTuple):
-    """A call that can be repeated on tensors that differ only in their addresses, and are as aligned."""
-
-    launch: Callable[[tuple[int, ...], int], None]  # takes the tensors' addresses, depth first, and the stream
-    written: list[int]  # the numbers of the leaves that it writes to
-    resident_clusters: int  # how many run at once
 
 
 class Kernel(LikeAFunction):
@@ -108,7 +94,8 @@ class Kernel(LikeAFunction):
         # Read now: the file may be edited before the first call.
         self._source = source_of(function)
         self._specialisations: BoundedCache[Specialisation] = BoundedCache(REMEMBERED_TRACES)
-        self._prepared: BoundedCache[tuple[Prepared, OverlapFinder]] = BoundedCache(REMEMBERED_SHAPES)
+        self._launchers: BoundedCache[tuple[Launcher, DeviceLogs | None]] = BoundedCache(REMEMBERED_TRACES)
+        self._replays: BoundedCache[Replays] = BoundedCache(REMEMBERED_SHAPES)
         self._latest_state: Snapshot | None = None
         self._lock = Lock()
 
@@ -139,9 +126,9 @@ class Kernel(LikeAFunction):
             self._specialised, call.nested(), as_target(target), compiled_keywords(keywords)
         )
         apart, arguments = specialised()
-        types = dict(zip(identifiers(apart.names), map(_type_of, arguments), strict=True))
+        types = dict(zip(identifiers(apart.names), map(type_of, arguments), strict=True))
         # Tensors with no data are all at address 0.
-        shown = overlaps_among([None if getattr(a, "address", 0) == 0 else a for a in arguments], apart.written)
+        shown = overlaps_among([None if getattr(a, "address", 0) == 0 else a for a in arguments], apart.facts.written)
         program, tensors = specialised(shown)[0].program, list(call.tensors())
         relied_on = pairs_relied_on(program, tensors, lambda overlaps: specialised(overlaps)[0].program)
         text = header(Path(path).stem, program, types, starts_early, relied_on)
@@ -169,25 +156,36 @@ class Kernel(LikeAFunction):
         return self._call(args, kwargs)
 
     def _launch(self, call: Call, keywords: dict[str, Any]) -> None:
-        key, addresses = (call.key(), self._key_of(keywords)), call.addresses()
-        prepared, find_overlaps = self._prepared.get(key) or self._prepare_call(key, call, keywords, ())
-        if overlaps := find_overlaps(addresses):
-            prepared, _ = self._prepared.get((key, overlaps)) or self._prepare_call(
-                (key, overlaps), call, keywords, overlaps
-            )
-        for number in prepared.written:
-            arrays.note_write(call.leaves[number], call.names[number])
-        call.run(functools.partial(prepared.launch, addresses))
+        kinds, inputs = call.kinds_and_inputs()
+        if (grid := keywords.get("grid")) is not None:
+            inputs += grid_sides(grid)
+            keywords = keywords | {"grid": True}
+        key, addresses = (kinds, self._key_of(keywords)), call.addresses()
+        replays = self._replays.get(key) or Replays()
 
-    def _prepare_call(
-        self, key: Hashable, call: Call, keywords: dict[str, Any], overlaps: Overlaps
-    ) -> tuple[Prepared, OverlapFinder]:
-        place = call.place()
-        prepared = self._prepare(call.nested(), place, overlaps, **keywords)
-        found = prepared, OverlapFinder(call.arguments, prepared.written)
-        if isinstance(place.machine, Device):  # a simulated launch would keep its run and its program alive
-            self._prepared[key] = found
-        return found
+        def record(script: Script) -> None:
+            given = keywords if grid is None else keywords | {"grid": tuple(script.inputs[-3:])}
+            self._record(script, call, call.arguments_from(script.inputs), given)
+
+        def run(stream: int) -> None:
+            if type(left_at := replays.first(inputs, call.leaves, addresses, stream)) is Exit:
+                if not isinstance(chosen.get(), Run):  # a simulated launch would keep its run and its program alive
+                    self._replays[key] = replays
+                replays.run_recorded(left_at, record, inputs, call.leaves, addresses, stream)
+
+        call.run(run)
+
+    def _record(self, script: Script, call: Call, arguments: list[Argument], keywords: dict[str, Any]) -> None:
+        given, place = nested(call.nesting, iter(arguments)), call.place()
+        addresses = [script.define(address, f"addresses[{i}]") for i, address in enumerate(call.addresses())]
+        prepared = self._prepare(given, place, **keywords)
+        if overlaps := overlaps_among(moved_to(arguments, addresses), prepared.written):
+            prepared = self._prepare(given, place, overlaps, **keywords)
+        launch = prepared.at(addresses, script.variable("stream"))
+        for number in prepared.written:
+            script.call(arrays.note_write, [script.variable(f"held[{number}]"), call.names[number]])
+        if launch:
+            script.call(*launch)
 
     def _bound(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Every positional argument, and the keywords that are left: those may lack what a tuner will add."""
@@ -234,56 +232,51 @@ class Kernel(LikeAFunction):
         starts_early: object = True,
         **keywords: Any,
     ) -> Prepared:
+        """The arguments' sizes and numbers may be symbols."""
         starts_early, timeline = checked_starts_early(starts_early), place.timeline
-        specialisation, arguments = self._specialised(
-            given, place.target, keywords, overlaps, None if timeline is None else timeline._block
-        )
-        program, machine = specialisation.program, place.machine
-        _check_conditions(program, arguments)
-        tasks, counters = program.sizes.checked_counts(arguments)
-        if isinstance(machine, Run):
-            blocks = grid_for(program, tasks, grid, resident_clusters(machine, program))
+        block = None if timeline is None else timeline._block
+        variant, arguments = self._variant(given, place.target, keywords, overlaps, block)
+        if isinstance(place.machine, Run):
+            return in_simulator(place.machine, self._specialisation(variant), arguments, grid, timeline)
+        if place.rehearsal:
+            place.rehearsal.builds.update(self._missing(variant, place.machine))
+            return Prepared(lambda *_: None, [], place.sms)
+        launcher, logs = self._launcher(variant, arguments, place.machine)
+        if timeline and logs:
+            timeline._readers[launcher] = timeline_reader(self._specialisation(variant).program, logs.take)
+        starts_early = starts_early and place.target.has(Feature.DEPENDENT_LAUNCH)
+        return on_gpu(launcher, arguments, grid, starts_early, place.is_current)
 
-            def simulate(addresses: tuple[int, ...], stream: int) -> None:
-                moved = iter(addresses)
-                now = [replace(a, address=next(moved)) if isinstance(a, TensorArgument) else a for a in arguments]
-                logs = simulate_launch(machine, specialisation.code, list(specialisation.names), now, blocks)
-                if timeline:
-                    timeline._readers[program] = _reader(program, lambda: (logs, None))
-
-            return Prepared(simulate, specialisation.written, resident_clusters(machine, program))
-        with self._lock:
-            if machine not in specialisation.loaded:
-                specialisation.loaded[machine] = LoadedKernel(program, machine)
-        loaded = specialisation.loaded[machine]
-        blocks = grid_for(program, tasks, grid, loaded.resident_clusters)
-        launch = (
-            CountingLaunch(loaded, arguments, blocks, place.is_current, counters)
-            if counters
-            else Launch(loaded, arguments, blocks, starts_early, place.is_current)
-        )
-        if timeline and loaded.logs:
-            timeline._readers[loaded] = _reader(program, loaded.logs.take)
-        return Prepared(launch, specialisation.written, loaded.resident_clusters)
-
-    def _specialised(
+    def _variant(
         self,
         given: Sequence[NestedArgument],
         target: Target,
         keywords: dict[str, Any],
         overlaps: Overlaps = (),
         profiled_block: int | None = None,
-    ) -> tuple[Specialisation, list[Argument]]:
+    ) -> tuple[Variant, list[Argument]]:
         """Also gives the arguments' leaves, defaults included."""
         keywords = self._defaults | keywords
         shape = launch_shape(*(keywords.pop(name) for name in Shape._fields))
         bound = self._bind(self._signature, given, keywords)
         arguments: list[Argument] = []
-        nesting, constants = flattened(bound.args, arguments), bound.kwargs
-        types = [_type_of(argument) for argument in arguments]
+        nesting = flattened(bound.args, arguments)
+        types = tuple(map(type_of, arguments))
+        return Variant(target, shape, nesting, overlaps, profiled_block, types, bound.kwargs), arguments
+
+    def _specialised(
+        self, given: Sequence[NestedArgument], target: Target, keywords: dict[str, Any], overlaps: Overlaps = ()
+    ) -> tuple[Specialisation, list[Argument]]:
+        variant, arguments = self._variant(given, target, keywords, overlaps)
+        return self._specialisation(variant), arguments
+
+    def _variant_key(self, variant: Variant) -> Hashable:
+        return *variant[:-1], self._key_of(variant.constants)
+
+    def _specialisation(self, variant: Variant) -> Specialisation:
+        target, shape, nesting, overlaps, profiled_block, types, constants = variant
         with self._lock:
-            key = target, shape, nesting, overlaps, profiled_block, *types, self._key_of(constants)
-            known = self._specialisations.get(key)
+            known = self._specialisations.get(key := self._variant_key(variant))
             if known is None:
                 if shape.cluster != (1, 1):
                     target.require(Feature.CLUSTERS, "clusters")
@@ -292,10 +285,45 @@ class Kernel(LikeAFunction):
                 )
                 known = Specialisation(self._traced(nesting, types, constants, empty), leaf_names(self._names, nesting))
             self._specialisations[key] = known  # as the newest
-            return known, arguments
+            return known
+
+    def _launcher(
+        self, variant: Variant, arguments: list[Argument], device: Device
+    ) -> tuple[Launcher, DeviceLogs | None]:
+        with self._lock:
+            if not (known := self._launchers.get(key := (self._variant_key(variant), device))):
+                nvrtc.check_suits(device)
+                if path := self._stored_at(variant, device):
+                    background.take_over(path)
+                kernel = LoadedKernel((path and stored.read(path)) or self._built(variant, device), device)
+                logs = None
+                if variant.profiled_block is not None:
+                    logs = DeviceLogs(device, len(self._specialisation(variant).program.roles) * LOG_BYTES)
+                known = Launcher(kernel, arguments, {"timeline": logs.address} if logs else {}), logs
+            self._launchers[key] = known
+            return known
+
+    def _stored_at(self, variant: Variant, device: Device) -> Path | None:
+        return stored.path_for(self, variant, device.capability)
+
+    def _built(self, variant: Variant, device: Device) -> Built:
+        known = self._specialisation(variant)
+        check_has_features(known.program, device)
+        binary = compile_program(known.program, device.capability)
+        built = Built(known.facts, binary.name, binary.cubin)
+        if not binary._is_slow and (path := self._stored_at(variant, device)):  # or no later process would warn
+            stored.write(path, built)
+        return built
+
+    def _missing(self, variant: Variant, device: Device) -> Jobs:
+        """Its build, if that has yet to be done, and another process can do it."""
+        is_loaded = (self._variant_key(variant), device) in self._launchers
+        if is_loaded or not (path := self._stored_at(variant, device)) or path.exists():
+            return {}
+        return {path: functools.partial(self._built, variant, replace(device, handle=None, own_context=None))}
 
     def _traced(
-        self, nesting: Nesting, types: list[ArgumentType], constants: dict[str, Any], empty: Callable[[], Program]
+        self, nesting: Nesting, types: Sequence[ArgumentType], constants: dict[str, Any], empty: Callable[[], Program]
     ) -> Program:
         check_supported(self._function.__code__, self._source)
         function = functools.partial(rewritten(self._function, control, self._source), **constants)
@@ -311,34 +339,12 @@ class Kernel(LikeAFunction):
         return program
 
 
-def _reader(program: Program, take: Callable[[], tuple[Any, float | None]]) -> Callable[[], KernelTimeline]:
-    return lambda: read_logs(program.name, list(program.roles), program.sites, *take())
-
-
-def _check_conditions(program: Program, arguments: list[Argument]) -> None:
-    for number, line in program.only_tested.items():
-        if isinstance(tensor := arguments[number], TensorArgument) and all(size == 1 for size in tensor.shape):
-            raise InvalidTypeError(
-                "A tensor is always true, and the kernel never reads this one's only element.",
-                "Index it to read the element, or ask whether it `is not None`.",
-                line,
-            )
-
-
 def _refusing_device_values(state: Snapshot) -> AbstractContextManager[object]:
     if not state.has_device_tensors:
         return nullcontext()
     from tilewright.runtime.pytorch.device_values import RefusingDeviceValues
 
     return RefusingDeviceValues()
-
-
-def _type_of(argument: Argument) -> ArgumentType:
-    if isinstance(argument, TensorArgument):
-        return arrays.type_of(argument)
-    if isinstance(argument, np.generic):
-        return dtypes.as_dtype(argument.dtype)
-    return None if argument is None else dtypes.of_number(argument)
 
 
 @overload

@@ -1,12 +1,14 @@
 """The keyword arguments of a call that say how a kernel is launched, as opposed to its own."""
 
+from functools import reduce
 from math import prod
 from operator import index
 from typing import Any, NamedTuple
 
 from tilewright.errors import InvalidTypeError, InvalidValueError, ResourceError
-from tilewright.ir.grid import Grid, asks_for_its_block, persistent_grid
-from tilewright.ir.program import Program
+from tilewright.ir.grid import Grid
+from tilewright.ir.launch_facts import LaunchFacts
+from tilewright.symbols import formula, larger
 from tilewright.targets import LARGEST_CLUSTER
 
 _CALL_KEYWORDS = ("grid", "starts_early")  # which the compiled program does not depend on
@@ -24,7 +26,8 @@ class Shape(NamedTuple):
 
 def _whole_numbers(given: Any, what: str, most: int) -> tuple[int, ...]:
     try:
-        numbers = tuple(map(index, given if isinstance(given, tuple | list) else (given,)))
+        parts = given if isinstance(given, tuple | list) else (given,)
+        numbers = tuple(part if isinstance(part, int) and type(part) is not bool else index(part) for part in parts)
     except TypeError:
         raise InvalidTypeError(f"{what} takes whole numbers, not {given!r}.") from None
     if not 1 <= len(numbers) <= most:
@@ -54,8 +57,12 @@ def checked_starts_early(given: object) -> bool:
     return given
 
 
+def grid_sides(grid: object) -> tuple[int, ...]:
+    return _whole_numbers(grid, "grid", 3)
+
+
 def checked_grid(grid: object, cluster: tuple[int, int]) -> Grid:
-    x, y, z = _whole_numbers(grid, "grid", 3)
+    x, y, z = grid_sides(grid)
     if any(not 0 <= blocks <= most for blocks, most in zip((x, y, z), _MOST_BLOCKS, strict=True)):
         raise InvalidValueError(f"A grid's sides are 0 to {_MOST_BLOCKS}; got {grid!r}.", "tw.tasks has no such limit.")
     if x % cluster[0] or y % cluster[1]:
@@ -63,25 +70,35 @@ def checked_grid(grid: object, cluster: tuple[int, int]) -> Grid:
     return x, y, z
 
 
-def grid_for(program: Program, task_counts: list[int], grid: object, resident_clusters: int) -> Grid:
-    if grid is None and program.task_counts:
-        blocks = persistent_grid(program, task_counts, resident_clusters)
+def _persistent_grid(kernel: LaunchFacts, counts: list[int], resident_clusters: int) -> Grid:
+    """The fewest clusters that finish in as few waves as the whole GPU would: idle SMs leave power to spare."""
+    clusters, tasks = max(resident_clusters - kernel.idle_clusters, 1), reduce(larger, counts, 1)
+    if kernel.steals_tasks:
+        clusters = tasks
+    elif counts:
+        clusters = formula("-(-{0} // -(-{0} // {1}))", tasks, clusters)
+    return (clusters + kernel.idle_clusters) * kernel.cluster[0], kernel.cluster[1], 1
+
+
+def grid_for(kernel: LaunchFacts, task_counts: list[int], grid: object, resident_clusters: int) -> Grid:
+    if grid is None and kernel.is_persistent:
+        blocks = _persistent_grid(kernel, task_counts, resident_clusters)
     elif grid is not None:
-        blocks = checked_grid(grid, program.cluster)
-    elif op := asks_for_its_block(program):
-        raise InvalidValueError(f"{program.name} asks which block it is, so its call needs grid=.", line=op.line)
+        blocks = checked_grid(grid, kernel.cluster)
+    elif lines := kernel.asks_for_its_block:
+        raise InvalidValueError(f"{kernel.name} asks which block it is, so its call needs grid=.", line=lines[0])
     else:
-        blocks = *program.cluster, 1
-    if program.task_counts and blocks[1:] != (program.cluster[1], 1):
+        blocks = *kernel.cluster, 1
+    if kernel.is_persistent and blocks[1:] != (kernel.cluster[1], 1):
         raise InvalidValueError(
             f"tw.tasks spreads its work along the grid's first axis only, and grid={grid!r} has more."
         )
-    if program.idle_clusters and blocks[0] <= program.idle_clusters * program.cluster[0]:
+    if kernel.idle_clusters and blocks[0] <= kernel.idle_clusters * kernel.cluster[0]:
         raise InvalidValueError(f"grid={grid!r} has no block from tw.tasks' first_block on.")
-    if program.waits and prod(blocks) > (most := resident_clusters * program.cluster_size):
+    if kernel.waits and prod(blocks) > (most := resident_clusters * kernel.cluster_size):
         raise ResourceError(
-            f"The blocks of {program.name} wait for each other, and only {most:,} of {prod(blocks):,} fit at once.",
+            f"The blocks of {kernel.name} wait for each other, and only {most:,} of {prod(blocks):,} fit at once.",
             "Share the work out with tw.tasks, and leave out grid=. In the simulator, sms= gives more SMs.",
-            program.waits[0][0],
+            kernel.waits[0][0],
         )
     return blocks

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from functools import lru_cache
+from itertools import pairwise
 from types import SimpleNamespace
 from typing import Any
 
@@ -9,36 +10,24 @@ import numpy as np
 
 from tilewright.ir.program import Overlaps
 from tilewright.isa.resources import Argument, TensorArgument
+from tilewright.symbols import calculated, holds
 
 _MOST_WORK: Any = 10_000  # in NumPy's search for a common element, which takes a few steps for slices and transposes
 _ANY_ADDRESS = 1 << 62
 
 
-class OverlapFinder:
-    """For calls that differ only in their tensors' addresses. It tells only of overlaps with a written tensor."""
-
-    def __init__(self, arguments: Sequence[Argument], written: Collection[int]) -> None:
-        tensors = [(number, each) for number, each in enumerate(arguments) if isinstance(each, TensorArgument)]
-        self._tensors = tensors
-        # Tensors i and j can meet only if the difference of their addresses is strictly between two bounds.
-        self._pairs = []
-        reaches = [[end - tensor.address for end in tensor.span] for _, tensor in tensors]
-        for i, (low, high) in enumerate(reaches):
-            for j, (other_low, other_high) in enumerate(reaches[:i]):
-                if low < high and other_low < other_high and (tensors[i][0] in written or tensors[j][0] in written):
-                    self._pairs.append((i, j, low - other_high, high - other_low))
-
-    def __call__(self, addresses: Sequence[int]) -> Overlaps:
-        found: Overlaps = ()
-        for i, j, least, most in self._pairs:
-            if least < (distance := addresses[j] - addresses[i]) < most:
-                (first, a), (second, b) = self._tensors[i], self._tensors[j]
-                found += ((second, first),) if _meet(_in_bytes(a), _in_bytes(b), distance) else ()
-        return found
-
-
 def overlaps_among(arguments: Sequence[Argument], written: Collection[int]) -> Overlaps:
-    return OverlapFinder(arguments, written)([each.address for each in arguments if isinstance(each, TensorArgument)])
+    """It tells only of overlaps with a written tensor. Addresses and sizes may be symbols."""
+    tensors = [(number, each) for number, each in enumerate(arguments) if isinstance(each, TensorArgument)]
+    spans, found = [each.span for _, each in tensors], []
+    for i, (first, a) in enumerate(tensors):
+        for j, (second, b) in enumerate(tensors[:i]):
+            # One guard, whichever of them lies first.
+            if (first in written or second in written) and holds("{0} < {3} and {2} < {1}", *spans[i], *spans[j]):
+                sizes = len(a.shape), a.dtype.size, b.dtype.size, *a.shape, *a.strides, *b.shape, *b.strides
+                if 0 not in a.shape + b.shape and calculated(_meet_at, b.address - a.address, *sizes):
+                    found.append((second, first))
+    return tuple(found)
 
 
 def share_memory(a: TensorArgument, b: TensorArgument) -> bool:
@@ -49,6 +38,8 @@ def overlaps_itself(tensor: TensorArgument) -> bool:
     """Whether two of its elements lie at one address."""
     axes = sorted((abs(stride), size) for size, stride in zip(tensor.shape, tensor.strides, strict=True) if size > 1)
     strides, shape = tuple(stride for stride, _ in axes), tuple(size for _, size in axes)
+    if all(stride >= inner * size for (inner, size), (stride, _) in pairwise([(1, 1), *axes])):
+        return False
     # Two such elements differ along some last axis. Moved together, one of them is at the start of that axis.
     return 0 not in tensor.shape and any(
         _meet((shape[:axis], strides[:axis], 1), ((*shape[:axis], size - 1), strides[: axis + 1], 1), stride)
@@ -59,8 +50,11 @@ def overlaps_itself(tensor: TensorArgument) -> bool:
 _Bytes = tuple[tuple[int, ...], tuple[int, ...], int]  # a shape, its strides and an element's size
 
 
-def _in_bytes(tensor: TensorArgument) -> _Bytes:
-    return tensor.shape, tuple(stride * tensor.dtype.size for stride in tensor.strides), tensor.dtype.size
+def _meet_at(distance: int, rank: int, size: int, other_size: int, *sides: int) -> bool:
+    def in_bytes(both: tuple[int, ...], element: int) -> _Bytes:
+        return both[: len(both) // 2], tuple(stride * element for stride in both[len(both) // 2 :]), element
+
+    return _meet(in_bytes(sides[: 2 * rank], size), in_bytes(sides[2 * rank :], other_size), distance)
 
 
 @lru_cache(maxsize=1024)

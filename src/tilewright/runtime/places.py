@@ -1,10 +1,11 @@
 """Where kernels run: on the GPU that holds their tensors, or in the simulator."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from tilewright.cuda import driver
 from tilewright.errors import InvalidValueError
@@ -20,7 +21,16 @@ class Profiled(NamedTuple):
     target: Target | None
 
 
-Choice = Run | Target | Profiled | None
+@dataclass(frozen=True, eq=False)
+class Rehearsal:
+    """Ops are planned for a GPU that need not be there. Nothing runs, and the builds that they need are collected."""
+
+    device: driver.Device
+    builds: dict[Path, Callable[[], object]] = field(default_factory=dict)
+    _plans: dict[Any, Any] = field(default_factory=dict)
+
+
+Choice = Run | Target | Profiled | Rehearsal | None
 chosen: ContextVar[Choice] = ContextVar("place", default=None)
 
 
@@ -47,6 +57,7 @@ def profile(*, block: int = 0) -> Iterator[Timeline]:
     timeline, outer = Timeline(block), chosen.get()
     if isinstance(outer, Profiled) or (isinstance(outer, Run) and outer._timeline):
         raise InvalidValueError("One tw.profile cannot stand inside another.")
+    assert not isinstance(outer, Rehearsal)
     if isinstance(outer, Run):
         outer._timeline = timeline
     try:
@@ -100,6 +111,7 @@ class Place:
     machine: driver.Device | Run
     is_current: bool = False  # whether the caller's context is the machine's
     timeline: Timeline | None = None
+    rehearsal: Rehearsal | None = None
 
     @property
     def sms(self) -> int:
@@ -109,6 +121,8 @@ class Place:
 def place_for(devices: dict[str, int | None], stream: int = 0) -> Place:
     """`devices` has, for each named tensor, its GPU's index or None."""
     choice = chosen.get()
+    if isinstance(choice, Rehearsal):
+        return Place(nearest_target(choice.device.capability), choice.device, rehearsal=choice)
     where = {name: "the CPU" if index is None else f"GPU {index}" for name, index in devices.items()}
     if len(set(where.values())) > 1:
         raise InvalidValueError(

@@ -46,6 +46,7 @@ class Run:
     """PTX opcodes, once for each warp that issued one."""
     _profile: dict[str, LineProfile] = field(default_factory=lambda: defaultdict(LineProfile))
     _timeline: Any = None  # while a tw.profile stands inside it
+    _plans: dict[Any, Any] = field(default_factory=dict)  # of the ops that have been called inside it
 
     @property
     def profile(self) -> dict[str, LineProfile]:

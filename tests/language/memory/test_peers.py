@@ -10,7 +10,7 @@ from machines import on, poisoned, random
 import tilewright as tw
 from tilewright.errors import DeadlockError, RaceError, SimulationError
 from tilewright.isa.barriers import SyncCluster
-from tilewright.runtime import kernel
+from tilewright.runtime import variants
 from tilewright.simulator.code import Code
 
 
@@ -293,7 +293,7 @@ def test_mistakes_are_reported(way, error, text):
 
 @pytest.mark.parametrize(("which", "text"), [(0, "before it has started"), (-1, "exit")])
 def test_the_syncs_at_a_kernels_start_and_end_are_what_keeps_a_peer_there(monkeypatch, which, text):
-    launch = kernel.simulate_launch
+    launch = variants.simulate_launch
 
     def without_sync(run, code, *others):
         steps = code.steps
@@ -301,7 +301,7 @@ def test_the_syncs_at_a_kernels_start_and_end_are_what_keeps_a_peer_there(monkey
         skip = replace(steps[at[which]], kind="jump", target=at[which] + 2)
         launch(run, Code(code.program, [skip if i == at[which] else step for i, step in enumerate(steps)]), *others)
 
-    monkeypatch.setattr(kernel, "simulate_launch", without_sync)
+    monkeypatch.setattr(variants, "simulate_launch", without_sync)
     with pytest.raises(SimulationError, match=text), tw.simulate("sm_90"):
         tw.kernel(lambda: tw.store(tw.shared(128, tw.int32).in_block(neighbour()), 1))(cluster=2)
 

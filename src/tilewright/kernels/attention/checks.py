@@ -101,7 +101,7 @@ def _check_settings(settings: Settings, inputs: dict[str, Any]) -> None:
     if (
         not (isinstance(settings.dropout_p, REALS) or is_symbol(settings.dropout_p)) or type(settings.dropout_p) is bool
     ):  # an is_causal out of place
-        raise InvalidTypeError(f"dropout_p must be a real number, not {type(settings.dropout_p).__name__}.")
+        raise InvalidTypeError(f"dropout_p must be a real number, not {settings.dropout_p.__class__.__name__}.")
     if not 0 <= settings.dropout_p <= 1:
         raise InvalidValueError(f"dropout_p is from 0 to 1, not {settings.dropout_p}.")
     scale = 1.0 if settings.scale is None else as_float("scale", settings.scale)
@@ -162,8 +162,19 @@ def _broadcast(*sizes: int) -> int | None:
     return whole if all(broadcasts_to([size], [whole]) for size in others) else None
 
 
+class _Shapes(NamedTuple):
+    """They become text only for an error: that fixes a symbol's value."""
+
+    q: tuple[int, ...]
+    k: tuple[int, ...]
+    v: tuple[int, ...]
+
+    def __str__(self) -> str:
+        return f"`q` has shape {self.q}, `k` {self.k} and `v` {self.v}"
+
+
 def _sizes(q: tuple[int, ...], k: tuple[int, ...], v: tuple[int, ...], enable_gqa: bool, is_packed: bool) -> Sizes:
-    shapes, rank = f"`q` has shape {q}, `k` {k} and `v` {v}", max(map(len, (q, k, v)))
+    shapes, rank = _Shapes(q, k, v), max(map(len, (q, k, v)))
     if min(map(len, (q, k, v))) < 2:
         raise InvalidValueError(f"attention needs at least the axes [length, size]; {shapes}.")
     q, k, v = ((x[1], x[0], x[2]) if is_packed else (1, *x)[-max(len(x), 3) :] for x in (q, k, v))

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from tilewright import dtypes
 from tilewright.kernels.attention.backward import Gradients, attention_backward
 from tilewright.kernels.attention.configs import Forward, backward_config, forward_configs
+from tilewright.kernels.attention.costs import MOST_SPLITS, UNIT, chooser
 from tilewright.kernels.attention.forward import attention_forward
 from tilewright.kernels.attention.row_passes import finish_query_gradient, merge_splits, prepare_rows
 from tilewright.kernels.attention.scores import ScoreFunction, rescales
@@ -15,13 +17,13 @@ from tilewright.kernels.common.types import LOG2_E
 from tilewright.language.core.elementwise import cdiv
 from tilewright.runtime.planning import views
 from tilewright.runtime.planning.plans import Plan, View
+from tilewright.symbols import calculated
 from tilewright.targets import Feature
 
 MOST_TOKENS = 2**29  # positions and windows are added in 32 bits
 ORDERED_COPIES = 8  # of the queries' gradient, in a backward pass that repeats bit for bit
-_MOST_SPLITS = 128
+_FEW_SPLITS = 16
 _LEAST_PLAIN_SCALE = 1e-20  # the plain path divides by it, and takes the largest product for the largest score
-_TILE_OVERHEAD = 128  # what starting and finishing a tile of queries costs, in keys
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ class Attention:
 
     @property
     def exponent(self) -> float:
-        return LOG2_E * (1.0 if rescales(self.rules, self.function) else float(self.rules.scale))
+        return LOG2_E * (1.0 if rescales(self.rules, self.function) else self.rules.scale)
 
     @property
     def tiles_per_task(self) -> int:
@@ -96,37 +98,13 @@ def _heads_as_rows(call: Attention, *results: View | None) -> tuple[Attention, l
     return replace(call, q=q, rules=rules._replace(right=None, mask=mask)), rest
 
 
-def _tasks(call: Attention, config: Forward) -> int:
-    rows = cdiv(call.q.shape[0] * call.q.shape[2], call.sequences)
-    return call.sequences * call.q.shape[1] * cdiv(rows, config.tiling.m * call.tiles_per_task)
-
-
-def _forward_choice(plan: Plan, call: Attention) -> tuple[Forward, int]:
-    """The tile sizes, and among how many tasks each head's keys are split: split-KV, or flash-decoding."""
-    configs = forward_configs(plan.place.target, **call.config_options())
+def _forward_choice(plan: Plan, call: Attention, configs: tuple[Forward, ...]) -> tuple[Forward, int]:
     if call.deterministic:
         return configs[0], 1  # so a sequence's result does not depend on the rest of its batch
-    rows, keys = (cdiv(x.shape[0] * x.shape[2], call.sequences) for x in (call.q, call.k))
-
-    def time(choice: tuple[Forward, int]) -> float:
-        config, splits = choice
-        (m, n), at_once = config.tiling[:2], plan.place.sms * config.blocks_per_sm
-        tiles, seen = cdiv(rows, m), float(keys)
-        if call.tiles_per_task == 2:
-            seen = max(keys - rows, 0) + (min(tiles * m, keys + m) + max(m, n)) / 2
-        elif call.rules.left is not None:
-            seen = min(keys, call.rules.left + call.rules.right + m + n)
-        waves = cdiv(_tasks(call, config) * splits, at_once) * tiles / cdiv(tiles, call.tiles_per_task)
-        steps = seen / splits + _TILE_OVERHEAD * (1 if splits == 1 else 4)
-        return waves * steps * m * config.blocks_per_sm / config.speed
-
-    def choices(config: Forward) -> list[tuple[Forward, int]]:
-        room = 4 * plan.place.sms * config.blocks_per_sm // _tasks(call, config)
-        return [
-            (config, splits) for splits in range(1, max(min(room, keys // (2 * config.tiling.n), _MOST_SPLITS), 1) + 1)
-        ]
-
-    return min((choice for config in configs for choice in choices(config)), key=time)
+    rows, keys = (cdiv(cdiv(x.shape[0] * x.shape[2], call.sequences), UNIT) for x in (call.q, call.k))
+    window = None if call.rules.left is None or call.rules.right is None else call.rules.left + call.rules.right
+    choose = chooser(configs, plan.place.sms, call.tiles_per_task)
+    return calculated(choose, call.sequences * call.q.shape[1], rows, keys, window)
 
 
 def plan_forward(plan: Plan, call: Attention, out: View, statistics: View | None) -> None:
@@ -134,7 +112,18 @@ def plan_forward(plan: Plan, call: Attention, out: View, statistics: View | None
     if 0 in out.shape[:3]:
         return
     call, (out, statistics) = _heads_as_rows(_for_kernels(plan, call), out, statistics)
-    config, splits = _forward_choice(plan, call)
+    configs = tuple(forward_configs(plan.place.target, **call.config_options()))
+    launch = partial(_launch_forward, plan, call, out, statistics)
+    if not (call.deterministic or call.launch):
+        # Tiles differ in their order of summation, so none can stand in for another.
+        splits = (1, _FEW_SPLITS, MOST_SPLITS) if plan.sizes_vary else (1,)
+        plan.expect(*(partial(launch, config, count) for count in splits for config in configs))
+    launch(*_forward_choice(plan, call, configs))
+
+
+def _launch_forward(
+    plan: Plan, call: Attention, out: View, statistics: View | None, config: Forward, splits: int
+) -> None:
     keywords = config.keywords() | {"per_task": call.tiles_per_task, "function": call.function}
     inputs, how = (call.q, call.k, call.v), (call.batch, call.rules, splits if splits > 1 else None)
     launch = call.launch or plan.launch
@@ -142,11 +131,11 @@ def plan_forward(plan: Plan, call: Attention, out: View, statistics: View | None
         launch(attention_forward, *inputs, out, statistics, *how, **keywords)
         return
     batch, heads, rows, width = out.shape
-    partial = [plan.scratch((batch, heads * splits, rows, size), dtypes.float32) for size in (cdiv(width, 4) * 4, 3)]
-    launch(attention_forward, *inputs, *partial, *how, **keywords)
-    by_row = (views.split(x, 1, splits) for x in partial)
+    parts = [plan.scratch((batch, heads * splits, rows, size), dtypes.float32) for size in (cdiv(width, 4) * 4, 3)]
+    launch(attention_forward, *inputs, *parts, *how, **keywords)
+    by_row = (views.split(x, 1, splits) for x in parts)
     by_part = (x.permuted(0, 1, 3, 2, 4) for x in by_row)
-    sides = {"splits": 16, "width": 128} if splits <= 16 else {"splits": _MOST_SPLITS, "width": 32}
+    sides = {"splits": _FEW_SPLITS, "width": 128} if splits <= _FEW_SPLITS else {"splits": MOST_SPLITS, "width": 32}
     plan.launch(merge_splits, *by_part, out, statistics, call.exponent, **sides)
 
 

@@ -12,9 +12,10 @@ from tilewright.kernels.attention.varlen import Batch
 from tilewright.kernels.common.dropout import dropout_rule
 from tilewright.kernels.common.repack import repack
 from tilewright.runtime.planning import views
-from tilewright.runtime.planning.arguments import surely
+from tilewright.runtime.planning.arguments import as_float, surely
 from tilewright.runtime.planning.plans import Plan, View
 from tilewright.runtime.planning.specs import TensorSpec
+from tilewright.symbols import calculated
 
 
 def forward_specs(given: dict[str, Any], sizes: Sizes, keeps_statistics: bool) -> list[TensorSpec]:
@@ -81,14 +82,16 @@ def checked_call(plan: Plan, given: dict[str, Any], settings: Settings, sizes: S
         _four_axes(plan, given[name].broadcast_to(sizes.shape(name, given[name].shape[-1])), sizes) for name in "qkv"
     )
     mask = given["attn_mask"] and _four_axes(plan, given["attn_mask"].broadcast_to(sizes.scores), sizes)
-    left, right = (None if side is None else int(min(side, MOST_TOKENS)) for side in settings.window or (None, None))
+    left, right = (
+        None if side is None else calculated(int, min(side, MOST_TOKENS)) for side in settings.window or (None, None)
+    )
     rules = (
-        q.shape[3] ** -0.5 if settings.scale is None else float(settings.scale),
+        q.shape[3] ** -0.5 if settings.scale is None else as_float("scale", settings.scale),
         left,
         0 if settings.is_causal else right,
         settings.align == "bottom_right",
         mask,
-        given["seed"] and dropout_rule(given["seed"], float(settings.dropout_p)),
+        given["seed"] and dropout_rule(given["seed"], as_float("dropout_p", settings.dropout_p)),
         tuple(score_inputs_of(given).values()),
     )
     batch = Batch(given["query_offsets"], given["key_offsets"], given["key_lengths"])

@@ -9,6 +9,7 @@ from tilewright import dtypes
 from tilewright.dtypes import DType
 from tilewright.kernels.common.types import Dropout
 from tilewright.runtime import arrays
+from tilewright.symbols import calculated
 
 _SEEDS = 2**62
 
@@ -23,5 +24,7 @@ def new_seed(like: Any) -> Any:
 
 
 def dropout_rule(seed: Any, probability: float, working: DType = dtypes.float32) -> Any:
-    threshold = np.uint32(min(round(probability * 2**32), 2**32 - 1))
-    return Dropout._make((seed, threshold, working.numpy.type(1 / (1 - probability) if probability < 1 else 0)))
+    threshold = calculated(np.uint32, min(round(probability * 2**32), 2**32 - 1))
+    return Dropout._make(
+        (seed, threshold, calculated(working.numpy.type, 1 / (1 - probability) if probability < 1 else 0))
+    )

@@ -1,5 +1,6 @@
 """The launches of `fft_conv` and of its gradients, which are all one sum with its parts in different roles."""
 
+from functools import lru_cache
 from typing import Any
 
 from tilewright import dtypes
@@ -11,6 +12,7 @@ from tilewright.kernels.fft_conv.kernels import convolve_blocks, convolve_rows, 
 from tilewright.language.core.elementwise import cdiv
 from tilewright.runtime.planning import views
 from tilewright.runtime.planning.plans import Plan, View
+from tilewright.symbols import calculated
 
 
 def plan_convolution(plan: Plan, given: dict[str, Any], causal: bool, is_adjoint: bool = False) -> None:
@@ -30,7 +32,7 @@ def plan_convolution(plan: Plan, given: dict[str, Any], causal: bool, is_adjoint
     return plan.launch(
         convolve_rows,
         *(repacked(plan, x, True), h, out, _tables(plan, config, x.dtype, is_padded)),
-        _rows_per_task(x.shape[0], x.shape[1], plan.place.sms * config.blocks_per_sm),
+        calculated(_rows_per_task, x.shape[0], x.shape[1], plan.place.sms * config.blocks_per_sm),
         origin=origin,
         is_adjoint=is_adjoint,
         **config.keywords(),
@@ -85,6 +87,7 @@ def _tables(plan: Plan, config: Config, dtype: DType, is_padded: bool) -> Tables
     return Tables(*made)
 
 
+@lru_cache(maxsize=1024)
 def _rows_per_task(batch: int, channels: int, at_once: int) -> int:
     """The quickest, counting the filter's transform as one more row in each task."""
     candidates = {cdiv(batch, groups) for groups in range(1, min(batch, at_once) + 1)}

@@ -22,6 +22,7 @@ from tilewright.runtime.planning.arguments import RESULT_TYPES, check_choice, ch
 from tilewright.runtime.planning.outputs import apart_from, check_output
 from tilewright.runtime.planning.plans import Plan, View, run_planned
 from tilewright.runtime.planning.user_functions import check_function, numbered
+from tilewright.symbols import calculated
 
 
 class _Settings(NamedTuple):
@@ -88,7 +89,7 @@ def plan_matmul(plan: Plan, given: dict[str, Any], *constants: Any) -> None:
 
     def as_matrices(x: Any) -> Any:
         if not isinstance(x, View):
-            return np.float64(x) if type(x) is float and a.dtype is dtypes.float64 else x
+            return calculated(np.float64, x) if isinstance(x, float) and a.dtype is dtypes.float64 else x
         x = x.broadcast_to(shape)
         x = views.with_axis(x, len(x.shape)) if len(b.shape) == 1 else x
         return views.with_axis(x, len(x.shape) - 1) if len(a.shape) == 1 else x

@@ -20,6 +20,7 @@ from tilewright.layouts.memory import CHUNK
 from tilewright.layouts.thread import ThreadLayout, with_axes
 from tilewright.runtime.planning.plans import Plan, View
 from tilewright.runtime.planning.specs import TensorSpec
+from tilewright.symbols import calculated
 
 _ADDED_AT_ONCE = 4096
 _REGISTERS_FOR_WEIGHTS = 32
@@ -85,7 +86,7 @@ def plan_norm(plan: Plan, given: dict[str, Any], constants: tuple[Any, ...], kee
     config = CONFIGS["norm_with_dropout" if given["seed"] else "norm_with_residual" if residual else "norm"]
     launch = row_launch(plan, config, [out, total, x, residual])
     working = launch.tiling.working
-    eps = working.numpy.type(np.finfo(working.numpy).eps if settings.eps is None else settings.eps)
+    eps = calculated(working.numpy.type, np.finfo(working.numpy).eps if settings.eps is None else settings.eps)
     inputs = Inputs(x, residual, _vector(plan, given["weight"]), _vector(plan, given["bias"]))
     dropout = given["seed"] and dropout_rule(given["seed"], settings.dropout_p, working)
     pieces = _pieces(launch.tiling.layout, list(filter(None, inputs[2:])))

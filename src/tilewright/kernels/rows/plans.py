@@ -80,8 +80,8 @@ class RowLaunch:
         """The fewest that take no more turns than all that there is room for would."""
         room = _MOST_BLOCKS_DOWN
         if self.stays:
-            prepared = kernel._prepare(arguments, self.plan.place, grid=self.blocks, **self._keywords(constants))
-            room = max(prepared.resident_clusters * self.cluster // self.blocks, 1)
+            resident = self.plan.resident_clusters(kernel, *arguments, grid=self.blocks, **self._keywords(constants))
+            room = max(resident * self.cluster // self.blocks, 1)
         return cdiv(self.bands, cdiv(self.bands, room))
 
     def __call__(self, kernel: Kernel, *arguments: Any, down: int = 0, **constants: Any) -> None:

@@ -26,7 +26,7 @@ def _checked(x: Any, dim: Any, dtype: object) -> tuple[int, DType]:
     if dim is None and rank > 2:
         raise InvalidValueError(f"softmax of {rank} axes needs `dim`.", "dim=-1 is the last.")
     if dim is not None and (isinstance(dim, bool) or not (isinstance(dim, Integral) or hasattr(dim, "node"))):
-        raise InvalidTypeError(f"dim must be an int, not {type(dim).__name__}.")
+        raise InvalidTypeError(f"dim must be an int, not {dim.__class__.__name__}.")
     if dim is not None and not -rank <= dim < rank:
         raise InvalidIndexError(f"dim is from {-rank} to {rank - 1} for shape {x.shape}, not {dim}.")
     return rank - 1 if dim is None else int(dim) % rank, x.dtype if dtype is None else as_dtype(dtype)

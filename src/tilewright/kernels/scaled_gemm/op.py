@@ -153,18 +153,16 @@ def _by_rows(scale: Any, name: str, rows: int, depth: int, *, is_transposed: boo
         return arguments.as_float(f"`{name}`", scale), None
     if scale.dtype is not dtypes.float32:
         raise InvalidTypeError(f"`{name}` must be float32, not {scale.dtype}.", "The scales of MXFP8 are e8m0.")
-    if len(scale.shape) <= 2 and set(scale.shape) <= {1}:
+    if len(scale.shape) <= 2 and all(size == 1 for size in scale.shape):
         return replace(scale, shape=(1, 1), strides=(0, 0)), None
     blocks = cdiv(depth, SCALE_BLOCK)
-    spans: dict[tuple[int, ...], int | None] = {  # where two shapes are equal, so are their meanings
-        (cdiv(rows, SCALE_BLOCK), blocks): SCALE_BLOCK,
-        (rows, blocks): 1,
-        (rows, 1): None,
-    }
+    # Where two shapes are equal, so are their meanings.
+    spans = ((rows, 1), None), ((rows, blocks), 1), ((cdiv(rows, SCALE_BLOCK), blocks), SCALE_BLOCK)
     order = -1 if is_transposed else 1
-    if scale.shape[::order] not in spans:
-        shapes = listed(shape[::order] for shape in reversed(spans))
-        raise InvalidValueError(
-            f"`{name}` has shape {scale.shape}; for these operands it has one element, or shape {shapes}."
-        )
-    return views.transposed(scale) if is_transposed else scale, spans[scale.shape[::order]]
+    for shape, span in spans:
+        if scale.shape[::order] == shape:
+            return views.transposed(scale) if is_transposed else scale, span
+    shapes = listed(dict.fromkeys(shape[::order] for shape, _ in spans))
+    raise InvalidValueError(
+        f"`{name}` has shape {scale.shape}; for these operands it has one element, or shape {shapes}."
+    )

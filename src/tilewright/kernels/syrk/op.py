@@ -18,6 +18,7 @@ from tilewright.runtime.planning import arguments, views
 from tilewright.runtime.planning.arguments import RESULT_TYPES, as_float, check_choice, check_tensors
 from tilewright.runtime.planning.outputs import apart_from, check_output
 from tilewright.runtime.planning.plans import Plan, run_planned
+from tilewright.symbols import calculated
 
 
 def _fake(a: Any, c: Any, uplo: Any, out_dtype: object, precision: str, **_: Any) -> Any:
@@ -97,7 +98,7 @@ def plan_syrk(
         a,
         views.transposed(a),
         lower,
-        (number(alpha), number(beta) if beta else None),
+        (calculated(number, alpha), calculated(number, beta) if beta else None),
         schedule=Schedule(lower_triangle, triangle_count),
         epilogue=TriangleEpilogue(mirrored=uplo == "full"),
     )

@@ -14,6 +14,7 @@ from tilewright.dtypes import DType, as_dtype
 from tilewright.errors import InvalidTypeError, InvalidValueError, UnsupportedError
 from tilewright.runtime import arrays
 from tilewright.runtime.planning.plans import View
+from tilewright.symbols import calculated
 
 QUANTIZED = (*dtypes.FP8, dtypes.float4_e2m1fn_x2)
 NARROW_RESULTS = (dtypes.float16, dtypes.bfloat16, dtypes.float32)
@@ -62,8 +63,8 @@ def as_float(name: str, value: Any) -> float:
     if type(value) is not float and not isinstance(value, Real):
         if is_symbol(value):
             return value  # type: ignore[no-any-return]
-        raise InvalidTypeError(f"{name} must be a real number, not {type(value).__name__}.")
-    return float(value)
+        raise InvalidTypeError(f"{name} must be a real number, not {value.__class__.__name__}.")
+    return calculated(float, value)
 
 
 def result_type(out_dtype: object, out: View | None, out_name: str, default: DType) -> DType:

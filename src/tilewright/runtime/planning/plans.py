@@ -1,38 +1,48 @@
-"""Plans: an op's checks and choices are made once, and a call like an earlier one only allocates and launches."""
+"""Plans: an op's planner checks a call, and says what to allocate and launch.
+
+It runs on symbols (`tilewright.symbols`), so one run serves all later calls for which it would decide alike.
+"""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from operator import itemgetter
 from typing import Any
 
-import numpy as np
-
 from tilewright.caches import BoundedCache
-from tilewright.cuda.driver import context_key
+from tilewright.cuda.driver import Device, context_key
 from tilewright.dtypes import DType
 from tilewright.errors import InvalidTypeError
 from tilewright.ir.program import Program
 from tilewright.isa.resources import TensorArgument
+from tilewright.layouts.memory import CHUNK
 from tilewright.runtime import arrays
 from tilewright.runtime.arrays import LARGEST_OFFSET
-from tilewright.runtime.calls import NUMBERS
+from tilewright.runtime.builds import background
+from tilewright.runtime.builds.background import Awaited, Jobs
+from tilewright.runtime.calls import NUMBERS, with_sizes_from
 from tilewright.runtime.dlpack import Borrowed
-from tilewright.runtime.kernel import REMEMBERED_SHAPES, Kernel, Prepared
+from tilewright.runtime.kernel import REMEMBERED_SHAPES, Kernel
 from tilewright.runtime.nesting import flattened
-from tilewright.runtime.places import chosen, place_for
+from tilewright.runtime.options import compiled_keywords
+from tilewright.runtime.places import Place, Rehearsal, chosen, place_for
+from tilewright.runtime.planning.allocation import Allocation
+from tilewright.runtime.replays import Exit, Replays, Script
 from tilewright.runtime.state.snapshot import Snapshot
 from tilewright.runtime.symmetric import Symmetric
-
-Picker = Callable[[list[int]], tuple[int, ...]]  # a launch's addresses, from those of the plan's arrays
+from tilewright.runtime.variants import Prepared
+from tilewright.simulator.run import Run
+from tilewright.symbols import fixed
 
 
 @dataclass(frozen=True)
 class View(TensorArgument):
-    """A view of the plan's array number `slot`: the given ones come first, then those that it allocates."""
+    """A view of the plan's array number `slot`: the given ones come first, then those that it allocates.
+
+    Its address counts from the 16-byte boundary at or before that array's own.
+    """
 
     slot: int
 
@@ -40,195 +50,248 @@ class View(TensorArgument):
 class Plan:
     """A planner gets one, with views of the call's arrays, and says what to allocate and launch."""
 
-    def __init__(self, op: str, given: dict[str, Any]) -> None:
-        if not given:
-            raise InvalidTypeError(f"{op} takes arrays, and was given none.")
-        if symmetric := [name for name, array in given.items() if isinstance(array, Symmetric)]:
-            raise InvalidTypeError(
-                f"{op} takes ordinary tensors, and `{symmetric[0]}` has a copy on each rank.", "Pass its .local."
-            )
-        given = {name: arrays.held(array, name) for name, array in given.items()}
-        described = {name: arrays.describe(array, name) for name, array in given.items()}
-        arrays.check_one_library(op, given.values())
-        first, self._device = next(iter(given.values())), next(iter(described.values())).device
-        self._first_stream = first.stream if isinstance(first, Borrowed) else arrays.current_stream(self._device)
-        self.place = place_for({name: each.device for name, each in described.items()}, self._first_stream)
+    def __init__(self, place: Place, given: dict[str, TensorArgument], script: Script | None = None) -> None:
+        """Without a `script` that is being recorded, it only prepares the launches."""
+        self.place, self._script = place, script
         self.views = {
-            name: View(tensor.address, tensor.shape, tensor.strides, tensor.dtype, slot)
-            for slot, (name, (tensor, _)) in enumerate(described.items())
+            name: View(tensor.address % CHUNK, tensor.shape, tensor.strides, tensor.dtype, slot)
+            for slot, (name, tensor) in enumerate(given.items())
         }
-        self._names, self._first_arrays = list(given), list(given.values())
-        self._addresses = [view.address for view in self.views.values()]
-        self._allocators: list[Callable[[Any], Any]] = []  # each takes the call's first array
-        self._results: list[int] = []
-        self._written: set[int] = set()
-        self._launches: list[tuple[Prepared, Picker]] = []
+        self._made: list[Allocation | Symmetric] = []
+        self._launches: list[tuple[Prepared, list[Any]]] = []  # each with its arguments' leaves
+        self._missing: dict[Any, Any] | None = None  # while launches are only asked for their builds
 
     def scratch(self, shape: Sequence[int], dtype: DType, order: Sequence[int] | None = None) -> View:
         """New memory that holds garbage. It is the caller's library's, so it is safe on any stream and in a graph.
 
         `order` lists the axes from the outermost in memory to the contiguous one.
         """
-        return self._allocated(tuple(shape), dtype, order, Borrowed.scratch)
+        return self._allocated(Allocation.dense(shape, dtype, order, is_result=False))
 
     def result(self, shape: Sequence[int], dtype: DType, order: Sequence[int] | None = None) -> View:
         """As `scratch`, but the call returns it."""
-        self._results.append(len(self._addresses))
-        return self._allocated(tuple(shape), dtype, order, Borrowed.empty)
+        return self._allocated(Allocation.dense(shape, dtype, order, is_result=True))
 
-    def _allocated(
-        self, shape: tuple[int, ...], dtype: DType, order: Sequence[int] | None, borrow: Callable[..., Borrowed]
-    ) -> View:
-        like, back = self._first_arrays[0], None
-        if order is not None and list(order) != sorted(order):
-            shape, back = tuple(shape[axis] for axis in order), tuple(np.argsort(order).tolist())
-        if isinstance(like, Borrowed):
-            self._allocators.append(partial(borrow, shape=shape, dtype=dtype, axes=back))
-            array = self._allocators[-1](like)
-        else:
-            array = _empty(like, shape, dtype, back)
-            if self._device is not None:  # a simulated plan runs only once
-                self._allocators.append(_allocator(array))
-        tensor = arrays.describe(array, "scratch").tensor
-        self._first_arrays.append(array)
-        self._addresses.append(tensor.address)
-        return View(tensor.address, tensor.shape, tensor.strides, dtype, len(self._addresses) - 1)
+    def _allocated(self, new: Allocation) -> View:
+        arrays.check_limits(new.shape, "result" if new.is_result else "scratch")
+        self._made.append(new)
+        return View(0, new.shape, new.strides, new.dtype, len(self.views) + len(self._made) - 1)
 
     def kept(self, memory: Symmetric) -> View:
         """Memory that outlasts the call, and is the same in each."""
-        array, tensor = arrays.own_copy(memory), arrays.describe(memory, "memory").tensor
-        self._first_arrays.append(array)
-        self._allocators.append(lambda like: array)
-        self._addresses.append(tensor.address)
-        slot = len(self._addresses) - 1
-        return View(tensor.address, tensor.shape, tensor.strides, tensor.dtype, slot, peers=tensor.peers)
+        tensor, slot = arrays.describe(memory, "memory").tensor, len(self.views) + len(self._made)
+        self._made.append(memory)
+        return View(tensor.address % CHUNK, tensor.shape, tensor.strides, tensor.dtype, slot, peers=tensor.peers)
 
     def launch(self, kernel: Kernel, /, *arguments: Any, **keywords: Any) -> None:
-        prepared = kernel._prepare(arguments, self.place, **keywords)
-        leaves: list[Any] = []
-        flattened(arguments, leaves)
-        self._written |= {leaves[i].slot for i in prepared.written if leaves[i].slot < len(self._names)}
-        places = [(leaf.slot, leaf.address - self._addresses[leaf.slot]) for leaf in leaves if isinstance(leaf, View)]
-        self._launches.append((prepared, _picker(places)))
+        if self._missing is None:
+            leaves: list[Any] = []
+            flattened(arguments, leaves)
+            self._launches.append((kernel._prepare(arguments, self.place, **_constants_fixed(keywords)), leaves))
+        elif isinstance(self.place.machine, Device):
+            variant, _ = kernel._variant(arguments, self.place.target, compiled_keywords(_constants_fixed(keywords)))
+            self._missing |= kernel._missing(variant, self.place.machine)
+
+    @property
+    def sizes_vary(self) -> bool:
+        """Whether the op has been called with other sizes too, or is being built for all."""
+        return bool(self.place.rehearsal or (self._script and self._script.sizes_vary))
+
+    def expect(self, *others: Callable[[], object]) -> None:
+        """Has other processes build the kernels that these would launch, since calls of other sizes will need them."""
+        if self.place.rehearsal:
+            self.place.rehearsal.builds.update(self._builds_for(*others))
+        elif jobs := background.most_jobs() and self._builds_for(*others):
+            background.submit(jobs)
+
+    def prefer(self, best: Callable[[], object], stand_in: Callable[[], object]) -> None:
+        """Plans `best()`; or, while other processes build its kernels, `stand_in()`, which gives the same bits.
+
+        The stand-in itself is built only for an op that has been called with several sizes.
+        """
+        script, device = self._script, self.place.machine
+        if self.place.rehearsal:
+            self.expect(stand_in)
+        elif jobs := background.most_jobs() and self._builds_for(best):
+            assert script
+            assert isinstance(device, Device)
+            if self.sizes_vary or not self._builds_for(stand_in):
+                best = best if script.asks(Awaited(jobs, device).are_due) else stand_in
+        best()
+
+    def _builds_for(self, *planners: Callable[[], object]) -> Jobs:
+        if not self._script or not isinstance(self.place.machine, Device):
+            return {}
+        made, self._missing = len(self._made), {}
+        with self._script.paused():
+            for planner in planners:
+                planner()
+        del self._made[made:]
+        jobs, self._missing = self._missing, None
+        return jobs
 
     def program(self, kernel: Kernel, /, *arguments: Any, **keywords: Any) -> Program:
         """What `launch` would run."""
-        return kernel._program(arguments, self.place.target, **keywords)
+        return kernel._program(arguments, self.place.target, **_constants_fixed(keywords))
 
-    def run_first(self) -> list[Any]:
-        held, self._first_arrays = self._first_arrays, []
-        return self._run(held, self._addresses, self._first_stream)
+    def resident_clusters(self, kernel: Kernel, /, *arguments: Any, **keywords: Any) -> int:
+        """How many of that launch's would run at once."""
+        return kernel._prepare(arguments, self.place, **_constants_fixed(keywords)).resident_clusters
 
-    def repeat(self, given: list[Any], addresses: list[int], stream: int) -> list[Any]:
-        for allocate in self._allocators:
-            given.append(allocate(given[0]))
-            addresses.append(given[-1].data_ptr())
-        return self._run(given, addresses, stream)
-
-    def _run(self, held: list[Any], addresses: list[int], stream: int) -> list[Any]:
-        for slot in self._written:
-            arrays.note_write(held[slot], self._names[slot])
-        if type(held[0]) is Borrowed:
-            held[0].run(partial(self._launch_all, addresses))
-            return [held[slot].returned() for slot in self._results]
-        self._launch_all(addresses, stream)
-        return [held[slot] for slot in self._results]
-
-    def _launch_all(self, addresses: list[int], stream: int) -> None:
-        for prepared, pick in self._launches:
-            prepared.launch(pick(addresses), stream)
-
-
-def _empty(like: Any, shape: tuple[int, ...], dtype: DType, axes: tuple[int, ...] | None) -> Any:
-    array = arrays.empty(like, shape, dtype)
-    if axes is None:
-        return array
-    # Detached, it is no view to autograd.
-    return array.permute(axes).detach() if arrays.is_torch(like) else array.transpose(axes)
+    def finish(self, script: Script, first: Any) -> None:
+        """The statements that allocate, launch and give the results. `first` is the call's first array."""
+        names, results, stream = list(self.views), [], script.variable("stream")
+        starts = [script.define(0, f"addresses[{view.slot}]") - view.address for view in self.views.values()]
+        for slot, made in enumerate(self._made, len(names)):
+            if isinstance(made, Symmetric):
+                script.names.of_constant(made)  # which keeps it
+                starts.append(arrays.describe(made, "memory").tensor.address // CHUNK * CHUNK)
+                continue
+            made.state(script, f"array{slot}", first)
+            starts.append(script.variable(f"array{slot}_address"))
+            results += [f"array{slot}{'.returned()' * isinstance(first, Borrowed)}"] * made.is_result
+        launches = [
+            prepared.at([starts[leaf.slot] + leaf.address for leaf in leaves if isinstance(leaf, View)], stream)
+            for prepared, leaves in self._launches
+        ]
+        for slot in {leaves[i].slot for prepared, leaves in self._launches for i in prepared.written}:
+            if slot < len(names):
+                script.call(arrays.note_write, [script.variable(f"held[{slot}]"), names[slot]])
+        for launch in filter(None, launches):
+            script.call(*launch)
+        if isinstance(first, Borrowed):
+            script.state("held[0].hand_back()")
+        script.state(f"return [{', '.join(results)}]")
 
 
-def _allocator(first: Any) -> Callable[[Any], Any]:
-    """Makes more CUDA tensors like `first`. Inductor's function takes half the time of torch's public ones."""
-    torch = sys.modules["torch"]
-    quick = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
-    current_device, device = torch._C._cuda_getDevice, first.get_device()
-    shape, strides, dtype = tuple(first.shape), first.stride(), first.dtype
-
-    def allocate(like: Any) -> Any:
-        if quick and current_device() == device:
-            return quick(shape, strides, dtype)
-        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
-
-    return allocate
+def _constants_fixed(keywords: dict[str, Any]) -> dict[str, Any]:
+    return {name: value if name == "grid" else fixed(value) for name, value in keywords.items()}
 
 
-def _picker(places: list[tuple[int, int]]) -> Picker:
-    """From each tensor's slot and offset."""
-    if len(places) > 1 and not any(offset for _, offset in places):
-        return itemgetter(*(slot for slot, _ in places))
-    return lambda addresses: tuple([addresses[slot] + offset for slot, offset in places])
+def _place_of(op: str, given: dict[str, Any]) -> tuple[Place, dict[str, TensorArgument]]:
+    """Checks that a call's arrays go together, and describes them."""
+    if not given:
+        raise InvalidTypeError(f"{op} takes arrays, and was given none.")
+    if symmetric := [name for name, array in given.items() if isinstance(array, Symmetric)]:
+        raise InvalidTypeError(
+            f"{op} takes ordinary tensors, and `{symmetric[0]}` has a copy on each rank.", "Pass its .local."
+        )
+    described = {name: arrays.describe(array, name) for name, array in given.items()}
+    arrays.check_one_library(op, given.values())
+    first, device = next(iter(given.values())), next(iter(described.values())).device
+    stream = first.stream if isinstance(first, Borrowed) else arrays.current_stream(device)
+    place = place_for({name: each.device for name, each in described.items()}, stream)
+    return place, {name: each.tensor for name, each in described.items()}
 
 
-def _borrowed_on_gpu(array: object) -> Borrowed | None:
-    held = arrays.held(array, "")
-    return held if isinstance(held, Borrowed) and held.device is not None else None
+def _record(
+    op: str,
+    planner: Callable[..., None],
+    given: dict[str, Any],
+    constants: Any,
+    held: list[Any],
+    script: Script,
+) -> None:
+    names = [name for name, each in given.items() if not (each is None or isinstance(each, NUMBERS))]
+    place, tensors = _place_of(op, dict(zip(names, held, strict=True)))
+    left, numbers = iter(script.inputs), {}
+    for name, each in given.items():
+        if name in tensors:
+            tensors[name] = with_sizes_from(tensors[name], left)
+            arrays.check_limits(tensors[name].shape, name)
+        elif each is not None:
+            numbers[name] = next(left)
+
+    plan = Plan(place, tensors, script)
+    planner(plan, given | numbers | plan.views, *_with_numbers_from(constants, left))
+    plan.finish(script, held[0])
 
 
-def _without_functions(constant: Hashable) -> Hashable:
-    """A user's function counts by what it reads now, and a key must not keep it alive."""
-    if isinstance(constant, tuple):
-        return tuple(map(_without_functions, constant))
+def _with_numbers_from(constant: Any, numbers: Iterator[Any]) -> Any:
+    if type(constant) is tuple:
+        return tuple(_with_numbers_from(part, numbers) for part in constant)
+    return next(numbers) if type(constant) in _NUMBER_MARKS else constant
+
+
+def _kind_of(constant: Any, numbers: list[Any], functions: list[Any]) -> Any:
+    """Its numbers are inputs. A user's function counts by what it reads now, and a key must not keep it alive."""
+    if (kind := type(constant)) is tuple:
+        return tuple([_kind_of(part, numbers, functions) for part in constant])
+    if kind in _NUMBER_MARKS:
+        numbers.append(constant)
+        return _NUMBER_MARKS[kind]
     if callable(constant) and not isinstance(constant, type) and not (state := Snapshot([constant])).is_fixed:
+        functions.append(constant)
         return state.key
-    return constant
+    return kind, constant
 
 
-_plans: BoundedCache[Plan] = BoundedCache(REMEMBERED_SHAPES)
+_NUMBER_MARKS = {int: object(), float: object()}
+_plans: BoundedCache[tuple[Replays, list[Any]]] = BoundedCache(REMEMBERED_SHAPES)  # with the constants' numbers
+
+
+def _replays_for(key: tuple[Any, ...]) -> tuple[Replays, list[Any]]:
+    """The key starts with the constants, and where the call runs."""
+    (constants, choice), numbers, functions = key[:2], list[Any](), list[Any]()
+    # A simulated plan keeps its run and its programs alive. Its sizes are all symbols, so that tests try those.
+    known = choice._plans if isinstance(choice, Run | Rehearsal) else _plans
+    try:
+        general = None, _kind_of(constants, numbers, functions), *key[1:]
+        replays = (known.get(general) or (Replays(has_constants=not isinstance(choice, Run)),))[0]
+    except TypeError:  # the planner will name what cannot be hashed
+        return Replays(), numbers
+    known[general] = replays, []
+    if not functions and known is _plans:
+        known[key] = replays, numbers
+    return replays, numbers
 
 
 def run_planned(op: str, planner: Callable[..., None], given: dict[str, Any], *constants: Hashable) -> list[Any]:
-    """Runs `planner(plan, views, *constants)` and what it plans, and gives the results.
+    """Runs what `planner(plan, views, *constants)` plans, and gives the results.
 
     `given` has arrays, numbers and None by name. `views` is the same with a `View` for each array.
-    The planner must not depend on their addresses, beyond how each is aligned to 16 bytes.
     """
     tensor_type = getattr(sys.modules.get("torch"), "Tensor", ())
-    parts: list[Any] = [constants, planner, chosen.get()]
-    tensors, addresses = [], []
-    key = plan = None
-    try:
-        for each in given.values():
-            if each is None:
-                parts.append(None)
-            elif isinstance(each, tensor_type) and each.is_cuda:
-                address, device = each.data_ptr(), each.get_device()
-                if address <= LARGEST_OFFSET and not arrays.has_memory(each):
-                    break
-                tensors.append(each)
+    kinds: list[Any] = [constants, chosen.get(), planner]
+    held: list[Any] = []
+    addresses: list[int] = []
+    inputs: list[Any] = []
+    device = None
+    for each in given.values():
+        if each is None:
+            kinds.append(None)
+            continue
+        if isinstance(each, tensor_type) and each.is_cuda:
+            try:
+                address, device, strides = each.data_ptr(), each.get_device(), each.stride()
+            except RuntimeError:
+                address = 0
+            if address > LARGEST_OFFSET:
+                held.append(each)
                 addresses.append(address)
-                parts += each.shape, each.stride(), each.dtype, address & 15, device, each.is_neg()
-            elif isinstance(each, NUMBERS):
-                parts.append(repr(each))
-            elif (each := _borrowed_on_gpu(each)) is not None:
-                tensor = each.tensor
-                tensors.append(each)
-                addresses.append(tensor.address)
-                parts += tensor.shape, tensor.strides, tensor.dtype, tensor.address & 15, each.device, type(each.array)
-            else:
-                break  # the simulator's time hides the planner's
-        else:
-            stream = tensors[0].stream if type(tensors[0]) is Borrowed else arrays.current_stream(device)
-            parts.append(context_key(stream))
-            plan = _plans.get(key := tuple(parts))
-            if plan is None:
-                plan = _plans.get(key := (_without_functions(constants), *parts[1:]))
-    except (IndexError, RuntimeError, TypeError, ValueError):  # the checks will name what cannot be used
-        key = None
-    if plan:
-        return plan.repeat(tensors, addresses, stream)
-    plan = Plan(op, {name: each for name, each in given.items() if not (each is None or isinstance(each, NUMBERS))})
-    planner(plan, given | plan.views, *constants)
-    results = plan.run_first()
-    if key:
-        _plans[key] = plan
-    return results
+                inputs += each.shape
+                inputs += strides
+                kinds += len(strides), each.dtype, address & 15, device, each.is_neg()
+                continue
+        if isinstance(each, NUMBERS):
+            kinds.append(type(each))
+            inputs.append(each)
+            continue
+        name = next(name for name, other in given.items() if other is each)
+        held.append(array := arrays.held(each, name))
+        tensor, device = arrays.describe(array, name)
+        addresses.append(tensor.address)
+        inputs += tensor.shape + tensor.strides
+        kinds += len(tensor.shape), type(each), tensor.dtype, tensor.address & 15, device
+    stream = held[0].stream if held and type(held[0]) is Borrowed else arrays.current_stream(device)
+    kinds.append(None if device is None else context_key(stream))
+    try:
+        replays, numbers = _plans[key := tuple(kinds)]
+    except (KeyError, TypeError):
+        replays, numbers = _replays_for(key)
+    inputs += numbers
+    results = replays.first(inputs, held, addresses, stream)
+    if type(results) is Exit:
+        record = partial(_record, op, planner, given, constants, held)
+        results = replays.run_recorded(results, record, inputs, held, addresses, stream)
+    return results  # type: ignore[no-any-return]

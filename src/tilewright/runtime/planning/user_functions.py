@@ -9,13 +9,13 @@ from tilewright.errors import InvalidTypeError
 def numbered(name: str, inputs: object) -> dict[str, Any]:
     """Each by the name that an error gives it."""
     if not isinstance(inputs, (tuple, list)):
-        raise InvalidTypeError(f"{name} is a tuple or list, not {type(inputs).__name__}.")
+        raise InvalidTypeError(f"{name} is a tuple or list, not {inputs.__class__.__name__}.")
     return {f"{name}[{number}]": each for number, each in enumerate(inputs)}
 
 
 def check_function(name: str, function: Any, count: int, takes: str) -> None:
     if not callable(function):
-        raise InvalidTypeError(f"{name} must be a function, not {type(function).__name__}.")
+        raise InvalidTypeError(f"{name} must be a function, not {function.__class__.__name__}.")
     try:
         hash(function)
     except TypeError as error:

@@ -23,6 +23,7 @@ from tilewright.runtime.kernel import REMEMBERED_SHAPES, Kernel
 from tilewright.runtime.options import LAUNCH_KEYWORDS
 from tilewright.runtime.reloading import LikeAFunction
 from tilewright.runtime.tuning.search import Search, Trial, with_config
+from tilewright.runtime.variants import type_of
 
 
 class TunedKernel(LikeAFunction):
@@ -78,15 +79,25 @@ class TunedKernel(LikeAFunction):
         return Search(self.kernel, call, keywords, self._configs, call.place())
 
     def _choice(self, call: Call, keywords: dict[str, Any]) -> dict[str, Any]:
-        key = call.key(), self.kernel._key_of(keywords | {"grid": None} if callable(keywords.get("grid")) else keywords)
-        known = self._by_call.get(key)
-        if known is None:
+        kinds, inputs = call.kinds_and_inputs()
+        kinds = kinds, self.kernel._key_of(keywords | {"grid": None})
+        known = self._by_call.get(key := (kinds, *inputs))
+        if known is not None:
+            return self._configs[known]
+        alike = kinds, repr(self._size_class(call)), *map(type_of, call.arguments)
+        if (known := self._by_call.get(alike)) is None:
             with self._lock:
                 search = self._search(call, keywords)
                 known = self._remembered_or_measured(search)
-                if isinstance(search.place.machine, Device):
-                    self._by_call[key] = known
+            if not isinstance(search.place.machine, Device):
+                return self._configs[known]
+        self._by_call[key] = self._by_call[alike] = known
         return self._configs[known]
+
+    def _size_class(self, call: Call) -> object:
+        if self._key:
+            return self._key(*call.as_given())
+        return [[(n - 1).bit_length() for n in _sizes_of(argument)] for argument in call.arguments]
 
     def _remembered_or_measured(self, search: Search) -> int:
         if not isinstance(search.place.machine, Device):
@@ -108,11 +119,7 @@ class TunedKernel(LikeAFunction):
 
     def _file(self, search: Search, device: Device) -> Path:
         """One program stands for the kernel, its helpers and its arguments' types."""
-        if self._key:
-            sizes: object = self._key(*search.call.as_given())
-        else:
-            sizes = [[(n - 1).bit_length() for n in _sizes_of(argument)] for argument in search.call.arguments]
-        program = search.traced(search.first_that_fits()).program
+        program, sizes = search.traced(search.first_that_fits()).program, self._size_class(search.call)
         constants = self._configs, sorted((search.keywords | {"grid": None}).items()), sizes
         # A function's address differs between processes.
         described = re.sub(r" at 0x\w+", "", repr(constants)), repr((device.name, device.sms, nvrtc.version()))

@@ -16,10 +16,12 @@ from tilewright.cuda import nvrtc, stopwatch
 from tilewright.cuda.driver import Device
 from tilewright.errors import Error, PerformanceWarning, ResourceError, UnsupportedError
 from tilewright.runtime.calls import Call
-from tilewright.runtime.kernel import Kernel, Prepared, Specialisation
+from tilewright.runtime.kernel import Kernel
 from tilewright.runtime.options import compiled_keywords, grid_for
 from tilewright.runtime.places import Place
+from tilewright.runtime.progress import progress_bar
 from tilewright.runtime.tuning.stand_ins import StandIns
+from tilewright.runtime.variants import Prepared, Specialisation
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -70,7 +72,7 @@ class Search:
         keywords = with_config(self.kernel, self.keywords, self.configs[number])
         known, arguments = self.kernel._specialised(self.call.nested(), self.place.target, compiled_keywords(keywords))
         tasks, _ = known.program.sizes.checked_counts(arguments)
-        grid_for(known.program, tasks, keywords.get("grid"), resident_clusters=2**31)  # for its refusals
+        grid_for(known.facts, tasks, keywords.get("grid"), resident_clusters=2**31)  # for its refusals
         return known
 
     def trials(self, shows_progress: bool) -> dict[int, Trial]:
@@ -83,7 +85,7 @@ class Search:
                 raise UnsupportedError(
                     "A kernel cannot be tuned while a CUDA graph is captured.", "Call it once before the capture."
                 )
-            with _progress(shows_progress) as progress:
+            with progress_bar(shows_progress) as progress:
                 ready = self._prepared(device, progress)
                 stand_ins = StandIns(self.call, [self.traced(number).program for number in ready], device)
                 with stopwatch.stopwatch(device, stream, stand_ins.resets, stand_ins.flushed) as watch:
@@ -162,11 +164,3 @@ def _race(timers: Mapping[int, Callable[[], float]], progress: Progress) -> dict
             best = min(map(median, times.values()))
             running = [n for n in running if min(times[n]) < _HOPELESS * best and sum(times[n]) < _ENOUGH_SECONDS]
     return {number: median(each) for number, each in times.items()}
-
-
-def _progress(is_shown: bool) -> Progress:
-    from rich.console import Console
-    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
-
-    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()
-    return Progress(*columns, console=Console(stderr=True, force_jupyter=False), transient=True, disable=not is_shown)
