@@ -7,6 +7,10 @@ import numpy as np
 import pytest
 from hypothesis import given, strategies as st
 
+from tilewright.dtypes import int32
+from tilewright.ir import sizes
+from tilewright.ir.sizes import Check, SizeArithmetic, Step
+from tilewright.isa.resources import Parameter
 from tilewright.runtime import replays
 from tilewright.runtime.replays import Exit, Replays
 from tilewright.symbols import calculated, fixed, larger
@@ -71,6 +75,25 @@ def test_an_input_is_a_constant_until_it_changes():
     replayed = Replayed(lambda m, n: [m * n, type(n) is int])
     assert [replayed(m, 4) for m in range(3)] == [[0, True], [4, True], [8, True]]
     assert (replayed(2, 5), replayed.recordings) == ([10, False], 3)
+
+
+@given(st.lists(st.tuples(st.sampled_from(sorted(sizes._EXACT)), *[st.integers(0, 99)] * 3), max_size=8), st.data())
+def test_a_check_for_overflow_is_left_out_only_where_none_can_be(operations, data):
+    steps = [Step(Parameter("n", 0, "number", int32)), Step(3), Step(2**20), Step(-5)]
+    for name, *picks in operations:
+        count = {"neg": 1, "abs": 1, "move": 1, "not": 1, "select": 3}.get(name, 2)
+        steps.append(Step(name, tuple(pick % len(steps) for pick in picks[:count])))
+    arithmetic = SizeArithmetic(steps, [Check(number, (), None) for number in range(len(steps))])
+
+    def fits(n):
+        try:
+            return [-(2**12) < n < 2**12 and bool(arithmetic.checked_counts([n]))]
+        except ValueError:
+            return [False]
+
+    replayed = Replayed(fits, has_constants=False)
+    for n in (1, 2**12 - 1, 1 - 2**12, data.draw(st.integers(-(2**12), 2**12))):
+        assert replayed(n) == fits(n)
 
 
 def test_floats_are_told_apart_exactly():

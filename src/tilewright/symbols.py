@@ -35,8 +35,7 @@ class Names:
     def of_constant(self, constant: object) -> str:
         if constant is None or type(constant) in (int, bool):
             return f"({constant})" if type(constant) is int and constant < 0 else repr(constant)
-        key = constant.hex() if type(constant) is float else id(constant)
-        name = self._names.setdefault((key,), f"c{next(self._numbers)}")
+        name = self._names.setdefault(id(constant), f"c{next(self._numbers)}")
         self.objects[name] = constant
         return name
 
@@ -96,6 +95,18 @@ def _exactly(number: object) -> object:
 
 def value_of(thing: Any) -> Any:
     return thing._value if type(thing) is Symbol else thing
+
+
+def largest(number: Any) -> float:
+    """The magnitude that an integer cannot pass, by the guards so far."""
+    return max(number._most, -number._least) if _recording_of([number]) else abs(value_of(number))  # type: ignore[no-any-return]
+
+
+def as_size(number: Any) -> Any:
+    """Notes that it is never negative, which then needs no guard."""
+    if type(number) is Symbol:
+        number._least = max(number._least, 0)
+    return number
 
 
 def _recording_of(operands: Iterable[object]) -> Recording | None:
@@ -241,6 +252,8 @@ class Symbol:
                 return False
             if is_equal := holds("{} == {}", self, bound):
                 self._recording = None
+            elif bound == self._least:
+                self._least += 1
             return is_equal
         top = bound - 1 if sign == "<" else bound
         if self._least <= top < self._most:

@@ -35,7 +35,7 @@ from tilewright.kernels.gemm import benchmark as bench_matmul, ladder, ladder_be
 from tilewright.kernels.linear_attention import benchmark as bench_linear_attention
 from tilewright.kernels.syrk import benchmark as bench_syrk
 from tilewright.runtime.kernel import Kernel
-from tilewright.workloads import profiles
+from tilewright.workloads import host_time, profiles, requests
 
 
 class OnDevice(TorchFunctionMode):
@@ -93,6 +93,10 @@ def pretend_the_rest(patch):
     patch.setattr(
         bench_matmul, "subprocess", SimpleNamespace(run=lambda *_, **__: subprocess.CompletedProcess((), 0, "1"))
     )
+    served = json.dumps({"host": [0.1] * 100, "whole": [0.2] * 100, "bits": [], "error": 0})
+    patch.setattr(requests, "_in_a_new_process", lambda _, code: served if "serve" in code else "7")
+    for name in ("_CALLS", "_EARLIER_SIZES"):
+        patch.setattr(host_time, name, 1)
     patch.setattr(bench_syrk, "lower_syrk", lambda _, a, c: c)
     patch.setattr(bench_attention, "torch_with_gpu", lambda: torch)
     patch.setattr(bench_attention, "workers_for", in_this_process)

@@ -132,3 +132,18 @@ def test_a_users_kernel_takes_new_sizes_numbers_and_grids_as_they_come(install, 
     assert len(seen) == 49
     with pytest.raises(tw.Error, match="comes to 4,294,967,296, which int32 cannot hold"):
         scaled_copy(*arrays(2**16), 1, 1.0, grid=1)
+
+
+@pytest.mark.gpu
+def test_a_call_that_differs_from_the_last_in_any_way_is_read_anew():
+    whole, w = torch.randn(4 * 24 * 64 + 8, device="cuda").half(), torch.randn(64, 32, device="cuda").half()
+    x = whole[: 4 * 24 * 64].view(4, 24, 64)
+    for _ in range(2):
+        for a in (x[0], x[0, :7], x, x[0, 0], whole[1:65].view(1, 64), x[0, :0], x[:, 0], x[0].bfloat16()):
+            b = w.to(a.dtype)
+            torch.testing.assert_close(ops.matmul(a, b), (a.float() @ b.float()).to(a.dtype), atol=2e-2, rtol=2e-2)
+        freed = x[0].clone()
+        freed.untyped_storage().resize_(0)
+        for a, message in ((x[0]._neg_view(), "negated"), (freed, "no memory"), (x[0].to_sparse(), "sparse")):
+            with pytest.raises(tw.Error, match=message):
+                ops.matmul(a, w)

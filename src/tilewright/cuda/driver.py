@@ -35,6 +35,11 @@ def entry_point(name: str) -> Any:
     return ctypes.CDLL("libcuda.so.1")[name]
 
 
+def pointer_to(address: int) -> Any:
+    """In the form that such a call takes soonest."""
+    return ctypes.byref(ctypes.c_char.from_address(address))
+
+
 def call(name: str, *arguments: object) -> Any:
     status, *results = getattr(library(), name)(*arguments)
     if status:

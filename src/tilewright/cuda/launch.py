@@ -16,10 +16,11 @@ from tilewright.cuda.tensor_maps import MAP_BYTES
 from tilewright.dtypes import DType
 from tilewright.ir.grid import Grid
 from tilewright.isa.resources import NO_ARGUMENT, Argument, Parameter, TensorArgument
-from tilewright.symbols import formula
+from tilewright.symbols import calculated
 
 _CONFIG = "7IQQI"  # CUlaunchConfig: the grid, the block, shared memory; the stream; the attributes and their count
 _STREAM, _ATTRIBUTE_COUNT = 7, 9
+_REMEMBERED_LAUNCHES = 512  # of each kernel that has tensor maps, which take a microsecond each to encode
 _INTEGER_CODES = {1: "b", 2: "h", 4: "i", 8: "q"}
 
 
@@ -31,7 +32,7 @@ class Launch(NamedTuple):
 class _Room(NamedTuple):
     """The memory that the driver reads during one launch."""
 
-    memory: Any
+    memory: memoryview
     encoders: list[Callable[[], int]]
     launch: Callable[[], int]
 
@@ -52,6 +53,7 @@ class Launcher:
         self._codes = [_CONFIG, *(f"{2 * len(layout.axes)}Q" for _, _, layout, _ in self._maps)]
         self._codes += [_code_of(parameters[number].dtype) for number in self._scalars]
         self._pack = struct.Struct("".join(self._codes)).pack_into
+        self._seen: list[tuple[object, bytes]] = [(None, b"")] * _REMEMBERED_LAUNCHES  # by their numbers' hash
 
     def launch(
         self,
@@ -67,16 +69,8 @@ class Launcher:
         # Blocks that wait for each other must all start at once, whatever other streams are running.
         attribute = _attribute(is_cooperative=bool(facts.waits)).getPtr()
         starts_early = starts_early and not counts
-        numbers = [
-            *grid,
-            facts.threads,
-            1,
-            1,
-            facts.shared_bytes,
-            stream,
-            attribute,
-            int(starts_early or bool(facts.waits)),
-        ]
+        numbers = [*grid, facts.threads, 1, 1, facts.shared_bytes, stream, attribute]
+        numbers.append(int(starts_early or bool(facts.waits)))
         for number, copy, layout, _ in self._maps:
             tensor = arguments[self._parameters[number].argument]
             assert isinstance(tensor, TensorArgument)
@@ -99,10 +93,16 @@ class Launcher:
         except IndexError:
             room = self._new_room()
         memory, encoders, launch = room
-        self._pack(memory, 0, *numbers)
-        for encode in encoders:
-            if status := encode():
-                raise driver.failure("cuTensorMapEncodeTiled", status)
+        if not encoders:
+            self._pack(memory, 0, *numbers)
+        elif (seen := self._seen[slot := hash(numbers) % _REMEMBERED_LAUNCHES])[0] == numbers:
+            memory[:] = seen[1]
+        else:
+            self._pack(memory, 0, *numbers)
+            for encode in encoders:
+                if status := encode():
+                    raise driver.failure("cuTensorMapEncodeTiled", status)
+            self._seen[slot] = numbers, memory.tobytes()
         if status := launch():
             raise driver.failure(f"Launching {self.kernel.facts.name}", status)
         self._free.append(room)
@@ -118,10 +118,12 @@ class Launcher:
     def _new_room(self) -> _Room:
         codes, maps = self._codes, self._maps
         ends = [struct.calcsize("".join(codes[: i + 1])) for i in range(len(codes))]
-        memory = (ctypes.c_uint64 * ((ends[-1] + (len(maps) + 2) * MAP_BYTES) // 8))()
-        start = ctypes.addressof(memory)
+        size = (ends[-1] // MAP_BYTES + 1 + len(maps)) * MAP_BYTES
+        whole = ctypes.create_string_buffer(size + MAP_BYTES)
+        skipped = -ctypes.addressof(whole) % MAP_BYTES
+        memory, start = memoryview(whole).cast("B")[skipped : skipped + size], ctypes.addressof(whole) + skipped
         places = [start + end - struct.calcsize(code) for end, code in zip(ends, codes, strict=True)][1:]
-        first_map = (start + ends[-1]) // MAP_BYTES * MAP_BYTES + MAP_BYTES
+        first_map = start + size - len(maps) * MAP_BYTES
         pointers, encoders = (ctypes.c_void_p * max(len(self._parameters), 1))(), []
         for i, (number, copy, layout, dtype) in enumerate(maps):
             place = first_map + i * MAP_BYTES
@@ -129,10 +131,8 @@ class Launcher:
             encoders.append(tensor_maps.encoder(layout, dtype, self.kernel.device, places[i], place))
         for number, place in zip(self._scalars, places[len(maps) :], strict=True):
             pointers[number] = place
-        function = ctypes.c_void_p(int(self.kernel.function))
-        return _Room(
-            memory, encoders, partial(driver.entry_point("cuLaunchKernelEx"), memory, function, pointers, None)
-        )
+        given = driver.pointer_to(start), driver.pointer_to(int(self.kernel.function)), ctypes.byref(pointers), None
+        return _Room(memory, encoders, partial(driver.entry_point("cuLaunchKernelEx"), *given))
 
 
 @cache
@@ -149,18 +149,19 @@ def _attribute(*, is_cooperative: bool) -> Any:
 
 
 def _code_of(dtype: DType) -> str:
-    """As `struct` has it. A narrow float goes as its bits."""
+    """As `struct` has it. A float goes as its bits, which tell 0.0 from -0.0."""
     code = _INTEGER_CODES[dtype.size]
-    others = {dtypes.bool_: "?", dtypes.float32: "f", dtypes.float64: "d"}
-    return others.get(dtype, code if dtypes.is_signed(dtype) else code.upper())
+    return "?" if dtype is dtypes.bool_ else code if dtypes.is_signed(dtype) else code.upper()
 
 
 def _number_for(parameter: Parameter, arguments: list[Argument], own: Mapping[str, int], counts: list[int]) -> Any:
     if parameter.kind == "counters":
         return sum(counts[: parameter.axis])
     number = own[parameter.kind] if parameter.argument == NO_ARGUMENT else parameter.value(arguments)
-    if parameter.dtype is dtypes.float32 and isinstance(number, float):
-        return formula("{}({}).value", ctypes.c_float, number)  # which overflows to infinity
-    if parameter.dtype.is_narrow_float:
-        return formula("int.from_bytes({}.tobytes(), 'little')", number)
-    return number
+    return calculated(_bits_of, number, parameter.dtype) if parameter.dtype.is_float else number
+
+
+def _bits_of(number: Any, dtype: DType) -> int:
+    """C's conversion overflows to infinity, where NumPy's would warn."""
+    is_wider = dtype is dtypes.float32 and isinstance(number, float)
+    return int.from_bytes(ctypes.c_float(number) if is_wider else number.tobytes(), "little")

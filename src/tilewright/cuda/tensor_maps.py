@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 
 from tilewright.cuda import driver
+from tilewright.cuda.driver import pointer_to
 from tilewright.dtypes import DType
 from tilewright.isa.resources import TensorArgument, TensorMap
 
@@ -37,14 +38,14 @@ def encoder(layout: TensorMap, dtype: DType, device: driver.Device, source: int,
     element, swizzle = enumerators(layout, dtype)
     encode = partial(
         driver.entry_point("cuTensorMapEncodeTiled"),
-        ctypes.c_void_p(place),
+        pointer_to(place),
         int(getattr(cu.CUtensorMapDataType, element)),
         rank,
         ctypes.c_void_p.from_address(source),
-        ctypes.c_void_p(source + 8),
-        ctypes.c_void_p(source + 8 + 8 * rank),
-        (ctypes.c_uint32 * rank)(*layout.box),
-        (ctypes.c_uint32 * rank)(*[1] * rank),
+        pointer_to(source + 8),
+        pointer_to(source + 8 + 8 * rank),
+        ctypes.byref((ctypes.c_uint32 * rank)(*layout.box)),
+        ctypes.byref((ctypes.c_uint32 * rank)(*[1] * rank)),
         int(cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
         int(getattr(cu.CUtensorMapSwizzle, swizzle)),
         int(cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B),

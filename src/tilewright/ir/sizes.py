@@ -1,7 +1,9 @@
 """Arithmetic on tensors' sizes, which are int32. The host repeats it exactly, to size the grid and find overflows."""
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from math import inf
 from typing import NamedTuple
 
 from tilewright import dtypes
@@ -13,7 +15,7 @@ from tilewright.isa.arithmetic import Elementwise
 from tilewright.isa.convert import Cast
 from tilewright.isa.resources import Argument, Parameter
 from tilewright.isa.special import ReadParameter
-from tilewright.symbols import formula, holds
+from tilewright.symbols import formula, holds, largest
 
 _SIGNS = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^"}
 _SIGNS |= {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
@@ -30,6 +32,15 @@ _EXACT = {  # as `formula` takes them
     "shr": "{} >> {} % 64",
     "floordiv": "{1} and {0} // {1}",
     "mod": "{1} and {0} % {1}",
+}
+_LARGEST: dict[str, Any] = {  # a result's magnitude at most, from those of the operands
+    **dict.fromkeys(("add", "sub"), operator.add),
+    **dict.fromkeys(("lt", "le", "eq", "ne", "not"), lambda *_: 1),
+    **dict.fromkeys(("neg", "abs", "move", "floordiv", "shr"), lambda a, *_: a),
+    **dict.fromkeys(("min", "max", "select", "mod"), max),
+    **dict.fromkeys(("and", "or", "xor"), lambda a, b: 2 * max(a, b)),
+    "mul": lambda a, b: a and b and a * b,
+    "shl": lambda *_: inf,
 }
 _MAY_GROW = ("add", "sub", "mul", "shl", "move")
 
@@ -58,15 +69,19 @@ class SizeArithmetic:
 
     def checked_counts(self, arguments: list[Argument]) -> tuple[list[int], list[int]]:
         """Of the tasks, and of the counters."""
-        values: list[int] = []
+        values, bounds = list[int](), list[float]()  # the bounds spare a recorded launch most of its checks
         for what, inputs in self.steps:
             if isinstance(what, str):
                 values.append(formula(_EXACT[what], *[values[i] for i in inputs]))
+                bounds.append(
+                    min(_bound(what, [values[i] for i in inputs], [bounds[i] for i in inputs]), largest(values[-1]))
+                )
             else:
                 value = what.value(arguments) if isinstance(what, Parameter) else what
                 values.append(value if isinstance(value, int) else formula("int({})", value))
+                bounds.append(largest(values[-1]))
         for step, guards, line in self.checks:
-            fits = holds("-2147483648 <= {} < 2147483648", values[step])
+            fits = bounds[step] < 2**31 or holds("-2147483648 <= {} < 2147483648", values[step])
             if not fits and all(bool(values[i]) is wanted for i, wanted in guards):
                 raise InvalidValueError(
                     f"With this call's sizes, this comes to {values[step]:,}, which int32 cannot hold.",
@@ -74,6 +89,12 @@ class SizeArithmetic:
                     line,
                 )
         return [values[step] for step in self.task_counts], [values[step] for step in self.counter_counts]
+
+
+def _bound(name: str, values: list[int], bounds: list[float]) -> float:
+    if name in ("shr", "floordiv", "and") and type(last := values[1]) is int and last > 0:
+        return last if name == "and" else bounds[0] / (1 << last % 64 if name == "shr" else last) + 1
+    return float(_LARGEST[name](*bounds))
 
 
 def size_arithmetic(

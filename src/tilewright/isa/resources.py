@@ -47,6 +47,7 @@ class TensorArgument:
     strides: tuple[int, ...]
     dtype: DType
     peers: Peers | None = field(default=None, kw_only=True)
+    may_be_aligned: bool = field(default=True, kw_only=True)  # if not, no kernel is specialised on that
 
     @property
     def span(self) -> tuple[int, int]:

@@ -128,7 +128,8 @@ def type_of(tensor: TensorArgument) -> TensorType:
     # Lazily, since each comparison of a symbol is a guard.
     unit = next(chain((a for a in axes if strides[a] == 1 and shape[a] > 1), (a for a in axes if shape[a] == 1)), None)
     others = [strides[a] * tensor.dtype.size for a in axes if a != unit and shape[a] > 1]
-    aligned = tensor.address % CHUNK == 0 and 0 not in shape and all(s & ~_ALIGNED_STRIDES == 0 for s in others)
+    aligned = tensor.may_be_aligned and tensor.address % CHUNK == 0 and 0 not in shape
+    aligned = aligned and all(s & ~_ALIGNED_STRIDES == 0 for s in others)
     ends_aligned = aligned and unit is not None and shape[unit] * tensor.dtype.size % CHUNK == 0
     copies = (len(tensor.peers.offsets), tensor.peers.multicast is not None) if tensor.peers else (0, False)
     return TensorType(tensor.dtype, len(shape), unit, aligned, ends_aligned, *copies)

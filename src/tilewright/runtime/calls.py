@@ -15,6 +15,7 @@ from tilewright.runtime.dlpack import Borrowed
 from tilewright.runtime.nesting import Nesting, leaf_names, nested
 from tilewright.runtime.places import Place, chosen, place_for
 from tilewright.simulator.run import Run
+from tilewright.symbols import as_size
 
 NUMBERS = (bool, int, float, np.generic)
 NestedArgument = Argument | tuple["NestedArgument", ...]
@@ -22,7 +23,7 @@ NestedArgument = Argument | tuple["NestedArgument", ...]
 
 def with_sizes_from(tensor: TensorArgument, inputs: Iterator[Any]) -> TensorArgument:
     shape, strides = (tuple(islice(inputs, len(tensor.shape))) for _ in range(2))
-    return replace(tensor, shape=shape, strides=strides)
+    return replace(tensor, shape=tuple(map(as_size, shape)), strides=strides)
 
 
 class Call:

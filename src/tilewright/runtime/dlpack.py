@@ -6,7 +6,6 @@ import ctypes
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from math import prod
 from types import ModuleType
 from typing import Any
 
@@ -103,14 +102,8 @@ class Borrowed:
         tensor = replace(new.tensor, dtype=dtype)
         return replace(new, tensor=tensor.permuted(*axes) if axes else tensor, axes=axes)
 
-    def scratch(self, shape: tuple[int, ...], dtype: DType, axes: tuple[int, ...] | None = None) -> Borrowed:
-        """As `empty`, but bytes to the library, which may lack the type: JAX has no 64 bits by default."""
-        new = self.empty((prod(shape) * dtype.size,), dtypes.uint8)
-        tensor = TensorArgument(new.tensor.address, shape, row_major_strides(shape), dtype)
-        return replace(new, tensor=tensor.permuted(*axes) if axes else tensor)
-
     def holding(self, vector: np.ndarray[Any, Any]) -> Borrowed:
-        """A copy of a NumPy vector beside this array, again as bytes."""
+        """A copy of a NumPy vector beside this array. To the library it is bytes: JAX has no 64 bits by default."""
         new = borrow(self._made("asarray", vector.view(np.uint8)), "a vector")
         return replace(new, tensor=replace(new.tensor, shape=vector.shape, dtype=dtypes.as_dtype(vector.dtype)))
 

@@ -45,7 +45,7 @@ class Script(Recording):
 
 
 class _Tree:
-    def __init__(self, constants: dict[int, int]) -> None:
+    def __init__(self, constants: dict[int, Any]) -> None:
         """The inputs that have never changed are constants, which need only one guard between them."""
         self.constants, self.names, self.recordings = constants, Names(), 0
 
@@ -101,10 +101,11 @@ class Replays:
         # The answer to `Script.asks` may have changed meanwhile.
         return self.run_recorded(results, record, *call) if type(results) is Exit else results
 
-    def _constants_among(self, inputs: list[Any]) -> dict[int, int]:
-        if self._tree:
-            return {i: value for i, value in self._tree.constants.items() if inputs[i] == value}
-        return {i: value for i, value in enumerate(inputs) if type(value) is int and self._has_constants}
+    def _constants_among(self, inputs: list[Any]) -> dict[int, Any]:
+        if not self._tree:
+            return dict(enumerate(inputs)) if self._has_constants else {}
+        kept = self._tree.constants.items()
+        return {i: value for i, value in kept if inputs[i] is value or (type(value) is int and inputs[i] == value)}
 
 
 def _needed(lines: Sequence[Line], passed: frozenset[str]) -> list[Line]:
@@ -124,7 +125,9 @@ def _compiled(tree: _Tree, script: Script, passed: frozenset[str] | None) -> Rep
         f"[{', '.join(f's{i}' for i in range(len(script.inputs)))}] = inputs",
     ]
     if passed is None and tree.constants:
-        differs = " or ".join(f"s{i} != {value}" for i, value in tree.constants.items())
+        # Equal floats may differ, as 0.0 and -0.0 do.
+        tests = ((i, "!=" if type(value) is int else "is not", value) for i, value in tree.constants.items())
+        differs = " or ".join(f"s{i} {test} {tree.names.of_constant(value)}" for i, test, value in tests)
         rows.append(f"if {differs}: return {tree.names.of_constant(Exit())}")
     passed = passed or frozenset()
     for line in _needed(script.lines, passed):

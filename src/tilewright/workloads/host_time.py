@@ -38,20 +38,14 @@ def _cases(torch: Any) -> list[_Case]:
         return [each.view(-1)[: 8 * tokens * 128].view(1, 8, tokens, 128) for each in (k, v)]
 
     functional, x, w = torch.nn.functional, normal(_MOST_TOKENS, 4096), normal(4096, 4096)
-    q, k, v = (normal(1, 8, _MOST_TOKENS, 128) for _ in range(3))
-    causal = [partial(each, is_causal=True) for each in (ops.attention, functional.scaled_dot_product_attention)]
+    q, k, v = (normal(1, heads, _MOST_TOKENS, 128) for heads in (32, 8, 8))
+    ours, flash = (partial(each, enable_gqa=True) for each in (ops.attention, functional.scaled_dot_product_attention))
+    causal = partial(ours, is_causal=True), partial(flash, is_causal=True)
     return [
         _Case("`matmul`", lambda m: (x[:m], w.T), ops.matmul, torch.matmul, has_gradient=True),
         _Case("`matmul`, any m, n and k", product_of_any_sizes, ops.matmul, torch.matmul),
-        _Case(
-            "`attention`, causal", lambda n: (q[:, :, :n], *keys_and_values(n)), causal[0], causal[1], has_gradient=True
-        ),
-        _Case(
-            "`attention`, one query",
-            lambda n: (q[:, :, :1], *keys_and_values(n)),
-            ops.attention,
-            functional.scaled_dot_product_attention,
-        ),
+        _Case("`attention`, causal", lambda n: (q[:, :, :n], *keys_and_values(n)), *causal, has_gradient=True),
+        _Case("`attention`, one query", lambda n: (q[:, :, :1], *keys_and_values(n)), ours, flash),
         _Case("`rms_norm`", lambda m: (x[:m], (4096,), w[0]), ops.rms_norm, functional.rms_norm, has_gradient=True),
     ]
 

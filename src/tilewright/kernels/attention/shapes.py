@@ -74,7 +74,7 @@ def _four_axes(plan: Plan, tensor: View, sizes: Sizes) -> View:
 
 
 def statistics_last(plan: Plan, statistics: View, sizes: Sizes) -> View:
-    return _four_axes(plan, statistics.permuted(*range(1, len(statistics.shape)), 0), sizes)
+    return views.element_by_element(_four_axes(plan, statistics.permuted(*range(1, len(statistics.shape)), 0), sizes))
 
 
 def checked_call(plan: Plan, given: dict[str, Any], settings: Settings, sizes: Sizes) -> Attention:

@@ -64,7 +64,7 @@ def _norm(centres: bool, x: Any, shape: Any, weight: Any, bias: Any, eps: Any, r
                 keeps_statistics = True
                 break
     seed, forward = new_seed(x) if dropout_p > 0 else None, _layer_norm if centres else _rms_norm
-    results = forward(x, weight, bias, residual, seed, (centres, shape, eps, dropout_p), keeps_statistics)
+    results = forward(x, weight, bias, residual, seed, (centres, eps, dropout_p, *shape), keeps_statistics)
     return results[0] if residual is None else results[:2]
 
 
@@ -73,7 +73,7 @@ def _fakes(like: Any, specs: list[TensorSpec | None]) -> tuple[Any, ...]:
 
 
 def _fake_forward(settings: Any, keeps_statistics: bool, **given: Any) -> tuple[Any, ...]:
-    return _fakes(given["input"], forward_specs(without_data(given), Settings(*settings), keeps_statistics))
+    return _fakes(given["input"], forward_specs(without_data(given), Settings.of(settings), keeps_statistics))
 
 
 def _saved(
@@ -138,7 +138,7 @@ def norm_backward(
 
 
 def _fake_backward(total: Any, settings: Any, types: Any, **_: Any) -> tuple[Any, ...]:
-    return _fakes(total, backward_specs(total, Settings(*settings), types))
+    return _fakes(total, backward_specs(total, Settings.of(settings), types))
 
 
 # Each norm has operators of its own, so that a profile tells them apart.

@@ -18,6 +18,7 @@ from tilewright.kernels.rows.views import as_rows
 from tilewright.language.memory.vectors import widest_vectors
 from tilewright.layouts.memory import CHUNK
 from tilewright.layouts.thread import ThreadLayout, with_axes
+from tilewright.runtime.planning import views
 from tilewright.runtime.planning.plans import Plan, View
 from tilewright.runtime.planning.specs import TensorSpec
 from tilewright.symbols import calculated
@@ -31,6 +32,12 @@ class Settings(NamedTuple):
     shape: tuple[int, ...]
     eps: float | None = None
     dropout_p: float = 0.0
+
+    @classmethod
+    def of(cls, flat: tuple[Any, ...]) -> "Settings":
+        """The operators take them with the shape last, and in one tuple, which is quicker to look through."""
+        centres, eps, dropout_p, *shape = flat
+        return cls(centres, tuple(shape), eps, dropout_p)
 
     @property
     def name(self) -> str:
@@ -73,12 +80,16 @@ def _rows(plan: Plan, given: dict[str, Any], settings: Settings, *tensors: View 
     return as_rows(plan, tensors, range(rank - len(settings.shape), rank), flat=bool(given["seed"]))
 
 
+def _statistics(*given: View | None) -> Statistics:
+    return Statistics._make(each and views.element_by_element(each) for each in given)
+
+
 def _vector(plan: Plan, tensor: View | None) -> Any:
     return tensor and with_merged(plan, tensor, range(len(tensor.shape)))
 
 
 def plan_norm(plan: Plan, given: dict[str, Any], constants: tuple[Any, ...], keeps_statistics: bool = False) -> None:
-    settings = Settings(*constants)
+    settings = Settings.of(constants)
     results = [each and plan.result(*each) for each in forward_specs(given, settings, keeps_statistics)]
     if 0 in given["input"].shape:
         return
@@ -91,7 +102,7 @@ def plan_norm(plan: Plan, given: dict[str, Any], constants: tuple[Any, ...], kee
     dropout = given["seed"] and dropout_rule(given["seed"], settings.dropout_p, working)
     pieces = _pieces(launch.tiling.layout, list(filter(None, inputs[2:])))
     how = {"centres": settings.centres, "pieces": pieces}
-    launch(norm_forward, inputs, out, total, Statistics(mean, gain), eps, dropout, **how)
+    launch(norm_forward, inputs, out, total, _statistics(mean, gain), eps, dropout, **how)
 
 
 def _pieces(layout: ThreadLayout, vectors: list[Any]) -> int:
@@ -103,7 +114,7 @@ def _pieces(layout: ThreadLayout, vectors: list[Any]) -> int:
 
 
 def plan_norm_gradients(plan: Plan, given: dict[str, Any], constants: tuple[Any, ...], types: tuple[Any, ...]) -> None:
-    settings, working = Settings(*constants), given["gain"].dtype
+    settings, working = Settings.of(constants), given["gain"].dtype
     d_x, d_residual, *vectors = (e and plan.result(*e) for e in backward_specs(given["total"], settings, types))
     vectors, width = [_vector(plan, each) for each in vectors], prod(settings.shape)
     if 0 in given["total"].shape:
@@ -111,7 +122,7 @@ def plan_norm_gradients(plan: Plan, given: dict[str, Any], constants: tuple[Any,
     else:
         names = "total", "d_out", "d_total", "mean", "gain"
         *tensors, mean, gain = _rows(plan, given, settings, d_x, d_residual, *(given[name] for name in names))
-        parts = _plan_pass(plan, given, settings, tensors, Statistics(mean, gain), vectors)
+        parts = _plan_pass(plan, given, settings, tensors, _statistics(mean, gain), vectors)
     if any(vectors) and width:
         rows = min(max(power_of_two(next(filter(None, parts)).shape[0]), 8), 128)
         columns = _ADDED_AT_ONCE // rows

@@ -65,7 +65,7 @@ def _gradients(saved: Any, wanted: Any, gradient: Any) -> dict[str, Any]:
     return found
 
 
-@op(backward=_gradients, save=_saved, fake=_fake)
+@op(backward=_gradients, save=_saved, fake=_fake, name="rotary")
 def rotated(x: Any, cos: Any, sin: Any, interleaved: bool, back: bool) -> Any:
     return run_planned("rotary", plan_rotary, {"x": x, "cos": cos, "sin": sin}, interleaved, back)[0]
 

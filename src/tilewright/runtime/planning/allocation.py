@@ -16,27 +16,26 @@ class Allocation(NamedTuple):
     strides: tuple[int, ...]
     dtype: DType
     order: tuple[int, ...]
-    is_result: bool
 
     @classmethod
-    def dense(cls, shape: Sequence[int], dtype: DType, order: Sequence[int] | None, is_result: bool) -> "Allocation":
+    def dense(cls, shape: Sequence[int], dtype: DType, order: Sequence[int] | None = None) -> "Allocation":
         strides, stride = [0] * len(shape), 1
         order = tuple(range(len(shape)) if order is None else order)
         for axis in reversed(order):
             strides[axis], stride = stride, stride * (shape[axis] or 1)  # as torch has them
-        return cls(tuple(shape), tuple(strides), dtype, order, is_result)
+        return cls(tuple(shape), tuple(strides), dtype, order)
 
-    def state(self, script: Script, name: str, like: Any) -> None:
-        """Makes the variable of that name such an array, and `name_address` its address."""
+    def state(self, script: Script, name: str, like: Any) -> int:
+        """Makes the variable of that name such an array, and gives its address."""
         shape = f"({'{}, ' * len(self.shape)})"
         if arrays.is_torch(like) and like.is_cuda:
             allocate = _on_gpu(like.get_device(), getattr(sys.modules["torch"], self.dtype.name))
             script.state(f"{name} = {{}}({shape}, {shape})", allocate, *self.shape, *self.strides)
         else:
-            how = self.dtype, self.order, self.is_result
-            script.state(f"{name} = {{}}(held[0], {shape}, {{}}, {{}}, {{}})", _empty, *self.shape, *how)
-        pointer = "ctypes.data" if not (arrays.is_torch(like) or isinstance(like, Borrowed)) else "data_ptr()"
+            script.state(f"{name} = {{}}(held[0], {shape}, {{}}, {{}})", _empty, *self.shape, self.dtype, self.order)
+        pointer = "data_ptr()" if arrays.is_torch(like) or isinstance(like, Borrowed) else "ctypes.data"
         script.state(f"{name}_address = {name}.{pointer}")
+        return script.variable(f"{name}_address")  # type: ignore[no-any-return]
 
 
 @cache
@@ -54,11 +53,11 @@ def _on_gpu(device: int, dtype: Any) -> Callable[[tuple[int, ...], tuple[int, ..
     return allocate
 
 
-def _empty(like: Any, shape: tuple[int, ...], dtype: DType, order: tuple[int, ...], is_result: bool) -> Any:
+def _empty(like: Any, shape: tuple[int, ...], dtype: DType, order: tuple[int, ...]) -> Any:
     axes = None if list(order) == sorted(order) else tuple(map(order.index, range(len(order))))
     shape = tuple(shape[axis] for axis in order)
     if isinstance(like, Borrowed):
-        return (like.empty if is_result else like.scratch)(shape, dtype, axes)
+        return like.empty(shape, dtype, axes)
     array = arrays.empty(like, shape, dtype)
     if axes is None:
         return array

@@ -5,12 +5,14 @@ It runs on symbols (`tilewright.symbols`), so one run serves all later calls for
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import accumulate
+from math import prod
 from typing import Any
 
+from tilewright import dtypes
 from tilewright.caches import BoundedCache
 from tilewright.cuda.driver import Device, context_key
 from tilewright.dtypes import DType
@@ -19,7 +21,6 @@ from tilewright.ir.program import Program
 from tilewright.isa.resources import TensorArgument
 from tilewright.layouts.memory import CHUNK
 from tilewright.runtime import arrays
-from tilewright.runtime.arrays import LARGEST_OFFSET
 from tilewright.runtime.builds import background
 from tilewright.runtime.builds.background import Awaited, Jobs
 from tilewright.runtime.calls import NUMBERS, with_sizes_from
@@ -29,12 +30,15 @@ from tilewright.runtime.nesting import flattened
 from tilewright.runtime.options import compiled_keywords
 from tilewright.runtime.places import Place, Rehearsal, chosen, place_for
 from tilewright.runtime.planning.allocation import Allocation
-from tilewright.runtime.replays import Exit, Replays, Script
+from tilewright.runtime.planning.readers import Reader, reader_for
+from tilewright.runtime.replays import Call, Exit, Replays, Script
 from tilewright.runtime.state.snapshot import Snapshot
 from tilewright.runtime.symmetric import Symmetric
 from tilewright.runtime.variants import Prepared
 from tilewright.simulator.run import Run
 from tilewright.symbols import fixed
+
+_SCRATCH_UNIT = 512  # as torch aligns its tensors
 
 
 @dataclass(frozen=True)
@@ -57,7 +61,7 @@ class Plan:
             name: View(tensor.address % CHUNK, tensor.shape, tensor.strides, tensor.dtype, slot)
             for slot, (name, tensor) in enumerate(given.items())
         }
-        self._made: list[Allocation | Symmetric] = []
+        self._made: list[Allocation | int | Symmetric] = []  # results, bytes of scratch memory, and what is kept
         self._launches: list[tuple[Prepared, list[Any]]] = []  # each with its arguments' leaves
         self._missing: dict[Any, Any] | None = None  # while launches are only asked for their builds
 
@@ -66,15 +70,15 @@ class Plan:
 
         `order` lists the axes from the outermost in memory to the contiguous one.
         """
-        return self._allocated(Allocation.dense(shape, dtype, order, is_result=False))
+        return self._allocated(Allocation.dense(shape, dtype, order), is_result=False)
 
     def result(self, shape: Sequence[int], dtype: DType, order: Sequence[int] | None = None) -> View:
         """As `scratch`, but the call returns it."""
-        return self._allocated(Allocation.dense(shape, dtype, order, is_result=True))
+        return self._allocated(Allocation.dense(shape, dtype, order), is_result=True)
 
-    def _allocated(self, new: Allocation) -> View:
-        arrays.check_limits(new.shape, "result" if new.is_result else "scratch")
-        self._made.append(new)
+    def _allocated(self, new: Allocation, *, is_result: bool) -> View:
+        arrays.check_limits(new.shape, "result" if is_result else "scratch")
+        self._made.append(new if is_result else prod(new.shape) * new.dtype.size)
         return View(0, new.shape, new.strides, new.dtype, len(self.views) + len(self._made) - 1)
 
     def kept(self, memory: Symmetric) -> View:
@@ -140,16 +144,22 @@ class Plan:
 
     def finish(self, script: Script, first: Any) -> None:
         """The statements that allocate, launch and give the results. `first` is the call's first array."""
-        names, results, stream = list(self.views), [], script.variable("stream")
+        names, results, stream = list(self.views), list[str](), script.variable("stream")
         starts = [script.define(0, f"addresses[{view.slot}]") - view.address for view in self.views.values()]
-        for slot, made in enumerate(self._made, len(names)):
-            if isinstance(made, Symmetric):
+        # Each allocation costs the host a microsecond or two, so all scratch memory is one.
+        sizes = [made + (_SCRATCH_UNIT - 1) & -_SCRATCH_UNIT for made in self._made if isinstance(made, int)]
+        if sizes:
+            whole = Allocation((sum(sizes),), (1,), dtypes.uint8, (0,)).state(script, "scratch", first)
+            scratch = accumulate(sizes, initial=whole)
+        for made in self._made:
+            if isinstance(made, Allocation):
+                starts.append(made.state(script, name := f"result{len(results)}", first))
+                results.append(f"{name}.returned()" if isinstance(first, Borrowed) else name)
+            elif isinstance(made, Symmetric):
                 script.names.of_constant(made)  # which keeps it
                 starts.append(arrays.describe(made, "memory").tensor.address // CHUNK * CHUNK)
-                continue
-            made.state(script, f"array{slot}", first)
-            starts.append(script.variable(f"array{slot}_address"))
-            results += [f"array{slot}{'.returned()' * isinstance(first, Borrowed)}"] * made.is_result
+            else:
+                starts.append(next(scratch))
         launches = [
             prepared.at([starts[leaf.slot] + leaf.address for leaf in leaves if isinstance(leaf, View)], stream)
             for prepared, leaves in self._launches
@@ -226,24 +236,32 @@ def _kind_of(constant: Any, numbers: list[Any], functions: list[Any]) -> Any:
     return kind, constant
 
 
+class _Calls:
+    """Those of one planner whose constants differ only in their numbers."""
+
+    def __init__(self) -> None:
+        self.by_kinds: BoundedCache[tuple[Replays, Reader | None]] = BoundedCache(_MOST_KINDS)
+        self.readers: tuple[Reader, ...] = ()
+
+
+_MOST_KINDS, _MOST_READERS = 256, 16
+_choice = chosen.get
 _NUMBER_MARKS = {int: object(), float: object()}
-_plans: BoundedCache[tuple[Replays, list[Any]]] = BoundedCache(REMEMBERED_SHAPES)  # with the constants' numbers
+_plans: BoundedCache[tuple[_Calls, list[Any]]] = BoundedCache(REMEMBERED_SHAPES)  # with the constants' numbers
 
 
-def _replays_for(key: tuple[Any, ...]) -> tuple[Replays, list[Any]]:
-    """The key starts with the constants, and where the call runs."""
-    (constants, choice), numbers, functions = key[:2], list[Any](), list[Any]()
-    # A simulated plan keeps its run and its programs alive. Its sizes are all symbols, so that tests try those.
+def _calls_like(key: tuple[Any, ...]) -> tuple[_Calls, list[Any]]:
+    (*others, constants), numbers, functions, choice = key, list[Any](), list[Any](), chosen.get()
+    # A simulated plan keeps its run and its programs alive.
     known = choice._plans if isinstance(choice, Run | Rehearsal) else _plans
     try:
-        general = None, _kind_of(constants, numbers, functions), *key[1:]
-        replays = (known.get(general) or (Replays(has_constants=not isinstance(choice, Run)),))[0]
+        calls = (known.get(general := (*others, None, _kind_of(constants, numbers, functions))) or (_Calls(),))[0]
     except TypeError:  # the planner will name what cannot be hashed
-        return Replays(), numbers
-    known[general] = replays, []
+        return _Calls(), numbers
+    known[general] = calls, []
     if not functions and known is _plans:
-        known[key] = replays, numbers
-    return replays, numbers
+        known[key] = calls, numbers
+    return calls, numbers
 
 
 def run_planned(op: str, planner: Callable[..., None], given: dict[str, Any], *constants: Hashable) -> list[Any]:
@@ -251,47 +269,38 @@ def run_planned(op: str, planner: Callable[..., None], given: dict[str, Any], *c
 
     `given` has arrays, numbers and None by name. `views` is the same with a `View` for each array.
     """
-    tensor_type = getattr(sys.modules.get("torch"), "Tensor", ())
-    kinds: list[Any] = [constants, chosen.get(), planner]
-    held: list[Any] = []
-    addresses: list[int] = []
-    inputs: list[Any] = []
-    device = None
-    for each in given.values():
-        if each is None:
-            kinds.append(None)
-            continue
-        if isinstance(each, tensor_type) and each.is_cuda:
-            try:
-                address, device, strides = each.data_ptr(), each.get_device(), each.stride()
-            except RuntimeError:
-                address = 0
-            if address > LARGEST_OFFSET:
-                held.append(each)
-                addresses.append(address)
-                inputs += each.shape
-                inputs += strides
-                kinds += len(strides), each.dtype, address & 15, device, each.is_neg()
-                continue
-        if isinstance(each, NUMBERS):
-            kinds.append(type(each))
-            inputs.append(each)
-            continue
-        name = next(name for name, other in given.items() if other is each)
-        held.append(array := arrays.held(each, name))
-        tensor, device = arrays.describe(array, name)
-        addresses.append(tensor.address)
-        inputs += tensor.shape + tensor.strides
-        kinds += len(tensor.shape), type(each), tensor.dtype, tensor.address & 15, device
-    stream = held[0].stream if held and type(held[0]) is Borrowed else arrays.current_stream(device)
-    kinds.append(None if device is None else context_key(stream))
     try:
-        replays, numbers = _plans[key := tuple(kinds)]
+        calls, numbers = _plans[key := (planner, _choice(), constants)]
     except (KeyError, TypeError):
-        replays, numbers = _replays_for(key)
-    inputs += numbers
-    results = replays.first(inputs, held, addresses, stream)
-    if type(results) is Exit:
-        record = partial(_record, op, planner, given, constants, held)
-        results = replays.run_recorded(results, record, inputs, held, addresses, stream)
+        calls, numbers = _calls_like(key)
+    for read in calls.readers:
+        if type(results := read(given, numbers)) is list:
+            return results
+    kinds, call = _described(given, numbers)
+    if not (known := calls.by_kinds.get(kinds)):
+        # In the simulator every size is a symbol, so that tests try those.
+        replays = Replays(has_constants=not isinstance(key[1], Run))
+        known = calls.by_kinds[kinds] = replays, reader_for(given, call, replays)
+    replays, reader = known
+    if reader and reader not in calls.readers:
+        calls.readers = *calls.readers[1 - _MOST_READERS :], reader
+    if type(results := replays.first(*call)) is Exit:
+        results = replays.run_recorded(results, partial(_record, op, planner, given, constants, call[1]), *call)
     return results  # type: ignore[no-any-return]
+
+
+def _described(given: dict[str, Any], numbers: list[Any]) -> tuple[Hashable, Call]:
+    """What a call's plans hold for, and what they take."""
+    kinds, inputs, held, addresses, device = list[Any](), list[Any](), [], [], None
+    for name, each in given.items():
+        kinds.append(type(each))
+        if isinstance(each, NUMBERS):
+            inputs.append(each)
+        elif each is not None:
+            held.append(array := arrays.held(each, name))
+            tensor, device = arrays.describe(array, name)
+            addresses.append(tensor.address)
+            inputs += tensor.shape + tensor.strides
+            kinds.append((len(tensor.shape), tensor.dtype, tensor.address % CHUNK, device))
+    stream = held[0].stream if held and type(held[0]) is Borrowed else arrays.current_stream(device)
+    return (*kinds, None if device is None else context_key(stream)), (inputs + numbers, held, addresses, stream)

@@ -15,6 +15,11 @@ def with_axis(tensor: T, at: int) -> T:
     return replace(tensor, shape=(*shape[:at], 1, *shape[at:]), strides=(*strides[:at], 0, *strides[at:]))
 
 
+def element_by_element(tensor: T) -> T:
+    """For one that a kernel reads or writes so, whose alignment then needs no kernel of its own."""
+    return replace(tensor, may_be_aligned=False)
+
+
 def without_repeats(tensor: T, axes: Iterable[int]) -> T:
     """With size 1 along those of `axes` that it is broadcast along."""
     shape = list(tensor.shape)

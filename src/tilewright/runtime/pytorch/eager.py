@@ -77,7 +77,7 @@ def _are_plain(values: Iterable[Any]) -> bool:
             if value.requires_grad and is_grad_enabled():
                 return False
         elif kind is tuple:
-            if not _are_plain(value):
+            if not (NEVER_TENSORS.issuperset(map(type, value)) or _are_plain(value)):
                 return False
         elif isinstance(value, _MAY_HOLD_TENSORS):
             return False

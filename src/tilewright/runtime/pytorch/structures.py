@@ -79,12 +79,7 @@ def emptied_parts(parts: Iterable[Any], tensors: list[Tensor], unusual: list[Any
             template.append(HOLE)
             tensors.append(part)
         elif kind is tuple:
-            for inner in part:
-                if type(inner) not in _CONSTANTS:
-                    template.append(emptied_parts(part, tensors, unusual))
-                    break
-            else:
-                template.append(part)
+            template.append(part if _CONSTANTS.issuperset(map(type, part)) else emptied_parts(part, tensors, unusual))
         else:
             unusual.append(part)
             holes, taken = emptied(part)
