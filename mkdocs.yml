@@ -50,6 +50,7 @@ nav:
       - guides/atoms.md
   - Ops:
       - ops/index.md
+      - ops/changing-shapes.md
       - ops/matmul.md
       - ops/quantized.md
       - ops/attention.md

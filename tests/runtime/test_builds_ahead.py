@@ -146,6 +146,16 @@ def test_a_build_that_fails_in_the_background_is_done_in_the_caller(warps_for, t
     assert (warps_for(on_gpu(4, 64)), len(traced)) == (8, 3)
 
 
+def test_where_no_process_can_start_the_caller_builds(warps_for, monkeypatch, tmp_path):
+    monkeypatch.setattr("sys.executable", str(tmp_path / "missing"))
+    assert [warps_for(on_gpu(rows, 64)) for rows in (2, 3)] == [2, 8]
+
+
+def test_a_package_that_has_changed_since_its_import_stores_nothing(monkeypatch):
+    monkeypatch.setattr(stored, "_IMPORTED_AT", 0)
+    assert stored._package_digest.__wrapped__() is None
+
+
 def test_no_stand_in_runs_with_no_jobs(warps_for, monkeypatch):
     monkeypatch.setenv("TILEWRIGHT_BUILD_JOBS", "0")
     assert [warps_for(on_gpu(rows, 64)) for rows in (2, 3)] == [2, 8]

@@ -58,7 +58,10 @@ def unfinished(paths: Collection[Path], at_once: int) -> list[Path]:
             _had_their_turn.add(path)
         while _queued and len(_running) < at_once:
             path = next((path for path in paths if path in _queued), next(iter(_queued)))
-            _running[path] = _started(_queued.pop(path))
+            try:
+                _running[path] = _started(_queued.pop(path))
+            except OSError:  # there is no room for a process, or no interpreter to run
+                _had_their_turn.add(path)
         return [path for path in paths if path in _running or path in _queued]
 
 

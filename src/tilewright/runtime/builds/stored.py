@@ -10,6 +10,7 @@ import io
 import os
 import pickle
 import sys
+import time
 from functools import cache, reduce
 from pathlib import Path
 from types import NoneType
@@ -28,6 +29,7 @@ from tilewright.isa.resources import Parameter, TensorMap
 from tilewright.language.core.authors import is_in_package
 from tilewright.targets import Target
 
+_IMPORTED_AT = time.time()
 _PLAIN = (NoneType, bool, int, float, str, DType, Target)
 _STORED_CLASSES = (Built, LaunchFacts, SizeArithmetic, Step, Check, Parameter, TensorMap)
 
@@ -38,20 +40,23 @@ class _NotOurs(Exception):
 
 def path_for(*ingredients: object) -> Path | None:
     """None if one of them is a user's, or the passes are to be shown."""
-    if os.environ.get("TILEWRIGHT_DUMP"):
+    if os.environ.get("TILEWRIGHT_DUMP") or not (digest := _package_digest()):
         return None
     try:
         text = _described(ingredients)
     except _NotOurs:
         return None
-    return disk.path_for(_package_digest(), str(nvrtc.version()), text).with_suffix(".launch")
+    return disk.path_for(digest, str(nvrtc.version()), text).with_suffix(".launch")
 
 
 @cache
-def _package_digest() -> str:
+def _package_digest() -> str | None:
+    """None if the files have changed under this process, whose kernels are then not theirs."""
     digest, (folder,) = hashlib.sha256(), map(Path, tilewright.__path__)
     for file in sorted(folder.rglob("*.py")):
         digest.update(file.read_bytes())
+        if file.stat().st_ctime > _IMPORTED_AT:
+            return None
     return digest.hexdigest()
 
 
