@@ -111,6 +111,7 @@ class Buffer:
     copies: int = 1
     copies_are_stages: bool = False
     rings: int = 1  # among which the stages are divided, one for each group of a scope
+    may_be_unfilled: bool = False  # the author has said that reading garbage from it does no harm
     has_ended: bool = False  # while tracing: its scope is over
     offset: int = 0
 

@@ -200,6 +200,8 @@ class Traffic:
 
     def _note_unwritten(self, report: NeverWrittenError, mask: Callable[[], Array], part: Part, data: Array) -> None:
         step = self.step
+        if any(buffer.may_be_unfilled for buffer in step.buffers):
+            return
         if not step.outputs or step.traits.unit or step.traits.writes or isinstance(step.instruction, InlinePtx):
             raise report
         self.unwritten = self.unwritten or (np.zeros(data.shape, bool), report)

@@ -52,7 +52,7 @@ def send(destination: SharedTile, source: Value | SharedTile, barrier: Barrier) 
         raise InvalidTypeError("send takes a destination, a register or shared tile, and one tw.barrier.")
     if (source.shape, source.dtype) != (destination.shape, destination.dtype):
         raise InvalidValueError(f"{source!r} cannot be sent to {destination}: their shapes and types must match.")
-    to, credited = destination._reached(), barrier._in_block(destination._block)._address._operand
+    to, credited = destination._reached(by_send=True), barrier._in_block(destination._block)._address._operand
     if isinstance(source, Value):
         return _send_registers(to, source, credited)
     here, there = _offsets(source), _offsets(to)

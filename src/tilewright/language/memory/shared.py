@@ -178,11 +178,11 @@ class SharedTile(SharedArithmetic):
     def _space(self) -> Space:
         return Space.SHARED if self._block is None else Space.CLUSTER
 
-    def _reached(self) -> SharedTile:
+    def _reached(self, *, by_send: bool = False) -> SharedTile:
         """With the addresses that instructions on its `space` take."""
         if self._block is None:
             return self
-        visited_buffers()[self._buffer] = None
+        visited_buffers()[self._buffer] = visited_buffers().get(self._buffer, False) or not by_send
         return replace(self, _address=mapped_to_block(self._address, self._block), _block=None)
 
     def _check_own(self) -> None:

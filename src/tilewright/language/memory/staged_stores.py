@@ -87,9 +87,10 @@ class _Staging:
 
     def end_round(self) -> None:
         """Each round is one group of TMA stores, if only an empty one, so that a wait can count back to it."""
-        if self.rounds > 1:
+        if current().target.has(Feature.TMA):
             with when(elected_lane()):
                 current().run(Commit(Unit.TMA_STORE))
+        if self.rounds > 1:
             self._round.set((self._round.get() + 1) % self.rounds)
 
 
@@ -97,12 +98,12 @@ def _staging() -> _Staging | None:
     trace = current()
 
     def reserve() -> _Staging | None:
-        rounds = _ROUNDS_WITH_TMA if trace.target.has(Feature.TMA) else 1
-        buffer = Buffer("store staging", _SLICE_BYTES, 1024, trace.line(), rounds * trace.program.consumer_warps)
-        trace.program.arena.buffers.append(buffer)
-        if spare_shared_bytes(trace.program) >= 0:
-            return _Staging(buffer)
-        trace.program.arena.buffers.remove(buffer)
+        for rounds in range(_ROUNDS_WITH_TMA if trace.target.has(Feature.TMA) else 1, 0, -1):
+            buffer = Buffer("store staging", _SLICE_BYTES, 1024, trace.line(), rounds * trace.program.consumer_warps)
+            trace.program.arena.buffers.append(buffer)
+            if spare_shared_bytes(trace.program) >= 0:
+                return _Staging(buffer)
+            trace.program.arena.buffers.remove(buffer)
         return None
 
     return trace.once(_staging, reserve)

@@ -131,16 +131,20 @@ class Tensor(_InMemory):
         *,
         at: Index | Sequence[Index] | None = None,
         evict: Eviction | None = None,
+        unfilled: int | None = None,
     ) -> GlobalTile:
         """The tile numbered `index` in `grid(*shape)`, or the one whose first element is `at`.
 
         Along its own axes it may stick out of the tensor: there it loads as zeros, and stores write nothing.
         The indices of the axes before those must be in range.
         `evict` asks L2 to give up what is moved to or from this tile "first", or "last".
+        Past the end of the tile's axis `unfilled`, a stream may leave garbage in place of zeros, which is faster.
         """
         if evict not in (None, "first", "last"):
             raise InvalidValueError(f'evict is "first" or "last", not {evict!r}.')
         sides = self._fitting(shape)
+        if unfilled is not None and (len(sides) != 2 or type(unfilled) is not int or unfilled not in (0, 1)):
+            raise InvalidValueError(f"unfilled is 0 or 1, of a tile with two axes; got {unfilled!r} for shape {sides}.")
         if (index is None) == (at is None):
             raise InvalidTypeError("tile() takes either the tile's index or at=, its first element.")
         place = index_tuple(index if at is None else at)
@@ -154,7 +158,9 @@ class Tensor(_InMemory):
         aligned = self._source.type.aligned and unit in tensor._axes
         aligned = aligned and as_value(origin[unit or 0])._multiple_of * self.dtype.size % CHUNK == 0
         hint = evict if current().target.has(Feature.CACHE_HINTS) else None
-        return GlobalTile(tensor._source, tensor._axes, tuple(origin), sides, aligned, at is None, hint)
+        on_grid = at is None or all(map(_is_never_negative, place[-len(sides) :]))
+        ragged = None if unfilled is None else tensor._axes[unfilled]
+        return GlobalTile(tensor._source, tensor._axes, tuple(origin), sides, aligned, on_grid, hint, ragged)
 
     def aligned_part(self, to: int = CHUNK) -> tuple[Value, Tensor]:
         """Of a contiguous vector, the longest slice that starts and ends at multiples of `to` bytes, after its start.
@@ -267,6 +273,10 @@ class Tensor(_InMemory):
         return f"<tensor {self._source}>"
 
 
+def _is_never_negative(index: Index) -> bool:
+    return index.dtype is dtypes.uint32 if isinstance(index, Value) else index >= 0
+
+
 @dataclass(frozen=True, eq=False)
 class GlobalTile(_InMemory):
     """A rectangle of a tensor, from `Tensor.tile`, to load, store, copy or stream. `shape` has its sizes."""
@@ -276,8 +286,9 @@ class GlobalTile(_InMemory):
     _origin: tuple[Index, ...]
     shape: tuple[int, ...]
     _starts_aligned: bool  # every row starts at a multiple of 16 bytes
-    _on_grid: bool  # so it lies wholly before the tensor's start, or not at all
+    _on_grid: bool  # or its start is never negative; so it lies wholly before the tensor's start, or not at all
     _evict: Eviction | None = None
+    _unfilled: int | None = None  # the source's axis past whose end a stream need not write zeros
 
     _run_time_fields = ("_origin",)
 

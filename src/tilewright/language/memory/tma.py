@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from math import gcd, prod
+from typing import NamedTuple
 
 from tilewright.errors import InvalidTypeError, InvalidValueError
 from tilewright.isa.groups import Commit, WaitGroups
@@ -21,8 +22,9 @@ from tilewright.isa.tma import (
     TensorStore,
 )
 from tilewright.language.core.branches import when
+from tilewright.language.core.elementwise import cdiv, maximum, where
 from tilewright.language.core.trace import current
-from tilewright.language.core.values import Index, as_index, int32
+from tilewright.language.core.values import Index, Value, as_index, int32
 from tilewright.language.memory.atomics import Reduction, check_reduction
 from tilewright.language.memory.copies import check_copy, pending_groups
 from tilewright.language.memory.shared import SharedTile
@@ -31,6 +33,9 @@ from tilewright.language.sync.barriers import Barrier
 from tilewright.language.sync.scopes import one_thread, sync_threads
 from tilewright.layouts.memory import CHUNK, MemoryLayout, innermost_axis
 from tilewright.targets import Feature
+
+_STRIP_ROWS, _FEW_ZERO_ROWS = 16, 32
+_LONG_STEP_BYTES = 28 * 1024
 
 
 def why_not_tma(tile: GlobalTile, memory: MemoryLayout) -> str | None:
@@ -94,6 +99,15 @@ def _starts_aligned(box: Sequence[int], memory: MemoryLayout) -> bool:
     return prod(box) * memory.element_size % max(memory.period, BOX_ALIGNMENT) == 0
 
 
+class Strips(NamedTuple):
+    """A tile that is cut along an axis, so that the strips past the tensor's end need not be loaded."""
+
+    axis: int
+    side: int
+    loaded: Value  # all of them, where cutting does not pay
+    total: int
+
+
 @dataclass(frozen=True)
 class Boxes:
     """A copy between two tiles, as TMA does it."""
@@ -120,13 +134,34 @@ class Boxes:
             box = tuple(min(n, side) if a == cut else n for a, n in enumerate(self.box))
             keeps_panels = cut != axis or len(box) == 1 or box == self.box
             if not rest and side % box[cut] == 0 and keeps_panels and _starts_aligned(box, self.shared._memory):
-                shape = tuple(side if a == cut else n for a, n in enumerate(self.tile.shape))
-                index = [part if a == cut else 0 for a in range(len(box))]
-                origin = self.tile._position([i * n for i, n in zip(index, shape, strict=True)])
-                return Boxes(
-                    self.shared.tile(shape, index), replace(self.tile, _origin=tuple(origin), shape=shape), box
-                )
+                return self.strip(cut, side, part)
         return None
+
+    def strip(self, axis: int, side: int, number: Index) -> Boxes:
+        """That part of the copy, when it is cut along `axis` into strips of `side`."""
+        shape = tuple(side if a == axis else n for a, n in enumerate(self.tile.shape))
+        index = [number if a == axis else 0 for a in range(len(shape))]
+        origin = self.tile._position([i * n for i, n in zip(index, shape, strict=True)])
+        tile = replace(self.tile, _origin=tuple(origin), shape=shape)
+        return Boxes(self.shared.tile(shape, index), tile, tuple(map(min, self.box, shape)))
+
+    def strips(self, step_bytes: int) -> Strips | None:
+        """For a tile that may be left unfilled. Hopper's TMA takes about twice as long over zeros as over data.
+
+        Each strip takes the producer some 20 ns, for which a step that loads few bytes has little time.
+        """
+        tile = self.tile
+        if tile._unfilled not in tile._axes or len(tile.shape) != 2 or not current().target.has(Feature.WGMMA):
+            return None
+        axis = tile._axes.index(tile._unfilled)
+        side = self.box[axis] if axis == tile._contiguous_axis else _STRIP_ROWS
+        total, rest = divmod(tile.shape[axis], side)
+        box = tuple(min(n, side) if a == axis else n for a, n in enumerate(self.box))
+        most = total - 1 if step_bytes >= _LONG_STEP_BYTES else min(total - cdiv(_FEW_ZERO_ROWS + 1, side), total // 2)
+        if rest or total == 1 or most < 0 or not _starts_aligned(box, self.shared._memory):
+            return None
+        left = tile._source.sizes[tile._unfilled] - tile._origin[tile._unfilled]
+        return Strips(axis, side, where(left > most * side, total, cdiv(maximum(left, 0), side)), total)
 
     def _each(self, instruction: TensorLoad | TensorStore, *operands: Index) -> None:
         instruction = replace(instruction, evict=self.tile._evict)

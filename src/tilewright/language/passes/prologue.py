@@ -42,7 +42,7 @@ def add_prologue_and_epilogue(program: Program) -> None:
         if staged_stores():
             trace.run(WaitGroups(Unit.TMA_STORE, 0, reads_only=True))
         if in_cluster:
-            # A block's memory must outlast its peers' arrivals, and their loads and stores.
-            trace.run(SyncCluster(relaxed=not visited_buffers()))
+            # A block's memory must outlast its peers' arrivals, and their loads and stores. It has awaited their sends.
+            trace.run(SyncCluster(relaxed=not any(visited_buffers().values())))
         if allocation().columns:
             allocation().free()

@@ -33,6 +33,7 @@ class Ring:
         self.line, self._scope, self._arena = trace.line(), trace.at.scope, trace.at.arena
         self._rings = self._scope.groups
         self.is_left_held = False  # whether its last take has no release
+        self.is_used_in_smaller_scopes = False  # than the one that made it
         self.most_held = 1
         self.gives_one_tile = False
         self._example: list[GlobalTile | Pages] = []

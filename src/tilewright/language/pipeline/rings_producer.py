@@ -34,15 +34,16 @@ from tilewright.isa.resources import Buffer
 from tilewright.isa.warp import SyncWarp
 from tilewright.isa.wgmma import WARPGROUP
 from tilewright.language.core.addresses import buffer_address
-from tilewright.language.core.branches import when
+from tilewright.language.core.branches import counting_to, either, when
+from tilewright.language.core.elementwise import cdiv, maximum
 from tilewright.language.core.trace import current
-from tilewright.language.core.values import Cell, Value
+from tilewright.language.core.values import Cell, Index, Value, as_value
 from tilewright.language.memory.copies import can_copy_async, copy, copy_in_slabs, start_copy_in_slabs
 from tilewright.language.memory.pages import Pages, page_by_page
 from tilewright.language.memory.shared import SharedTile, scope_endings
 from tilewright.language.memory.staged_stores import STAGING_BYTES_PER_WARP
 from tilewright.language.memory.tensors import GlobalTile, mark_spare
-from tilewright.language.memory.tma import Boxes, starts_a_box, why_not_tma
+from tilewright.language.memory.tma import Boxes, Strips, starts_a_box, why_not_tma
 from tilewright.language.mma.tcgen05_planned import PlannedMma, blocks_in_mmas, is_read_by_mma_warp
 from tilewright.language.mma.tensor_memory_handoff import await_all_mmas, commit_to, in_mma_warp
 from tilewright.language.pipeline.producers import RingPosition, in_producer, meet, producer_of, share_among_turns
@@ -56,6 +57,7 @@ from tilewright.language.sync.scopes import (
     settle,
     special,
     sync_threads,
+    thread_index,
     warp_count,
     warp_index,
 )
@@ -175,8 +177,15 @@ class ProducerRing(Ring):
         return Barriers(self.buffer.copies, self._empty_arrivals, "a free stage")
 
     def _empty_arrivals(self) -> int:
-        in_each_block = self._scope.warps * self._is_read_by_consumers + is_read_by_mma_warp(self.buffer)
+        warps = 1 if self._one_warp_releases else self._scope.warps
+        in_each_block = warps * self._is_read_by_consumers + is_read_by_mma_warp(self.buffer)
         return 1 if self.serves_a_pair else in_each_block * self.blocks_in_step
+
+    @property
+    def _one_warp_releases(self) -> bool:
+        """A warpgroup syncs first, if its warps' arrivals at every block would crowd the cluster's network."""
+        is_warpgroup = self._scope.warps == WARPGROUP and current().target.has(Feature.WGMMA)
+        return is_warpgroup and self.blocks_in_step > 2 and not self.is_used_in_smaller_scopes
 
     @cached_property
     def _is_read_by_consumers(self) -> bool:
@@ -316,29 +325,46 @@ class ProducerRing(Ring):
                 copy_in_slabs(shared, tile)
 
         def issue() -> None:
-            size = sum(shared._size_bytes * inside for (shared, _), inside in zip(pairs, within, strict=True))
             if self.serves_a_pair:
                 with when(cluster_rank() == 0):
-                    full._expect_bytes(2 * size)
+                    full._expect_bytes(2 * sum(shared._size_bytes for shared, _ in pairs))
                 for shared, tile in pairs:
                     Boxes.of(shared, tile).load_for_pair(full)
                 return
-            full._expect_bytes(size)
+            loads = []
+            size: Index = 0
             for (shared, tile), inside in zip(pairs, within, strict=True):
+                boxes = Boxes.of(shared, tile._unsliced())
+                strips = boxes.strips(self.buffer.part_bytes) if inside is True else None
+                size += shared._size_bytes // strips.total * strips.loaded if strips else shared._size_bytes * inside
+                loads.append((boxes, self._sharing_axes(tile) if self.blocks_in_step > 1 else [], strips))
+            full._expect_bytes(size)
+            for load, inside in zip(loads, within, strict=True):
                 with when(inside):
-                    self._issue(shared, tile, full)
+                    self._issue(*load, full)
 
         with one_thread():
             trace.later("lower_streams", issue)
 
-    def _issue(self, shared: SharedTile, tile: GlobalTile, full: Barrier) -> None:
-        cluster, boxes = current().program.cluster, Boxes.of(shared, tile._unsliced())
-        for axis in self._sharing_axes(tile) if self.blocks_in_step > 1 else ():
-            place, stride = special(f"cluster_ctaid.{'xy'[axis]}"), cluster[0] if axis else 1
-            if share := boxes.share(cluster[axis], place):
+    def _issue(self, boxes: Boxes, sharing_axes: list[int], strips: Strips | None, full: Barrier) -> None:
+        cluster, own, receivers = current().program.cluster, boxes, None
+        sharers, place = 1, as_value(0)
+        for axis in sharing_axes:
+            along, stride = special(f"cluster_ctaid.{'xy'[axis]}"), cluster[0] if axis else 1
+            if share := boxes.share(cluster[axis], along):
                 line = sum(1 << i * stride for i in range(cluster[axis]))
-                return share.load(full, line << special("cluster_ctarank") - place * stride)
-        return boxes.load(full)
+                own, receivers = share, line << special("cluster_ctarank") - along * stride
+                sharers, place = cluster[axis], along
+                break
+        if not strips:
+            return own.load(full, receivers)
+
+        def load_strips() -> None:
+            with counting_to(cdiv(maximum(strips.loaded - place, 0), sharers)) as turn:
+                boxes.strip(strips.axis, strips.side, turn * sharers + place).load(full, receivers)
+
+        self.buffer.may_be_unfilled = True
+        return either(strips.loaded == strips.total, lambda: own.load(full, receivers), load_strips)
 
     def _give_back(self, slot: Value) -> None:
         trace = current()
@@ -351,6 +377,10 @@ class ProducerRing(Ring):
             if not self._is_read_by_consumers:
                 return
             trace.add(FinishReads(self.buffer))
+            if self._one_warp_releases:
+                sync_threads()
+                empty._signal(thread_index() < blocks, lane_index() % blocks)
+                return
             trace.run(SyncWarp())
             if blocks == 1:
                 empty._signal(lane_index() == 0)

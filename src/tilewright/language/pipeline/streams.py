@@ -49,6 +49,7 @@ class Stream(RunTimeIterable[Any]):
             raise UnsupportedError(f"A stream that is made in a turn must {doing} its stages in that turn.")
         if self._is_looping:
             raise InvalidValueError(f"A for loop over a stream will {doing} its stages itself.")
+        self._ring.is_used_in_smaller_scopes |= scope.warps < self._scope.warps
         with trace.changed(scope=self._scope):
             yield
 

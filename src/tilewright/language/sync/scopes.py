@@ -237,8 +237,8 @@ def sync() -> None:
     sync_threads()
 
 
-def visited_buffers() -> dict[Buffer, None]:
-    """Those that other blocks of the cluster read or write."""
+def visited_buffers() -> dict[Buffer, bool]:
+    """Those that other blocks of the cluster read or write, each with whether they do so by more than `send`."""
     return current().once(visited_buffers, dict)
 
 
