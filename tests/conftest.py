@@ -33,6 +33,12 @@ def own_cache(tmp_path_factory, worker_id):
 
 
 @pytest.fixture(scope="session", autouse=True)
+def own_settings(tmp_path_factory):
+    """Never the user's, whose tuning would change which tiles the tests try."""
+    os.environ["TILEWRIGHT_CONFIG_DIR"] = str(tmp_path_factory.mktemp("settings"))
+
+
+@pytest.fixture(scope="session", autouse=True)
 def garbage_in_new_memory():
     """An op that leaves part of a result unwritten would otherwise pass whenever that happens to be zero."""
     empty = allocation._empty

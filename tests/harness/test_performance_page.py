@@ -97,6 +97,9 @@ def pretend_the_rest(patch):
     patch.setattr(requests, "_in_a_new_process", lambda _, code: served if "serve" in code else "7")
     for name in ("_CALLS", "_EARLIER_SIZES"):
         patch.setattr(host_time, name, 1)
+    patch.setattr(bench_matmul, "torch_with_gpu", lambda: torch)
+    patch.setattr(bench_matmul, "workers_for", in_this_process)
+    patch.setattr(bench_matmul, "random_shapes", partial(bench_matmul.random_shapes, count=8))
     patch.setattr(bench_syrk, "lower_syrk", lambda _, a, c: c)
     patch.setattr(bench_attention, "torch_with_gpu", lambda: torch)
     patch.setattr(bench_attention, "workers_for", in_this_process)

@@ -7,7 +7,7 @@ from machines import Machine, random
 
 import tilewright as tw
 from tilewright.kernels.gemm import plans as gemm_plans
-from tilewright.kernels.gemm.costs import choices
+from tilewright.kernels.gemm.costs import choice_of, estimates
 from tilewright.targets import TARGETS
 
 BF16, E4M3, E5M2 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2
@@ -74,13 +74,18 @@ def issued(run, *parts):
     return sum(count for opcode, count in run.instructions.items() if all(part in opcode for part in parts))
 
 
+def choices(model, *sizes):
+    """All that the model weighs for `pick`'s arguments."""
+    return [choice_of(model, number, *sizes[:4]) for number in range(len(estimates(model, *sizes)))]
+
+
 def force(monkeypatch, *, config=-1, cut=False):
     """Takes the choice from the cost model, and gives a list that holds the choices made."""
     made = []
 
-    def pick(problem, configs, sms, *_):
-        every = list(choices(problem, configs[config], sms))
-        made.append(next(choice for choice in every if bool(choice.cut) == cut))
+    def pick(model, *sizes):
+        every = [each for each in choices(model, *sizes) if (each.tail or each.config) == model.configs[config]]
+        made.append(next(each for each in every if bool(each.cut) == cut))
         return made[-1]
 
     monkeypatch.setattr(gemm_plans, "pick", pick)

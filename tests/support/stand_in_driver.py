@@ -20,6 +20,7 @@ class TwoGpus:
         self.stack, self.launches, self.limits, self.refuse = [100], [], {}, False
         self.attributes = {"MAJOR": capability[0], "MINOR": capability[1], "COUNT": 10, "OPTIN": 99 * 1024}
         self.attributes["SIZE"] = 4096  # of the L2
+        self.attributes |= {"RATE": 1_000_000, "WIDTH": 256}  # of the memory's clock and bus
         self.waits, self.capturing, self.stream_contexts = [], False, {}
         self.clock, self.events, self.on_launch = 0.0, [], lambda config: None  # in milliseconds
         self.callbacks, self.on_map = [], lambda *arguments: None

@@ -2,7 +2,7 @@
 
 import typer
 
-from tilewright.cli import atom, bench, build, demo, doctor, precompile, report, targets
+from tilewright.cli import atom, bench, build, demo, doctor, precompile, report, targets, tune
 from tilewright.errors import Error
 
 app = typer.Typer(
@@ -19,6 +19,7 @@ for command in (
     build.build,
     precompile.precompile,
     bench.bench,
+    tune.tune,
     report.report,
 ):
     app.command()(command)

@@ -73,6 +73,7 @@ class Device:
     shared_bytes: int
     handle: Any
     own_context: Any = None  # a green context, with some of the SMs, or one that the caller has made
+    memory_rate: float | None = None  # bytes in a microsecond, from the memory's clock and the width of its bus
 
     @property
     def context(self) -> Any:
@@ -114,6 +115,8 @@ def device(index: int) -> Device:
         attribute("MULTIPROCESSOR_COUNT"),
         attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
         handle,
+        # The clock is in kHz, and each cycle has two transfers. A GPU that shares the host's memory may give 0.
+        memory_rate=attribute("MEMORY_CLOCK_RATE") / 1000 * 2 * attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8 or None,
     )
 
 

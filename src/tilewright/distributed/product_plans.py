@@ -1,24 +1,27 @@
 """The checks, tile sizes and launches of the products that span ranks."""
 
+from functools import cache
 from math import gcd, prod
-from operator import mul
 from typing import Any
 
 from tilewright.distributed.calls import ACCESSES_IN_FLIGHT, Call, described, senders_for, slab
 from tilewright.distributed.groups import Group
 from tilewright.distributed.kernels.gemm import gather_and_multiply, multiply_and_reduce
+from tilewright.dtypes import DType
 from tilewright.errors import InvalidTypeError, InvalidValueError
 from tilewright.kernels.common.powers_of_two import power_of_two
-from tilewright.kernels.common.repacking import LINE_BYTES, fill, repacked, with_merged
-from tilewright.kernels.gemm.configs import Arithmetic, Config, configs_for, l2_rate, peak_rate
-from tilewright.kernels.gemm.costs import Choice, Problem, microseconds
+from tilewright.kernels.common.repacking import fill, repacked, with_merged
+from tilewright.kernels.gemm.configs import Arithmetic, Config, configs_for, peak_rate
+from tilewright.kernels.gemm.costs import Gpu, Model, pick
 from tilewright.kernels.gemm.epilogues import Epilogue
 from tilewright.kernels.gemm.main_loop import MainLoop
-from tilewright.kernels.gemm.steps import Step
+from tilewright.kernels.gemm.tunings import built_in
 from tilewright.kernels.rows.plans import check_floats
 from tilewright.language.core.elementwise import cdiv
 from tilewright.runtime.planning import views
-from tilewright.runtime.planning.plans import Plan, View
+from tilewright.runtime.planning.plans import Plan
+from tilewright.symbols import calculated
+from tilewright.targets import Feature, Target
 
 GATHER, SCATTER, REDUCE = "all_gather_matmul", "matmul_reduce_scatter", "matmul_all_reduce"
 
@@ -36,21 +39,18 @@ def checked_result(name: str, given: dict[str, Any], ranks: int) -> tuple[int, .
     return rows, *a.shape[1:-1], b.shape[1]
 
 
-def _config(plan: Plan, problem: Problem, a: View) -> Config:
-    """Among those that suit any order in memory, so that the ranks agree whatever theirs are."""
+@cache
+def _model(target: Target, sms: int, dtype: DType, configs: tuple[Config, ...]) -> Model:
+    """The ranks must agree. So it has no GPU's own tuning, and only tiles that suit any order in memory."""
 
     def suits(config: Config) -> bool:
-        in_lines = all(side < 64 or side % 64 == 0 for side in config[:2])
-        return in_lines and config.cluster == (1, 1) and prod(config.split) <= 8 and not config.needs_aligned_operands
+        in_lines = all(side in (16, 32) or side % 64 == 0 for side in config[:2])
+        has_registers = prod(config.split) <= 8 and (config.blocks_per_sm == 1 or not target.has(Feature.WGMMA))
+        return in_lines and has_registers and config.blocks == 1 and not config.needs_aligned_operands
 
-    def time(config: Config) -> float:
-        return microseconds(problem, Choice(config, _tiles(problem, config)), plan.place.sms)
-
-    return min(filter(suits, configs_for(plan.place.target, a.dtype)), key=time)
-
-
-def _tiles(problem: Problem, config: Config) -> int:
-    return problem.batch * cdiv(problem.m, config.m) * cdiv(problem.n, config.n)
+    # These kernels have no ping-pong, and give such a tile to one warpgroup.
+    tiles = [each for each in (config._replace(ping_pong=False) for config in configs) if suits(each)]
+    return Model(Gpu(target, sms, None, built_in()), tuple(tiles), (), dtype, dtype)
 
 
 def plan_product(plan: Plan, given: dict[str, Any], group: Group, name: str) -> None:
@@ -65,11 +65,9 @@ def plan_product(plan: Plan, given: dict[str, Any], group: Group, name: str) -> 
         return call.meet()
     a, dtype, (k, n) = with_merged(plan, a, range(len(a.shape) - 1)), a.dtype, b.shape
     parts, m = (1, c.shape[0]) if name == REDUCE else (ranks, min(a.shape[0], c.shape[0]))
-    sizes = dtype.size, Step().sum_type(dtype).size, dtype.size
-    rate = peak_rate(target, dtype, Arithmetic.PLAIN)
-    problem = Problem(parts, m, n, k, *sizes, rate, l2_rate(target), (LINE_BYTES, LINE_BYTES), mul, True)
-    config, b = _config(plan, problem, a), repacked(plan, b, False)
-    warps, tiles = prod(config.split), _tiles(problem, config)
+    model = _model(target, plan.place.sms, dtype, configs_for(target, dtype))
+    (config, tiles, *_), b = calculated(pick, model, parts, m, n, k, 0, 0), repacked(plan, b, False)
+    warps, rate = prod(config.split), peak_rate(target, dtype, Arithmetic.PLAIN)
     keywords = {
         "loop": MainLoop(config.m, config.n, config.k, config.stages, config.split, config.transposed),
         "epilogue": Epilogue(part=config.part),

@@ -141,10 +141,10 @@ def test_cut_along_the_depth(machine, monkeypatch, uplo, beta, config):
 @sampled(["sm_90"], LOWERINGS)
 @pytest.mark.parametrize(("uplo", "beta", "splits"), [pytest.param("full", 0.0, 2, marks=slow), ("lower", 2.0, 1)])
 def test_a_last_wave_in_smaller_tiles(machine, monkeypatch, uplo, beta, splits):
-    def pick(problem, configs, sms, tails):
-        finer = math.prod(configs[0].group) // math.prod(tails[-1].group)
-        side = tw.cdiv(problem.m, configs[0].group[0])
-        return Choice(configs[0], 1, tails[-1], (problem.groups(side, side) - 1) * finer, splits)
+    def pick(model, batch, m, *_):
+        first, tail = model.configs[0], model.configs[-1]
+        finer, side = math.prod(first.group) // math.prod(tail.group), tw.cdiv(m, first.group[0])
+        return Choice(first, 1, tail, (model.count(side, side) - 1) * finer, splits)
 
     force(monkeypatch)
     monkeypatch.setattr(gemm_plans, "pick", pick)

@@ -12,10 +12,11 @@ from typing import Any
 import tilewright as tw
 from tilewright.errors import CudaError
 from tilewright.harness.comparisons import Line, compare, table_of
-from tilewright.harness.gpu import native_target, sixteen_bit_type
+from tilewright.harness.gpu import native_target, sixteen_bit_type, torch_with_gpu
 from tilewright.harness.skipping import Skipped
 from tilewright.harness.tables import Table
 from tilewright.harness.timing import host_seconds
+from tilewright.harness.workers import workers_for
 from tilewright.kernels.gemm.ladder_benchmark import bench_ladder
 from tilewright.kernels.gemm.op import matmul
 from tilewright.targets import Feature, as_target
@@ -44,9 +45,6 @@ def bench_matmul(torch: Any) -> Iterator[Table]:
     yield table_of("`x @ w.T`, as m x n x k", "cuBLAS", usual, "`matmul`")
     odd = [measure_matmul(torch, ODD_N, dtype), measure_matmul(torch, ODD_K, dtype, transposed=False)]
     yield table_of("A vocabulary's layer: forward, and backward as `x @ w`", "cuBLAS", odd, "`matmul`, odd vocabulary")
-    drawn = [measure_matmul(torch, shape, dtype) for shape in random_shapes()]
-    drawn.sort(key=lambda line: getattr(line, "ratio", 0))
-    yield table_of("Shapes drawn at random, the slowest first", "cuBLAS", drawn, "`matmul`, random shapes")
     cube = LARGE_SHAPES[0]
     types = [measure_matmul(torch, cube, name) for name in ("float32", "float64")]
     if native.has(Feature.MMA_AMPERE):
@@ -79,15 +77,37 @@ def bench_split_precision(torch: Any) -> Iterator[Table | Skipped]:
     yield table_of('float32 with `precision="split"`', "cuBLAS", lines, "`matmul`, float32 in pieces")
 
 
-def random_shapes(seed: int = 1, count: int = 40) -> list[Shape]:
-    """Each side is even on a logarithmic scale. The cost model is never fitted to the benchmark's seed."""
+def random_shapes(seed: int = 100, count: int = 100) -> list[Shape]:
+    """Each side is even on a logarithmic scale, and every fourth shape is one of decoding, with 1 to 64 rows.
+
+    The cost model is never fitted to the benchmark's seed.
+    """
     draw, shapes = random.Random(seed), list[Shape]()
     while len(shapes) < count:
         unit = draw.choice((8, 64, 128, 256))
         m, n, k = (tw.cdiv(int(2 ** draw.uniform(least, 14)), unit) * unit for least in (4, 9, 9))
-        if 1e9 < _flops((m, n, k)) < 1e12:
-            shapes.append((m, n, k))
-    return sorted(shapes)
+        shape = round(2 ** draw.uniform(0, 6)) if len(shapes) % 4 == 0 else m, n, k
+        if _flops(shape) < 1e12:
+            shapes.append(shape)
+    return shapes
+
+
+def _fill_the_cache(shape: Shape) -> None:
+    torch, (m, n, k) = torch_with_gpu(), shape
+    dtype = sixteen_bit_type(torch)
+    matmul(_normal(torch, dtype, m, k), _normal(torch, dtype, n, k).T)
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
+
+
+def bench_random_shapes(torch: Any) -> Iterator[Table]:
+    shapes = random_shapes()
+    with workers_for(torch, shapes) as workers:
+        for built in [worker.submit(_fill_the_cache, shape) for shape, worker in workers.items()]:
+            built.result()
+    lines = [measure_matmul(torch, shape, sixteen_bit_type(torch)) for shape in shapes]
+    lines.sort(key=lambda line: getattr(line, "ratio", 0))
+    yield table_of("Shapes drawn at random, the slowest first", "cuBLAS", lines, "`matmul`, random shapes")
 
 
 def _normal(torch: Any, dtype: str, *shape: int) -> Any:
@@ -193,4 +213,9 @@ def measure_host(torch: Any, dtype: str) -> dict[str, float]:
     return result
 
 
-BENCHMARKS = {"matmul": bench_matmul, "ladder": bench_ladder, "split_precision": bench_split_precision}
+BENCHMARKS = {
+    "matmul": bench_matmul,
+    "random_shapes": bench_random_shapes,
+    "ladder": bench_ladder,
+    "split_precision": bench_split_precision,
+}

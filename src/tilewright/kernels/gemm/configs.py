@@ -4,18 +4,22 @@ from __future__ import annotations
 
 from enum import Enum, auto
 from functools import cache
-from math import gcd, prod
+from math import prod
 from typing import Any, NamedTuple
 
 from tilewright import dtypes
 from tilewright.dtypes import DType
+from tilewright.kernels.gemm.cluster_split import ClusterSplit, owner_count
 from tilewright.language.memory.staged_stores import STAGING_BYTES_PER_WARP
 from tilewright.targets import Feature, Target
 
-_MOST_STAGES = 8
+_MOST_STAGES, _MOST_SHALLOW_STAGES = 8, 12
+_ENOUGH_STAGES = 5  # with fewer, one more is worth half of the epilogue's staging memory
 _MOST_SUMS_BESIDE_COPIES, _MOST_IN_ONE_WARPGROUP = 160 * 256, 192 * 128
 _SCALE_BYTES = 2048  # the most that a step's block scales take of a stage
 _OTHER_SHARED_BYTES = 1280  # a block's barriers, and what the driver keeps
+_MOST_BOUND_BY_L2 = 128 * 160
+_THIN_ROWS, _PREFETCHED_BYTES = 64, 32 * 1024
 
 
 class Config(NamedTuple):
@@ -24,10 +28,21 @@ class Config(NamedTuple):
     k: int
     split: tuple[int, int]  # how the warps divide the tile
     stages: int | None  # None for as many as fit
+    prefetched: int  # steps of B
     speed: float  # of an SM that is kept busy with these tiles, as a share of `peak_rate`
-    cluster: tuple[int, int] = (1, 1)
+    cluster: tuple[int, int] = (1, 1)  # of blocks with tiles of their own
     blocks_per_sm: int = 1
     transposed: bool = False
+    splits: int = 1  # the cluster has this many blocks for each tile, which share its depth
+    ping_pong: bool = False
+    may_be_cut: bool = True  # whether it is worth more kernels, for a last wave and for split-K through memory
+
+    def name(self, dtype: DType) -> str:
+        """The same for any type that has these tiles."""
+        words = [f"{self.m}x{self.n}x{self.k * dtype.size}B", "warps {}x{}".format(*self.split)]
+        words += ["cluster {}x{}".format(*self.cluster)] * (self.cluster != (1, 1))
+        words += [f"splits {self.splits}"] * (self.splits > 1) + ["ping-pong"] * self.ping_pong
+        return ", ".join(words + [f"{self.blocks_per_sm} in an SM"] * (self.blocks_per_sm > 1))
 
     @property
     def group(self) -> tuple[int, int]:
@@ -35,20 +50,37 @@ class Config(NamedTuple):
         return self.m * self.cluster[0], self.n * self.cluster[1]
 
     @property
+    def blocks(self) -> int:
+        """In a cluster."""
+        return prod(self.cluster) * self.splits
+
+    @property
     def part(self) -> tuple[int, int]:
         """A part of the tile that is small in every thread's registers."""
         down, across = self.split
         if self.transposed:
-            return (self.m, self.n) if self.m <= 32 else (gcd(self.m, 64), 16 * across)
-        return 16 * down, gcd(self.n, 64) if across == 1 else self.n
+            return (self.m, self.n) if self.m <= 32 else (64, 16 * across)
+        return 16 * down, 64 if across == 1 else self.n
+
+    @property
+    def goes_by_rows(self) -> bool:
+        """Where a cluster shares B, its neighbours should share A: the L2 answers them together."""
+        return self.cluster[0] > self.cluster[1] == 1 and self.m * self.n <= _MOST_BOUND_BY_L2 and not self.ping_pong
 
     @property
     def needs_aligned_operands(self) -> bool:
-        """A producer that must copy them itself keeps registers that these sums need."""
-        return self.m * self.n > (_MOST_SUMS_BESIDE_COPIES if prod(self.split) > 4 else _MOST_IN_ONE_WARPGROUP)
+        """A producer that must copy them itself keeps registers that these sums need, and cannot multicast."""
+        most = _MOST_SUMS_BESIDE_COPIES if prod(self.split) > 4 else _MOST_IN_ONE_WARPGROUP
+        return self.m * self.n > most or self.ping_pong or prod(self.cluster) > 2
 
     def keywords(self) -> dict[str, Any]:
-        return {name: value for name, value in self._asdict().items() if name != "speed"} | {"warps": prod(self.split)}
+        axis = None if self.splits == 1 else int(self.cluster[0] > 1)
+        for_planning = "speed", "splits", "may_be_cut"
+        return {name: value for name, value in self._asdict().items() if name not in for_planning} | {
+            "warps": prod(self.split) * (2 if self.ping_pong else 1),
+            "cluster": tuple(self.splits if each == axis else side for each, side in enumerate(self.cluster)),
+            "in_cluster": ClusterSplit(axis),
+        }
 
 
 class _Tile(NamedTuple):
@@ -62,21 +94,35 @@ class _Tile(NamedTuple):
     cluster: tuple[int, int] = (1, 1)
     blocks_per_sm: int = 1
     transposed: bool = False
+    splits: int = 1
+    ping_pong: bool = False
+    may_be_cut: bool = True
 
     def on(self, target: Target, dtype: DType, arithmetic: Arithmetic) -> Config:
-        room = (target.shared_bytes + 1024) // self.blocks_per_sm - _OTHER_SHARED_BYTES
-        most = 3 if target.has(Feature.CP_ASYNC) else 2
-        if target.has(Feature.WGMMA) or (target.has(Feature.TCGEN05) and self in _TCGEN05):
-            room, most = room - STAGING_BYTES_PER_WARP * prod(self.split), _MOST_STAGES
+        # Only a product that is soon over gains from the prefetch.
+        is_short = _is_plain_wgmma(target, dtype, arithmetic) and self.m * self.n <= 128 * 128 and not self.ping_pong
+        steps = max(_PREFETCHED_BYTES // (self.n * self.depth_bytes), 1) if self.m < _THIN_ROWS else 1
+        stages, k = self._stages(target, dtype, arithmetic), self.depth_bytes // dtype.size
+        return Config(self.m, self.n, k, self.split, stages, steps * is_short, *self[4:])
+
+    def _stages(self, target: Target, dtype: DType, arithmetic: Arithmetic) -> int | None:
+        if target.has(Feature.TCGEN05) and self.cluster == _DOWN:
+            return None  # only the compiler knows whether the blocks will pair up, and each hold half of B
+        inbox = (self.splits - 1) * self.m * self.n * 4 // owner_count(self[:2], self.transposed, self.splits)
+        room = (target.shared_bytes + 1024) // self.blocks_per_sm - _OTHER_SHARED_BYTES - inbox
         row_bytes = self.depth_bytes
         if arithmetic is Arithmetic.MICROSCALED:
             row_bytes += self.depth_bytes // (8 if dtype.is_packed else 32)  # the scales: at most, those of NVFP4
         row_bytes *= 3 if arithmetic is Arithmetic.SPLIT else 1
-        # Only the compiler knows whether the blocks will pair up, and each hold half of B.
-        may_pair = target.has(Feature.TCGEN05) and self.cluster == _DOWN
         is_scaled = arithmetic in (Arithmetic.BLOCK_SCALED, Arithmetic.COLUMN_SCALED) and target.has(Feature.WGMMA)
-        stages = None if may_pair else min(room // ((self.m + self.n) * row_bytes + _SCALE_BYTES * is_scaled), most)
-        return Config(self.m, self.n, self.depth_bytes // dtype.size, self.split, stages, *self[4:])
+        stage = (self.m + self.n) * row_bytes + _SCALE_BYTES * is_scaled
+        if not (target.has(Feature.WGMMA) or (target.has(Feature.TCGEN05) and self in _TCGEN05)):
+            return min(room // stage, 3 if target.has(Feature.CP_ASYNC) else 2)
+        staging = STAGING_BYTES_PER_WARP * prod(self.split) * (2 if self.ping_pong else 1)
+        if not _is_plain_wgmma(target, dtype, arithmetic):
+            return min((room - staging) // stage, _MOST_STAGES)
+        stages = (room - staging) // stage
+        return min(stages, _MOST_SHALLOW_STAGES) if stages >= _ENOUGH_STAGES else (room - staging // 2) // stage
 
 
 class Arithmetic(Enum):
@@ -91,52 +137,77 @@ class Arithmetic(Enum):
     MICROSCALED = auto()  # by block-scaled instructions. Sides are multiples of 128, and all tiles have one depth
 
 
-_DOWN, _ACROSS, _BOTH_WAYS = (2, 1), (1, 2), (2, 2)
-_NARROW = (  # these are bound by reading the other operand, so they take long steps
-    _Tile(64, 128, 256, (4, 1), 0.98),
-    _Tile(64, 32, 256, (4, 1), 0.7),
-    _Tile(32, 64, 512, (1, 4), 0.6, transposed=True),
-    _Tile(16, 64, 512, (1, 4), 0.4, transposed=True),
-    _Tile(64, 64, 256, (4, 1), 0.96),
-)
+def _is_plain_wgmma(target: Target, dtype: DType, arithmetic: Arithmetic) -> bool:
+    is_plain = arithmetic is Arithmetic.TF32 or (arithmetic is Arithmetic.PLAIN and dtype.size <= 2)
+    return is_plain and target.has(Feature.WGMMA)
 
 
-def _plain(m: int, n: int, warps: int, cluster: tuple[int, int] = (1, 1)) -> _Tile:
+_ALONE, _DOWN, _ACROSS, _BOTH_WAYS = (1, 1), (2, 1), (1, 2), (2, 2)
+
+
+def _plain(m: int, n: int, warps: int, cluster: tuple[int, int] = _ALONE, depth_bytes: int = 128, **how: Any) -> _Tile:
     """Each warpgroup has all of one side, which may be any multiple of 16. The longer that is, the less A is read."""
     transposed = bool(m % 64)
-    speed = (0.982 if cluster == (1, 1) else 1) / (1 + 1.8 / (m if transposed else n))
-    return _Tile(m, n, 128, (1, warps) if transposed else (warps, 1), speed, cluster, transposed=transposed)
+    split, speed = (1, warps) if transposed else (warps, 1), 1 / (1 + 1.8 / (m if transposed else n))
+    return _Tile(m, n, depth_bytes, split, speed, cluster, transposed=transposed, may_be_cut=False)._replace(**how)
 
 
 _WGMMA = {
     # So many, because a product of a wave or two is fast only if its tiles fill the SMs and end near its edges.
     Arithmetic.PLAIN: (
-        *(_plain(128, n, 8, cluster) for n in (256, 224) for cluster in (_DOWN, (1, 1))),
-        *(_plain(m, n, 8) for m, n in ((128, 240), (240, 128), (224, 128), (256, 208), (256, 176), (256, 160))),
-        *(_plain(m, 256, 8) for m in (208, 176, 160)),
-        *(_plain(256, n, 8, _ACROSS) for n in (192, 160)),
-        _plain(160, 256, 8, _DOWN),
+        _plain(128, 256, 8, _DOWN, may_be_cut=True),
+        _plain(128, 256, 8),
+        *(_plain(m, n, 8, _DOWN) for m, n in ((128, 224), (128, 208), (208, 256), (160, 256))),
+        *(_plain(m, 128, 8, _ACROSS) for m in (240, 224, 208)),
+        *(_plain(256, n, 8, _ACROSS) for n in (208, 160)),
+        _plain(256, 192, 8, _ACROSS, speed=0.97),
         _plain(192, 192, 12),
-        *(_plain(192, n, 12, _ACROSS) for n in (160, 128)),
-        # Up to these sizes, one warpgroup with all the rows beats two with half each.
-        _plain(128, 192, 4, _DOWN),
-        *(_plain(128, n, 4) for n in (192, 160, 144, 128, 112, 96, 80, 64)),
-        *(_plain(m, 128, 4) for m in (208, 192, 176, 160, 144, 112, 96, 80)),
-        *(_plain(m, n, 4) for m, n in ((192, 96), (192, 64), (112, 192), (96, 192), (80, 192))),
-        *(_plain(64, n, 4) for n in (256, 192, 160, 128, 96)),
+        *(_plain(m, n, 12, _DOWN) for m, n in ((192, 192), (192, 160), (160, 192), (144, 192))),
+        *(_plain(192, n, 12, _ACROSS) for n in (176, 160)),
+        _plain(176, 192, 12, _BOTH_WAYS),
+        # Up to these sizes, a tile fits one warpgroup. Two then take turns, and so hide each other's epilogues.
+        *(_plain(128, n, 4, ping_pong=True) for n in (208, 192, 176, 144, 128, 112)),
+        *(_plain(m, 128, 4, ping_pong=True) for m in (176, 160, 144, 112, 96)),
+        *(_plain(128, n, 4, _DOWN, ping_pong=True) for n in (208, 192, 176, 160)),
+        _plain(128, 192, 4, (2, 4), ping_pong=True),
+        _plain(128, 144, 4, _BOTH_WAYS, ping_pong=True),
+        *(_plain(m, n, 4) for m, n in ((128, 160), (128, 96), (128, 64), (64, 96), (64, 80))),
+        *(_plain(m, 128, 4, may_be_cut=True) for m in (128, 64)),
         # Middling tiles wait for the L2, the more so where rows start off its lines. Clusters ask it for less.
-        *(_plain(m, n, 4, _BOTH_WAYS) for m, n in ((176, 128), (128, 128), (128, 112), (96, 128))),
-        *(_plain(160, 128, 4, cluster) for cluster in (_ACROSS, (1, 4))),
-        _plain(192, 128, 12, _BOTH_WAYS),
-        _plain(256, 192, 8, _BOTH_WAYS),
-        *_NARROW,
+        *(_plain(128, n, 4, _DOWN) for n in (144, 128, 112, 96)),
+        *(_plain(m, n, 4, _DOWN) for m, n in ((96, 128), (64, 96))),
+        _plain(192, 96, 4, _ACROSS),
+        _plain(128, 128, 4, _BOTH_WAYS, may_be_cut=True),
+        *(_plain(m, n, 4, (1, 4)) for m, n in ((160, 128), (128, 96), (128, 80), (128, 64), (64, 96))),
+        _plain(160, 64, 4, (1, 4), may_be_cut=True),
+        *(_plain(m, n, 4, (4, 1)) for m, n in ((128, 128), (80, 128), (64, 128), (64, 112), (64, 96))),
+        *(_plain(m, n, 4, (2, 4)) for m, n in ((128, 112), (128, 96), (128, 80), (64, 112), (64, 96))),
+        *(_plain(m, n, 4, (2, 4)) for m, n in ((96, 128), (80, 128), (96, 64))),
+        *(_plain(m, n, 4, (4, 2)) for m, n in ((128, 96), (64, 112))),
+        # With too few tiles for the SMs, the blocks of a cluster share the depth.
+        *(_plain(128, n, 4, (1, 4), splits=2) for n in (96, 64)),
+        _plain(64, 128, 4, (4, 1), splits=2),
+        _plain(64, 128, 4, _DOWN, splits=4),
+        _plain(64, 64, 4, splits=4),
+        # Thin tiles are bound by reading B. In half an SM, they leave room for the next kernel to start its prefetch.
+        *(_plain(m, 64, 4, splits=splits, blocks_per_sm=2) for m in (32, 16) for splits in (4, 8)),
+        _plain(8, 64, 4, depth_bytes=256, splits=2, blocks_per_sm=2),
+        *(_plain(m, 128, 4, blocks_per_sm=2) for m in (32, 8)),
+        *(_plain(m, 64, 4, depth_bytes=256, blocks_per_sm=2) for m in (16, 8)),
+        *(_plain(m, 64, 4, (1, 4), depth_bytes=256) for m in (64, 32)),
+        *(_plain(m, 64, 4, depth_bytes=256) for m in (32, 16)),
+        _plain(64, 64, 4, depth_bytes=256, may_be_cut=True),
     ),
     Arithmetic.PROMOTED: (
         _Tile(128, 256, 128, (4, 2), 1.0, _DOWN),
         _Tile(256, 128, 128, (8, 1), 0.99, _ACROSS),
         _Tile(128, 192, 128, (8, 1), 1.0, _DOWN),
         _Tile(128, 128, 128, (8, 1), 0.9),
-        *(tile._replace(depth_bytes=128, speed=0.5 * tile.speed) for tile in _NARROW),
+        _Tile(64, 128, 128, (4, 1), 0.49),
+        _Tile(64, 32, 128, (4, 1), 0.35),
+        _Tile(32, 64, 128, (1, 4), 0.3, transposed=True),
+        _Tile(16, 64, 128, (1, 4), 0.2, transposed=True),
+        _Tile(64, 64, 128, (4, 1), 0.48),
     ),
 }
 _WGMMA[Arithmetic.TF32] = _WGMMA[Arithmetic.PLAIN]
@@ -193,6 +264,15 @@ def _tiles(target: Target, dtype: DType, arithmetic: Arithmetic) -> tuple[_Tile,
 def configs_for(target: Target, dtype: DType, arithmetic: Arithmetic = Arithmetic.PLAIN) -> tuple[Config, ...]:
     """The one for large products first, and a small square one last."""
     return tuple(tile.on(target, dtype, arithmetic) for tile in _tiles(target, dtype, arithmetic))
+
+
+@cache
+def stand_in_config(target: Target, dtype: DType, arithmetic: Arithmetic) -> Config:
+    """It has room for two accumulators. Its sides divide the first configuration's, and its step every one's."""
+    is_wgmma = _is_plain_wgmma(target, dtype, arithmetic)
+    tiles = [_Tile(128, 128, 128, (8, 1), 1.0)] if is_wgmma else _tiles(target, dtype, arithmetic)
+    squares = [tile for tile in tiles if tile[:2] == (128, 128) and dtype.size < 8]
+    return (squares or tiles)[-1].on(target, dtype, arithmetic)
 
 
 def peak_rate(target: Target, dtype: DType, arithmetic: Arithmetic) -> float:

@@ -1,74 +1,40 @@
-"""Picks a configuration, and what to do with a last wave that is mostly empty, from a model of their times.
+"""Picks a configuration, and whether to split the depth or the last wave, from a model of their times.
 
-Times are in microseconds. Other GPUs are taken to have the H100's proportions.
-
-Middling tiles are bound by the L2, which answers neighbouring SMs together when they ask for the same line. Blocks that
-start together go to neighbours in runs. Those that start early take SMs as the kernel before frees them, and so
-lie scattered. Clusters are placed in turn, but share their own loads.
+A step takes the longest of three times, and a little more where they are close: the tensor cores', the L2's, and that
+of waiting for a ring of loads. Times are in microseconds. All the options are estimated at once, as arrays, and only by
+arithmetic that every host rounds alike.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache
-from math import ceil, inf, prod
-from operator import itemgetter, mod, mul
-from typing import NamedTuple
+from __future__ import annotations
 
+from collections.abc import Callable, Iterator
+from math import gcd, prod
+from operator import mod, mul
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tilewright.dtypes import DType
 from tilewright.kernels.common.repacking import LINE_BYTES
-from tilewright.kernels.gemm.configs import Config
+from tilewright.kernels.gemm.configs import Arithmetic, Config, l2_rate, peak_rate
 from tilewright.kernels.gemm.split_k import ADDED_TILE
-from tilewright.kernels.gemm.tile_scheduler import BAND, triangle_count
+from tilewright.kernels.gemm.steps import Step
+from tilewright.kernels.gemm.tunings import Factors, Tuning
 from tilewright.language.core.elementwise import cdiv
+from tilewright.targets import Target
 
-SCRATCH_BYTES = 64_000_000
-_SECTOR_BYTES = 32
-_TILE_UNIT = 16  # divides every side of a tile
+Times = Any  # a NumPy array of float64
 
-_USUAL_STAGES = 6
-_IN_FOURS = 0.91  # of the SMs: a cluster lies within one GPC, and not every GPC has a multiple of four
-
-
-class Fitted(NamedTuple):
-    """To some 5,600 timings of 250 shapes on an H100. `tools/fit_gemm_costs.py` measures, and fits them again."""
-
-    throttling: float = 0.417  # how much longer a step takes when every SM is busy, and the clock drops
-    tile: float = 0.035  # what each tile takes besides its steps and its store
-    latency: float = 1.0  # of a load, which the stages in flight share
-    clusters: float = 0.458  # what a launch takes longer with clusters
-    late_start: float = 0.5  # and if it waits for the whole GPU
-    tail: float = 1.81  # a second launch, for the last wave
-    adding: float = 0.444  # the launch that adds split-K's partial sums
-    in_step: float = 0.03  # what a cluster's blocks wait for each other in every step
-    read_rate: float = 24_700  # from memory, in bytes for each SM and microsecond
-    store_rate: float = 45_800  # likewise, of the epilogue
-    adding_rate: float = 19_400  # and of partial sums
-    neighbours: float = 12.5  # SMs whose loads of one line the L2 can answer together
-    crowding: float = 0.67  # loads slow down as this power of the share of SMs that are busy
-    merged_in_order: float = 0.797  # the share of neighbours' common loads that it does answer together
-    merged_when_early: float = 0.654  # the same, if blocks start early
-    merged_in_clusters: float = 0.434  # and in clusters
-    in_triangles: float = 0.85  # how much of that is left in a triangle's order
-    on_sectors: float = 0.736  # and where rows start on sectors but not on lines
-    drift: float = 0.057  # with each wave, blocks that load alone fall further out of step
-    across_lines: float = 0.169  # what a row costs more if it lies in two lines
-    across_sectors: float = 0.08  # and if it splits sectors
-    past_the_edge: float = 0.283  # what a row of TMA's zeros costs, on top of a row's load
-    short_runs: float = 1.74  # how much longer a store takes if it is transposed, or in parts of 16 columns
+_USUAL_STAGES, _MANY_WAVES = 6, 8.0
+_USUAL_MEMORY_RATE = 25_400  # for each SM, where the device does not tell: an H100's
+_ALIGNMENTS = {128: "on_lines", 64: "on_halves", 32: "on_sectors"} | dict.fromkeys((16, 8, 4, 2, 1), "off_sectors")
 
 
-class Problem(NamedTuple):
-    batch: int
-    m: int
-    n: int
-    k: int
-    element_size: int
-    sum_size: int
-    result_size: int
-    rate: float  # multiply-adds of one SM in a microsecond, at best
-    l2_rate: float  # bytes for one SM in a microsecond, when all are asking
-    alignments: tuple[int, int]  # the bytes, up to a line's, that each operand's rows start on multiples of
-    groups: Callable[[int, int], int]  # of tiles in one matrix, from their rows and columns
-    can_start_early: bool
-    fitted: Fitted = Fitted()
+class Gpu(NamedTuple):
+    target: Target
+    sms: int
+    memory_rate: float | None  # bytes in a microsecond
+    tuning: Tuning
 
 
 class Choice(NamedTuple):
@@ -77,134 +43,177 @@ class Choice(NamedTuple):
     tail: Config | None = None  # for the rest, in a launch of their own:
     cut: int = 0  # this many of its groups,
     splits: int = 1  # each split among this many tasks along the depth
-    starts_early: bool = True  # for the first launch
 
 
-def _at_once(config: Config, sms: int) -> int:
-    blocks = prod(config.cluster)
-    return max(int(sms * (_IN_FOURS if blocks > 2 else 1)) * config.blocks_per_sm // blocks, 1)
+class Option(NamedTuple):
+    """A way to compute all of a product, or else the last wave that the first configuration leaves."""
+
+    config: Config
+    waves: int = 0  # that split-K is to fill, if any
+    is_tail: bool = False
 
 
-def choices(problem: Problem, config: Config, sms: int, tails: Sequence[Config] = ()) -> Iterator[Choice]:
-    """With one launch, and then with the last wave's groups in smaller tiles or split-K tasks that fill the GPU."""
-    groups = problem.batch * problem.groups(cdiv(problem.m, config.group[0]), cdiv(problem.n, config.group[1]))
-    yield Choice(config, groups)
-    left = groups % _at_once(config, sms)
-    for tail in dict.fromkeys((config, *(tails if groups > left else ()))) if left and problem.k else ():
-        if config.group[0] % tail.group[0] or config.group[1] % tail.group[1]:
-            continue
-        cut, steps = left * prod(config.group) // prod(tail.group), cdiv(problem.k, tail.k)
-        for wanted in sorted({max(waves * _at_once(tail, sms) // cut, 1) for waves in (1, 2)}):
-            splits = cdiv(steps, cdiv(steps, wanted))
-            scratch = left * prod(config.group) * splits * problem.sum_size
-            can_add = scratch <= SCRATCH_BYTES and not any(map(mod, tail.group, ADDED_TILE))
-            if can_add if splits > 1 else tail is not config:
-                yield Choice(config, groups - left, tail, cut, splits)
+def _options(configs: tuple[Config, ...], tails: tuple[Config, ...]) -> Iterator[Option]:
+    def split(config: Config, is_tail: bool) -> Iterator[Option]:
+        if config.may_be_cut and not any(map(mod, config.group, ADDED_TILE)):
+            yield from (Option(config, waves, is_tail) for waves in (1, 2))
+
+    yield from map(Option, configs)
+    for config in configs if tails else ():
+        yield from split(config, False)
+    for tail in tails:
+        if tail.may_be_cut and not any(map(mod, configs[0].group, tail.group)):
+            yield from [Option(tail, 0, True)] * (tail != configs[0])
+            yield from split(tail, True)
 
 
-def _overlapped(*times: float, sharpness: int) -> float:
-    """The time of things done at once: the longest, and a little more where they are close."""
-    return float(sum(time**sharpness for time in times) ** (1 / sharpness))
+def _clusters_at_once(config: Config, gpu: Gpu) -> int:
+    constants = gpu.tuning.constants
+    share = 1 if config.blocks <= 2 else constants.in_fours if config.blocks <= 4 else constants.in_eights
+    return max(round(gpu.sms * min(share, 1)) // config.blocks, 1)
 
 
-def _rows_fetched(problem: Problem, config: Config, waves: int, starts_early: bool) -> float:
-    """From the L2, of both operands together, for one block's step."""
-    (down, across), blocks, fitted = config.cluster, prod(config.cluster), problem.fitted
-    rows, columns = cdiv(problem.m, config.group[0]), cdiv(problem.n, config.group[1])
-    loaded = min(config.m, problem.m) / across, min(config.n, problem.n) / down
-    height = min(rows, BAND)
-    sharers = max(min(fitted.neighbours / blocks / height, columns), 1), height
-    alone = (fitted.merged_when_early if starts_early else fitted.merged_in_order) / waves**fitted.drift
-    merged: float = fitted.merged_in_clusters if blocks > 1 else alone
-    merged *= fitted.in_triangles if problem.groups is triangle_count else 1
-    zeros = min(-problem.m % config.group[0], config.m) / across + min(-problem.n % config.group[1], config.n) / down
-    return fitted.past_the_edge * zeros / waves + sum(
-        count * _row_cost(problem, alignment, merged * (1 - 1 / sharing))
-        for count, sharing, alignment in zip(loaded, sharers, problem.alignments, strict=True)
+class Model:
+    """All that does not depend on a product's sizes. `tails` may serve for a last wave; with none, nothing is split.
+
+    `count` gives the groups of tiles in one matrix, from their rows and columns. Each array has an entry for each
+    option, and a last one for the whole waves before a tail.
+    """
+
+    def __init__(
+        self,
+        gpu: Gpu,
+        configs: tuple[Config, ...],
+        tails: tuple[Config, ...],
+        operand: DType,
+        result: DType,
+        arithmetic: Arithmetic = Arithmetic.PLAIN,
+        count: Callable[[Any, Any], Any] = mul,
+    ) -> None:
+        self.configs, self.options, self.count = configs, list(_options(configs, tails)), count
+        self.first_tail = sum(not option.is_tail for option in self.options)
+        entries, constants = [*self.options, Option(configs[0])], gpu.tuning.constants
+        self.at_once = [_clusters_at_once(each.config, gpu) for each in entries]
+
+        def of_each(function: Callable[[Config], Any]) -> Any:
+            return np.array([function(each.config) for each in entries], float).T.copy()
+
+        is_as_timed = arithmetic is Arithmetic.TF32 or (arithmetic is Arithmetic.PLAIN and operand.size <= 2)
+        known = gpu.tuning.factors if is_as_timed and gpu.tuning.target == gpu.target.name else {}
+        factors = Factors(*of_each(lambda config: known.get(config.name(operand), Factors())))
+        m, n, k, down, across, splits, blocks, sharing, stages, speed, ping_pong = of_each(
+            lambda c: (*c[:3], *c.cluster, c.splits, c.blocks, c.blocks_per_sm, c.stages or 0, c.speed, c.ping_pong)
+        )
+        waves, is_tail = np.array([each[1:] for each in entries], float).T
+        l2, sum_size = l2_rate(gpu.target), Step().sum_type(operand).size
+        memory = gpu.memory_rate or _USUAL_MEMORY_RATE * gpu.sms
+
+        self.rows, self.columns, self.depth = m * down, n * across, k * splits
+        self.finer = (prod(configs[0].group) / (self.rows * self.columns))[self.first_tail : -1]
+        self.wave = np.array(self.at_once, float)
+        self.wanted_tasks, self.sms_of_task = waves * self.wave * sharing, blocks / gpu.sms
+
+        rate = peak_rate(gpu.target, operand, arithmetic) * constants.multiplying_rate
+        self.multiplying = m * n * k / (rate * speed) * factors.multiplying
+        self.throttling = self.multiplying * constants.throttling
+        self.uncrowded, self.sustained = constants.uncrowded, constants.sustained
+
+        is_scattered = (blocks > 1) | (count is not mul)  # in a triangle too, neighbours share less
+
+        def loading(side: Times, sharers: Times, where: str) -> Times:
+            alone, in_cluster, multicast = (
+                getattr(constants, f"{how}_{where}") for how in ("alone", "in_cluster", "multicast")
+            )
+            cost = np.where(sharers > 1, multicast / sharers, np.where(is_scattered, in_cluster, alone))
+            factor = factors.loading if where in ("on_lines", "on_halves") else factors.loading_off_lines
+            return side * k * operand.size * cost / l2 * factor
+
+        self.loading_a, self.loading_b = (
+            {alignment: loading(side, sharers, where) for alignment, where in _ALIGNMENTS.items()}
+            for side, sharers in ((m, across), (n, down))
+        )
+        in_flight = np.maximum(np.where(stages, stages, _USUAL_STAGES) - 1, 1) * sharing
+        receiving = (m + n) * k * operand.size / (l2 * constants.receiving_rate)
+        self.waiting = _overlapped(receiving, constants.latency / in_flight) * factors.waiting
+
+        storing = m * n * np.where(waves, sum_size, result.size) / (l2 * constants.storing_rate) * factors.storing
+        sending = m * n * sum_size * (splits - 1) / splits / (l2 * constants.sending_rate)
+        self.ending = storing * np.where(ping_pong, constants.in_ping_pong, 1) + sending
+        self.launching = storing + sending - self.ending + constants.launch * factors.launch
+        self.launching += constants.clusters * (blocks > 1) + constants.second_launch * (is_tail + (waves > 0))
+        self.adding = (waves > 0) * self.rows * self.columns * sum_size / (memory * constants.adding_rate)
+        self.reading = operand.size / (memory * constants.memory_rate)
+        self.writing = result.size * constants.written / (memory * constants.memory_rate)
+
+
+def _overlapped(first: Times, second: Any, third: Times | None = None) -> Times:
+    """The time of things done at once: the fourth root of the sum of their fourth powers."""
+    first, second = first * first, second * second
+    total = first * first + second * second
+    if third is not None:
+        third = third * third
+        total += third * third
+    return np.sqrt(np.sqrt(total))
+
+
+def estimates(model: Model, batch: int, m: int, n: int, k: int, pitch_a: int, pitch_b: int) -> Times:
+    """For each option that suits the product. The operands' pitches, in bytes, count only by how they are aligned."""
+    tasks = model.count(np.ceil(float(m) / model.rows), np.ceil(float(n) / model.columns))
+    if batch != 1:
+        tasks *= batch
+    groups = float(tasks[0])
+    left = groups % model.at_once[0]
+    has_tail = 0 < left < groups
+    if has_tail:
+        tasks[model.first_tail : -1], tasks[-1] = model.finer * left, groups - left
+    steps = np.ceil(float(k or 1) / model.depth)
+    splits = np.minimum(np.maximum(np.floor(model.wanted_tasks / tasks), 1.0), steps)
+    tasks *= splits
+    waves, busy = np.ceil(tasks / model.wave), tasks * model.sms_of_task
+    loading = model.loading_a[gcd(pitch_a, LINE_BYTES)] + model.loading_b[gcd(pitch_b, LINE_BYTES)]
+    step = _overlapped(
+        model.multiplying * waves + model.throttling * busy,
+        loading * (busy + waves * model.uncrowded),
+        model.waiting * waves,
     )
+    step += loading * busy * (model.sustained * busy / (busy + _MANY_WAVES))
+    on_chip = step * np.ceil(steps / splits) + model.ending * waves
+    if has_tail:
+        on_chip[model.first_tail : -1] += on_chip[-1]
+    moving = batch * ((m + n) * k * model.reading + m * n * model.writing)
+    times = _overlapped(on_chip, moving) + model.launching + model.adding * tasks
+    return times[: -1 if has_tail else model.first_tail]
 
 
-def _row_cost(problem: Problem, alignment: int, saved: float) -> float:
-    """Against a row that fills a line and is fetched alone. Neighbours would have `saved` that share of such rows."""
-    if alignment == LINE_BYTES:
-        return 1 - saved
-    fitted = problem.fitted
-    alone = 1 + fitted.across_lines * (1 - alignment / LINE_BYTES)
-    return alone + fitted.across_sectors if alignment < _SECTOR_BYTES else alone * (1 - fitted.on_sectors * saved)
+def choice_of(model: Model, number: int, batch: int, m: int, n: int, k: int) -> Choice:
+    """What that option comes to for these sizes."""
+    config, waves, is_tail = model.options[number]
+    first = model.configs[0] if is_tail else config
+    rows, columns = first.group
+    whole = cut = batch * model.count(cdiv(m, rows), cdiv(n, columns))
+    if is_tail:
+        left = whole % model.at_once[0]
+        whole, cut = whole - left, left * rows * columns // prod(config.group)
+    elif not waves:
+        return Choice(config, whole)
+    steps, wanted = cdiv(k or 1, config.k), max(waves * model.at_once[number] * config.blocks_per_sm // cut, 1)
+    splits = cdiv(steps, cdiv(steps, wanted))
+    if splits == 1 and config == first:
+        return Choice(config, whole + cut * is_tail)
+    return Choice(first, whole * is_tail, config, cut, splits)
 
 
-def _waves(
-    problem: Problem, config: Config, sms: int, tasks: int, steps: int, stored_size: int, starts_early: bool
-) -> float:
-    if not (waves := cdiv(tasks, _at_once(config, sms))):
-        return 0
-    busy, sharing = tasks / waves / _at_once(config, sms), min(config.blocks_per_sm, cdiv(tasks, sms))
-    fitted, in_flight = problem.fitted, max((config.stages or _USUAL_STAGES) - 1, 1)
-    multiplying = config.m * config.n * config.k / (problem.rate * config.speed) * (1 + fitted.throttling * busy)
-    fetched = _rows_fetched(problem, config, waves, starts_early) * config.k * problem.element_size
-    loading = fetched * busy**fitted.crowding / problem.l2_rate
-    waiting = fitted.latency / sharing / in_flight + fitted.in_step * (config.cluster != (1, 1))
-    storing = min(config.m, problem.m) * min(config.n, problem.n) * stored_size / fitted.store_rate
-    storing *= fitted.short_runs if config.transposed or config.n % 32 else 1
-    return waves * sharing * (steps * _overlapped(multiplying, loading, waiting, sharpness=5) + fitted.tile + storing)
+def pick(model: Model, batch: int, m: int, n: int, k: int, pitch_a: int, pitch_b: int) -> Choice:
+    """For a result that is not empty."""
+    return choice_of(model, int(estimates(model, batch, m, n, k, pitch_a, pitch_b).argmin()), batch, m, n, k)
 
 
-def _besides(problem: Problem, choice: Choice, sms: int) -> float:
-    """Launching, and adding up the partial sums."""
-    (config, whole, tail, cut, splits, starts_early), fitted = choice, problem.fitted
-    time = fitted.clusters * (config.cluster != (1, 1)) + fitted.late_start * (not starts_early)
-    time += fitted.tail * bool(tail and whole)
-    if tail and splits > 1:
-        time += fitted.adding + cut * splits * prod(tail.group) * problem.sum_size / (fitted.adding_rate * sms)
-    return time
-
-
-def microseconds(problem: Problem, choice: Choice, sms: int) -> float:
-    (config, whole, tail, cut, splits, starts_early), (batch, m, n, k) = choice, problem[:4]
-    on_chip = _waves(problem, config, sms, whole, cdiv(k, config.k), problem.result_size, starts_early)
-    if tail:
-        steps, stored_size = cdiv(cdiv(k, tail.k), splits), problem.sum_size if splits > 1 else problem.result_size
-        on_chip += _waves(problem, tail, sms, cut * splits, steps, stored_size, starts_early or whole > 0)
-    moved = batch * ((m + n) * k * problem.element_size + m * n * problem.result_size)
-    return _overlapped(on_chip, moved / (problem.fitted.read_rate * sms), sharpness=4) + _besides(problem, choice, sms)
-
-
-def _at_best(problem: Problem, choice: Choice, sms: int) -> float:
-    """A bound that is quick to work out, from the tensor cores' time."""
-    work = 0.0
-    for config, tasks, splits in ((choice.config, choice.whole, 1), (choice.tail, choice.cut, choice.splits)):
-        if config and tasks:
-            waves = tasks * splits / _at_once(config, sms)
-            work += (ceil(waves) + problem.fitted.throttling * waves) * config.m * config.n / (config.speed * splits)
-    return work * problem.k / problem.rate + _besides(problem, choice, sms)
-
-
-def _starts(problem: Problem, choice: Choice) -> Iterator[Choice]:
-    if problem.can_start_early:
-        yield choice
-    if not problem.can_start_early or choice.config.cluster == (1, 1):
-        yield choice._replace(starts_early=False)
-
-
-def pick(problem: Problem, configs: tuple[Config, ...], sms: int, tails: tuple[Config, ...] = ()) -> Choice:
-    """`tails` may serve for a last wave. Trying them takes time, so only the first configuration does."""
-    # Choosing takes milliseconds, so sizes that have the same tiles share a choice. A user's count might change.
-    m, n = (cdiv(size, _TILE_UNIT) * _TILE_UNIT for size in (problem.m, problem.n))
-    choose = _remembered if problem.groups in (mul, triangle_count) else _quickest
-    return choose(problem._replace(m=m, n=n), configs, sms, tails)
-
-
-def _quickest(problem: Problem, configs: tuple[Config, ...], sms: int, tails: tuple[Config, ...]) -> Choice:
-    every = (
-        each for config in configs for each in choices(problem, config, sms, tails if config is configs[0] else ())
+def example_choices(model: Model) -> list[Choice]:
+    """Between them, they launch every kernel that one of `pick`'s could. Their counts suit no real product."""
+    examples = (
+        Choice(model.configs[0] if is_tail else config, int(is_tail), config, 1, 2 if waves else 1)
+        if waves or is_tail
+        else Choice(config, 1)
+        for config, waves, is_tail in model.options
     )
-    best = inf, Choice(configs[0], 0)
-    for bound, choice in sorted(((_at_best(problem, each, sms), each) for each in every), key=itemgetter(0)):
-        if bound >= best[0]:
-            break
-        timed = [(microseconds(problem, each, sms), each) for each in _starts(problem, choice)]
-        best = min(best, *timed, key=itemgetter(0))
-    return best[1]
-
-
-_remembered = lru_cache(4096)(_quickest)
+    return list(dict.fromkeys(examples))

@@ -1,6 +1,9 @@
 """The GEMM. Its tile scheduler, the step of its main loop and its epilogue are arguments."""
 
+from contextlib import nullcontext
+
 import tilewright as tw
+from tilewright.kernels.gemm.cluster_split import ClusterSplit
 from tilewright.kernels.gemm.epilogues import Epilogue, Inputs
 from tilewright.kernels.gemm.main_loop import MainLoop
 from tilewright.kernels.gemm.split_k import Work
@@ -23,17 +26,32 @@ def gemm(
     stages: int | None = None,
     split: tuple[int, int] | None = None,
     transposed: bool = False,
+    ping_pong: bool = False,
+    prefetched: int = 0,
+    in_cluster: ClusterSplit = ClusterSplit(),
     schedule: Schedule = Schedule(),
     step: Step = Step(),
     epilogue: Epilogue = Epilogue(),
 ) -> None:
-    loop, work = MainLoop(m, n, k, stages, split, transposed, step), work or Work(0, schedule.groups(c, (m, n)))
-    for task in tw.tasks(work.tasks()):
-        place, (first, stride) = work.place(schedule, c, (m, n), task), work.steps(task)
-        epilogue.prefetch(c, (m, n), place, inputs)
-        total = loop.product(a, b, place, scales, first, stride)
-        if work.partial_sums:
-            work.store_partial_sum(task, total)
-        else:
+    loop, tile = MainLoop(m, n, k, stages, split, transposed, step, ping_pong), (m, n)
+    work = work or Work(0, schedule.groups(c, in_cluster.group(tile)))
+    if prefetched:
+        task = work.first_task()
+        loop.prefetch(a, b, work.place(schedule, c, tile, task, in_cluster), work.share(task, in_cluster), prefetched)
+        tw.wait_for_previous_kernel()
+    with tw.warpgroup_scope() if ping_pong else nullcontext():
+        for task in tw.tasks(work.tasks(), among="groups" if ping_pong else "blocks"):
+            place = work.place(schedule, c, tile, task, in_cluster)
+            epilogue.prefetch(c, tile, place, inputs)
+            total = loop.product(a, b, place, scales, work.share(task, in_cluster))
+            if ping_pong and work.is_blocks_last(task):
+                tw.allow_next_kernel()  # with two producers, the compiler cannot tell which ends last
+            if work.partial_sums:
+                work.store_partial_sum(task, total)
+                continue
             # Worked out again here, the place hides under the last MMAs: only a producer needs it before the first.
-            epilogue.store(c, work.place(schedule, c, (m, n), task), total, inputs)
+            place = work.place(schedule, c, tile, task, in_cluster)
+            if in_cluster.splits > 1:
+                in_cluster.add_and_store(c, place, total, inputs, epilogue, task, work.is_blocks_last(task))
+            else:
+                epilogue.store(c, place, total, inputs)

@@ -3,24 +3,31 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from math import gcd, prod
-from typing import Any
+from functools import lru_cache
+from math import prod
+from typing import Any, NamedTuple
 
 from tilewright import dtypes
+from tilewright.cuda.driver import Device
+from tilewright.dtypes import DType
 from tilewright.kernels.common.repacking import LINE_BYTES, padded_scratch, repacked
-from tilewright.kernels.gemm.configs import Arithmetic, Config, configs_for, l2_rate, peak_rate
-from tilewright.kernels.gemm.costs import Choice, Problem, pick
-from tilewright.kernels.gemm.epilogues import ElementwiseFunction, Epilogue, TriangleEpilogue
+from tilewright.kernels.gemm.configs import Arithmetic, Config, configs_for, stand_in_config
+from tilewright.kernels.gemm.costs import Choice, Gpu, Model, pick
+from tilewright.kernels.gemm.epilogues import ElementwiseFunction, Epilogue, Inputs, TriangleEpilogue
 from tilewright.kernels.gemm.kernel import gemm
+from tilewright.kernels.gemm.main_loop import MainLoop
 from tilewright.kernels.gemm.schedule_checks import check_schedule
 from tilewright.kernels.gemm.split_k import Work, add_partial_sums
 from tilewright.kernels.gemm.split_precision import CUT_TILE, PIECES, SplitStep, choose_product, cut_in_pieces
+from tilewright.kernels.gemm.stand_in import Summation, stand_in
 from tilewright.kernels.gemm.steps import MicroscaledStep, PromotedStep, Step
-from tilewright.kernels.gemm.tile_scheduler import Schedule, in_bands, lower_triangle
+from tilewright.kernels.gemm.tile_scheduler import Schedule, in_bands, in_bands_of_columns, lower_triangle
+from tilewright.kernels.gemm.tunings import built_in, tuning_for
 from tilewright.language.core.elementwise import cdiv
 from tilewright.runtime import arrays
 from tilewright.runtime.planning import views
 from tilewright.runtime.planning.plans import Plan, View
+from tilewright.symbols import calculated, larger
 from tilewright.targets import Feature
 
 _WORTH_REPACKING = 2**24  # multiply-adds; below it, another launch costs more than slow loads do
@@ -94,17 +101,45 @@ def _pieces(plan: Plan, operand: View) -> tuple[list[View], View]:
 
 
 def _plan_tiles(plan: Plan, product: Product) -> None:
-    configs = configs_for(plan.place.target, product.a.dtype, _arithmetic(product))
-    configs = tuple(config for config in configs if _loads_whole_lines(product, config))
-    if not (arrays.type_of(product.a).aligned and arrays.type_of(product.b).aligned):
-        configs = tuple(config for config in configs if not config.needs_aligned_operands)
-    if _has_long_epilogue(product):
-        configs = tuple(config for config in configs if _sum_registers(product, config) <= _room(product, config))
-    tails = configs
-    if isinstance(product.epilogue, TriangleEpilogue):
-        configs = tuple(config for config in configs if config.group[0] == config.group[1])
+    (*batch, m, n), size = product.c.shape, product.a.dtype.size
+    pitches = (larger(*x.strides[-2:]) * size % LINE_BYTES for x in (product.a, product.b))
+    choice = calculated(pick, model_of(plan, product), prod(batch), m, n, product.a.shape[-1], *pitches)
+    launch_product(plan, product, choice)
+
+
+class _Needs(NamedTuple):
+    """What narrows a product's configurations down."""
+
+    depth_is_contiguous: tuple[bool, bool]  # in each operand
+    is_aligned: bool
+    has_long_epilogue: bool
+    is_triangle: bool
+
+
+def model_of(plan: Plan, product: Product) -> Model:
+    a, b, (target, machine) = product.a, product.b, (plan.place.target, plan.place.machine)
+    needs = _Needs(
+        (a.strides[-1] == 1, b.strides[-2] == 1),
+        arrays.type_of(a).aligned and arrays.type_of(b).aligned,
+        _has_long_epilogue(product),
+        isinstance(product.epilogue, TriangleEpilogue),
+    )
+    if isinstance(machine, Device):
+        gpu = Gpu(target, machine.sms, machine.memory_rate, tuning_for(machine, target))
+    else:
+        gpu = Gpu(target, plan.place.sms, None, built_in())
+    return _model(gpu, a.dtype, product.c.dtype, _arithmetic(product), needs, product.schedule.count)
+
+
+@lru_cache(256)
+def _model(gpu: Gpu, operand: DType, result: DType, arithmetic: Arithmetic, needs: _Needs, count: Any) -> Model:
+    configs = tails = tuple(
+        each for each in configs_for(gpu.target, operand, arithmetic) if _suits(each, operand, needs)
+    )
+    if needs.is_triangle:
+        configs = tuple(config for config in configs if _suits_a_triangle(config, configs[0]))
         tails = tuple(config for config in tails if not config.transposed)
-    launch_product(plan, product, pick(problem_of(plan, product), configs, plan.place.sms, tails))
+    return Model(gpu, configs, tails, operand, result, arithmetic, count)
 
 
 def _arithmetic(product: Product) -> Arithmetic:
@@ -120,10 +155,20 @@ def _arithmetic(product: Product) -> Arithmetic:
     return Arithmetic.BLOCK_SCALED if step.scale_spans[1] > 1 else Arithmetic.COLUMN_SCALED
 
 
-def _loads_whole_lines(product: Product, config: Config) -> bool:
-    """A side that is contiguous in memory is loaded in short runs, and far more slowly, unless lines fill it."""
-    sides = (config.m, product.a.strides[-1]), (config.n, product.b.strides[-2])
-    return all(side < 64 or side % 64 == 0 or depth_stride == 1 for side, depth_stride in sides)
+def _suits(config: Config, operand: DType, needs: _Needs) -> bool:
+    # A side that is contiguous in memory is loaded in short runs, and far more slowly, unless lines fill it.
+    sides = zip((config.m, config.n), needs.depth_is_contiguous, strict=True)
+    if not all(side in (16, 32) or side % 64 == 0 or is_across_rows for side, is_across_rows in sides):
+        return False
+    if config.needs_aligned_operands and not needs.is_aligned:
+        return False
+    sums = config.m * config.n * Step().sum_type(operand).size // (4 * 32 * prod(config.split))
+    return not needs.has_long_epilogue or sums <= _room(config, operand, needs)
+
+
+def _suits_a_triangle(config: Config, first: Config) -> bool:
+    """Its groups must be square. The oblong tiles are timed only in the usual order, where neighbours share more."""
+    return config.group[0] == config.group[1] and (config.m == config.n or config is first)
 
 
 def _has_long_epilogue(product: Product) -> bool:
@@ -134,26 +179,13 @@ def _has_long_epilogue(product: Product) -> bool:
     )
 
 
-def _room(product: Product, config: Config) -> int:
+def _room(config: Config, operand: DType, needs: _Needs) -> int:
     """The registers that sums may take, beside an epilogue and its inputs."""
-    if product.a.dtype.size == 8:
+    if operand.size == 8:
         return 64
     if prod(config.split) > 8:
-        return 64 if isinstance(product.epilogue, TriangleEpilogue) else 96
+        return 64 if needs.is_triangle else 96
     return 160
-
-
-def _sum_registers(product: Product, config: Config) -> int:
-    return config.m * config.n * product.step.sum_type(product.a.dtype).size // (4 * 32 * prod(config.split))
-
-
-def problem_of(plan: Plan, product: Product) -> Problem:
-    (*batch, m, n), dtype, target = product.c.shape, product.a.dtype, plan.place.target
-    sizes = dtype.size, product.step.sum_type(dtype).size, product.c.dtype.size
-    rates = peak_rate(target, dtype, _arithmetic(product)), l2_rate(target)
-    of_a, of_b = (gcd(max(x.strides[-2:]) * dtype.size, LINE_BYTES) for x in (product.a, product.b))
-    early, count = target.has(Feature.DEPENDENT_LAUNCH), product.schedule.count
-    return Problem(prod(batch), m, n, product.a.shape[-1], *sizes, *rates, (of_a, of_b), count, early)
 
 
 def _with_few_batch_axes(product: Product) -> Product:
@@ -195,34 +227,66 @@ def _step_for(config: Config, step: Step) -> Step:
     return replace(step, rows=config.m // 2 if 2 * sums > _MOST_SUMS else config.m)
 
 
-def launch_product(plan: Plan, product: Product, choice: Choice) -> None:
-    (config, whole, tail, cut, splits, starts_early), epilogue = choice, product.epilogue
+def _epilogue_and_inputs(product: Product, config: Config) -> tuple[Epilogue, Inputs]:
     inputs = tuple(views.without_repeats(x, (-2, -1)) if isinstance(x, View) else x for x in product.inputs)
-    if isinstance(epilogue, TriangleEpilogue):
-        epilogue = replace(epilogue, side=config.group[0])
-    else:
-        varies = tuple((x.shape[-2] > 1, x.shape[-1] > 1) if isinstance(x, View) else (False, False) for x in inputs)
-        epilogue = replace(epilogue, varies=varies)
+    if isinstance(product.epilogue, TriangleEpilogue):
+        return replace(product.epilogue, side=config.group[0]), inputs
+    varies = tuple((x.shape[-2] > 1, x.shape[-1] > 1) if isinstance(x, View) else (False, False) for x in inputs)
+    return replace(product.epilogue, varies=varies), inputs
+
+
+def launch_product(plan: Plan, product: Product, choice: Choice) -> None:
+    (config, whole, tail, cut, splits), schedule = choice, product.schedule
+    epilogue, inputs = _epilogue_and_inputs(product, config)
 
     def multiply(tiles: Config, schedule: Schedule, work: Work) -> None:
-        how = {
-            "step": _step_for(tiles, product.step),
-            "epilogue": replace(epilogue, part=tiles.part),
-        } | tiles.keywords()
-        how["starts_early"] = starts_early or work.first != 0
-        plan.launch(gemm, product.a, product.b, product.c, inputs, product.scales, work, schedule=schedule, **how)
+        how = {"step": _step_for(tiles, product.step), "epilogue": replace(epilogue, part=tiles.part)}
+        arguments = product.a, product.b, product.c, inputs, product.scales, work
+        plan.launch(gemm, *arguments, schedule=schedule, **how, **tiles.keywords())
 
-    if product.schedule.order not in (in_bands, lower_triangle):
+    if schedule.order not in (in_bands, lower_triangle):
         (m, n), (down, across) = product.c.shape[-2:], config.group
-        check_schedule(product.schedule.order, cdiv(m, down), cdiv(n, across), plan.place.target)
+        check_schedule(schedule.order, cdiv(m, down), cdiv(n, across), plan.place.target)
+    if config.goes_by_rows and schedule.order is in_bands and not (tail and whole):
+        schedule = Schedule(in_bands_of_columns)
     if whole:
-        multiply(config, product.schedule, Work._make((0, whole, 1, None, product.is_wanted)))
+        multiply(config, schedule, Work._make((0, whole, 1, None, product.is_wanted)))
     if not tail:
         return
-    finer = replace(product.schedule, finer=(config.group[0] // tail.group[0], config.group[1] // tail.group[1]))
+    finer = replace(schedule, finer=(config.group[0] // tail.group[0], config.group[1] // tail.group[1]))
     shape, sum_type = (cut, splits * tail.group[0], tail.group[1]), product.step.sum_type(product.a.dtype)
     partial_sums = plan.scratch(shape, sum_type) if splits > 1 else None
     work = Work._make((whole * prod(finer.finer), cut, splits, partial_sums, product.is_wanted))
     multiply(tail, finer, work)
     if splits > 1:
         plan.launch(add_partial_sums, product.c, inputs, work, group=tail.group, schedule=finer, epilogue=epilogue)
+
+
+def has_stand_in(product: Product) -> bool:
+    """For a plain product of any type, with any functions as its epilogue, in the usual order of tiles."""
+    is_plain = type(product.step) is Step and type(product.epilogue) is Epilogue
+    return is_plain and product.schedule == Schedule() and product.is_wanted is None
+
+
+def launch_stand_in(plan: Plan, product: Product, choice: Choice) -> None:
+    """Gives the same bits as `launch_product`, with one kernel whatever the choice."""
+    assert has_stand_in(product)
+    (config, whole, tail, cut, splits), (*batch, m, n) = choice, product.c.shape
+    own = stand_in_config(plan.place.target, product.a.dtype, _arithmetic(product))
+    first = Summation(config.splits, config.k // own.k)
+    last = Summation(splits, tail.k // own.k) if tail else first
+    if tail and whole:
+        finer = config.group[0] // own.m, config.group[1] // own.n
+        tiles = (whole + cut * prod(tail.group) // prod(config.group)) * prod(finer)
+        counts = tiles, whole * prod(finer), finer
+    else:
+        counts = prod(batch) * cdiv(m, own.m) * cdiv(n, own.n), 0, (1, 1)
+    epilogue, inputs = _epilogue_and_inputs(product, own)
+    plan.launch(
+        stand_in,
+        *(product.a, product.b, product.c, inputs, *counts, first, last),
+        loop=MainLoop(own.m, own.n, own.k, own.stages, own.split, step=product.step),
+        epilogue=replace(epilogue, part=own.part),
+        warps=prod(own.split),
+        blocks_per_sm=own.blocks_per_sm,
+    )

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import tilewright as tw
 from tilewright.kernels.common.types import Index, Shape
+from tilewright.kernels.gemm.cluster_split import ClusterSplit, Task
 from tilewright.kernels.gemm.epilogues import Epilogue, Inputs
+from tilewright.kernels.gemm.main_loop import Share
 from tilewright.kernels.gemm.tile_scheduler import Place, Schedule
 from tilewright.layouts import Factor, ThreadLayout
-
-Task = tuple[tw.Value, ...]  # a number, then the block's row and column in its cluster
 
 _IN_FLIGHT = 8
 ADDED_TILE = 16, 32
@@ -38,14 +38,21 @@ class Work(NamedTuple):
         """The split and the group. Neighbouring tasks are at the same depth, and so share operands."""
         return divmod(tw.maximum(task[0], 0), tw.maximum(self.groups, 0)) if self.partial_sums else (0, task[0])
 
-    def place(self, schedule: Schedule, c: tw.Tensor, tile: Shape, task: Task) -> Place:
-        (down, across), number = tw.cluster_shape(), self.first + self.locate(task)[1]
-        *batch, row, column = schedule.place_of_group(c, (down * tile[0], across * tile[1]), number)
-        return *batch, row * down + task[1], column * across + task[2]
+    def first_task(self) -> Task:
+        return *divmod(tw.block_index(0), tw.cluster_shape()[0]), tw.block_index(1)
 
-    def steps(self, task: Task) -> tuple[Index, Index]:
-        """The task's first step, and its stride: splits take turns, so together they read memory in order."""
-        return self.locate(task)[0], self.splits if self.partial_sums else 1
+    def is_blocks_last(self, task: Task) -> tw.Value:
+        return task[0] >= self.tasks()[0] - tw.block_count(0) // tw.cluster_shape()[0]
+
+    def place(self, schedule: Schedule, c: tw.Tensor, tile: Shape, task: Task, in_cluster: ClusterSplit) -> Place:
+        (down, across), (u, v) = in_cluster.group((1, 1)), in_cluster.within_group(task)
+        *batch, row, column = schedule.place_of_group(c, in_cluster.group(tile), self.first + self.locate(task)[1])
+        return *batch, row * down + u, column * across + v
+
+    def share(self, task: Task, in_cluster: ClusterSplit) -> Share:
+        if in_cluster.axis is not None:
+            return Share(task[1 + in_cluster.axis], in_cluster.splits, in_step=in_cluster.group((1, 1)) != (1, 1))
+        return Share(self.locate(task)[0], self.splits if self.partial_sums else 1)
 
     def store_partial_sum(self, task: Task, total: tw.Value) -> None:
         assert self.partial_sums

@@ -29,6 +29,11 @@ def in_bands(number: tw.Value, rows: tw.Value, columns: tw.Value, side: int = BA
     return band * side + row, column
 
 
+def in_bands_of_columns(number: tw.Value, rows: tw.Value, columns: tw.Value) -> tuple[tw.Value, tw.Value]:
+    column, row = in_bands(number, columns, rows)
+    return row, column
+
+
 def triangle_count(rows: Any, columns: object = None) -> Any:
     return rows * (rows + 1) // 2
 
@@ -64,16 +69,17 @@ class Schedule:
 
     order: Callable[[tw.Value, tw.Value, tw.Value], tuple[Index, Index]] = in_bands
     count: Callable[[Any, Any], Any] = mul
-    finer: Shape = (1, 1)  # each place in the order stands for this many groups, down and across
+    finer: Place = (1, 1)  # each place in the order stands for this many groups, down and across
 
-    def groups(self, c: tw.Tensor, tile: Shape) -> Any:
-        *batch, rows, columns = c.grid(*map(mul, tile, tw.cluster_shape()))
+    def groups(self, c: tw.Tensor, group: Shape) -> Any:
+        *batch, rows, columns = c.grid(*group)
         return prod(batch) * self.count(rows, columns)
 
     def place_of_group(self, c: tw.Tensor, group: Shape, number: Index) -> Place:
+        sizes = *c.shape[:-2], *map(tw.cdiv, c.shape[-2:], map(mul, group, self.finer))
         # Knowing that nothing is negative, the compiler divides much more cheaply.
-        whole, *batch, rows, columns = (tw.maximum(x, 0) for x in (number, *c.grid(*map(mul, group, self.finer))))
-        (whole, part), (down, across), indices = divmod(whole, prod(self.finer)), self.finer, list[Index]()
+        whole, *batch, rows, columns = (tw.maximum(x, 0) for x in (number, *sizes))
+        (whole, part), (down, across), indices = divmod(whole, mul(*self.finer)), self.finer, list[Index]()
         if batch:
             matrix, whole = divmod(whole, tw.maximum(self.count(rows, columns), 0))
             for size in batch[:0:-1]:
