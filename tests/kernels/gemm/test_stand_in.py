@@ -90,6 +90,7 @@ def test_a_split_tail_in_a_batch_with_an_epilogue(machine, monkeypatch):
 
 @sampled([], ["sm_90"])
 @pytest.mark.parametrize("number", range(8))
+@pytest.mark.filterwarnings("ignore::tilewright.PerformanceWarning")  # the largest tiles have no room for this epilogue
 def test_every_configuration(machine, monkeypatch, number):
     a, b = operands(*((300, 520, 2248) if machine.is_gpu else (20, 24, 648)), "nt", BF16)
     inputs = random((len(a), 1), seed=3), random(b.shape[1], seed=4), random((len(a), b.shape[1]), seed=5)
