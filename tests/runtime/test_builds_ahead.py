@@ -1,6 +1,7 @@
 """Kernels that are built ahead of time or in the background, against a stand-in driver and on the GPU."""
 
 import pickle
+import sys
 import time
 
 import numpy as np
@@ -51,10 +52,16 @@ def test_a_precompiled_op_is_neither_traced_nor_compiled(install, traced):
 
 
 @pytest.mark.parametrize("name", by_op("rehearsal", "REHEARSALS"))
-def test_every_op_has_kernels_that_another_process_can_build(name):
-    with choosing(rehearsal := Rehearsal(Device(0, "", 90, 132, 2**18, None))):
-        _rehearse(by_op("rehearsal", "REHEARSALS")[name], Usage(tw.bfloat16, [64], [256], trains=True))
-    assert pickle.loads(pickle.dumps(rehearsal.builds)).keys() == rehearsal.builds.keys() != set()
+def test_a_rehearsal_finds_the_kernels_for_other_sizes_too(name, monkeypatch):
+    def builds():
+        with choosing(rehearsal := Rehearsal(Device(0, "", 90, 132, 2**18, None))), torch.inference_mode():
+            _rehearse(calls, Usage(tw.bfloat16, [64], [256], trains=True))
+        return pickle.loads(pickle.dumps(rehearsal.builds)).keys()
+
+    calls = by_op("rehearsal", "REHEARSALS")[name]
+    usual = builds()
+    monkeypatch.setattr(sys.modules[getattr(calls, "func", calls).__module__], "TOKENS", (7, 100, 1001, 3000), False)
+    assert set() < builds() <= usual
 
 
 @pytest.mark.parametrize(
@@ -117,7 +124,8 @@ def warps_for(install, traced, monkeypatch):
 
 
 def test_a_stand_in_serves_until_the_best_kernel_is_built(warps_for, traced):
-    assert (warps_for(on_gpu(2, 64)), background._running) == (2, {})
+    before = set(background._running)
+    assert (warps_for(on_gpu(2, 64)), set(background._running) - before) == (2, set())
     assert warps_for(on_gpu(3, 64)) == 4
     rows, deadline = 4, time.time() + 60
     while warps_for(on_gpu(rows := rows + 1, 64)) == 4 and time.time() < deadline:
@@ -146,14 +154,19 @@ def test_a_build_that_fails_in_the_background_is_done_in_the_caller(warps_for, t
     assert (warps_for(on_gpu(4, 64)), len(traced)) == (8, 3)
 
 
-def test_where_no_process_can_start_the_caller_builds(warps_for, monkeypatch, tmp_path):
-    monkeypatch.setattr("sys.executable", str(tmp_path / "missing"))
+@pytest.mark.parametrize("program", [None, "/bin/sh", "/missing/python"])
+def test_where_no_process_can_start_the_caller_builds(warps_for, monkeypatch, program):
+    monkeypatch.setattr("sys.executable", program)
     assert [warps_for(on_gpu(rows, 64)) for rows in (2, 3)] == [2, 8]
 
 
-def test_a_package_that_has_changed_since_its_import_stores_nothing(monkeypatch):
-    monkeypatch.setattr(stored, "_IMPORTED_AT", 0)
-    assert stored._package_digest.__wrapped__() is None
+def test_builds_that_nobody_asks_after_go_on(tmp_path, monkeypatch):
+    monkeypatch.setenv("TILEWRIGHT_BUILD_JOBS", "1")
+    files, deadline = [tmp_path / name for name in "abc"], time.time() + 60
+    background.submit({file: file.touch for file in files})
+    while not all(file.exists() for file in files) and time.time() < deadline:
+        time.sleep(0.02)
+    assert sorted(tmp_path.iterdir()) == files
 
 
 def test_no_stand_in_runs_with_no_jobs(warps_for, monkeypatch):

@@ -10,10 +10,12 @@ import torch
 from foreign import CUDA, Foreign
 
 import tilewright as tw
-from tilewright import ops
+from tilewright import distributed, ops
 from tilewright.cuda.driver import Device
+from tilewright.errors import InvalidTypeError
 from tilewright.runtime import variants
 from tilewright.runtime.places import Rehearsal, choosing
+from tilewright.runtime.planning.plans import run_planned
 from tilewright.runtime.replays import Replays
 
 
@@ -103,6 +105,45 @@ def test_a_replayed_plan_still_refuses_bad_sizes():
             assert (ops.matmul(np.ones((n, n), np.float16), np.ones((n, 8), np.float16)) == n).all()
         with pytest.raises(tw.Error, match="`a` has 24 columns and `b` has 32 rows"):
             ops.matmul(np.ones((24, 24), np.float16), np.ones((32, 8), np.float16))
+
+
+def test_constants_that_are_equal_but_of_other_types_keep_their_places(install, monkeypatch):
+    monkeypatch.setattr("tilewright.runtime.planning.plans._plans", {})
+    install()
+    seen = []
+
+    def planner(plan, given, flag, scale):
+        if type(flag) is int:
+            raise InvalidTypeError("flag is no int.")
+        seen.append(float(scale))
+
+    with pytest.raises(tw.Error, match="no int"):
+        run_planned("op", planner, {"x": Foreign(np.empty(2), CUDA)}, 1, 0.25)
+    for size, flag in enumerate((True, 1.0, np.float64(1), True)):
+        run_planned("op", planner, {"x": Foreign(np.empty((2,) * (size + 1)), CUDA)}, flag, 0.25)
+    assert seen == [0.25] * 4
+
+
+def test_a_timeline_has_an_op_that_has_run_before():
+    x = np.ones((4, 64), np.float16)
+    with tw.simulate("sm_80"):
+        ops.softmax(x, -1)
+        for _ in range(2):
+            with tw.profile() as timeline:
+                ops.softmax(x, -1)
+            assert len(timeline.kernels) == 1
+
+
+def test_ranks_that_disagree_in_a_replayed_call_are_told_which():
+    def calls(rank):
+        for reduction in ("sum", "max"):
+            distributed.all_reduce(x, reduction)
+        distributed.all_gather(x)
+        distributed.all_reduce(x, "max" if rank else "sum")
+
+    x = np.ones(8, np.float32)
+    with tw.simulate("sm_80", devices=2, sms=1) as run, pytest.raises(tw.Error, match="'s is all_reduce"):
+        run.on_each_device(calls)
 
 
 @tw.kernel(warps=1)

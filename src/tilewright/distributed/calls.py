@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate
 from math import prod
 from typing import Any
@@ -37,7 +38,8 @@ class Call:
         self._plan, self._group = plan, group
         description += f" for {plan.place.target}"
         self.key, self.signals = zlib.crc32(description.encode()) >> 1, plan.kept(group.signals)
-        group.describe(self.key, description)
+        group.describe(self.key, description)  # making room may meet the ranks
+        plan.in_each_call(partial(group.describe, self.key, description))
 
     def meet(self) -> None:
         self._plan.launch(meet, self.signals, self.key)

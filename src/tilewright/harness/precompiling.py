@@ -1,6 +1,7 @@
 """`precompile`: fills the cache ahead of time, with no GPU."""
 
 import importlib.util
+import os
 import tempfile
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
@@ -47,6 +48,8 @@ def precompile(
     if gradients and not importlib.util.find_spec("torch"):
         raise InvalidValueError("The ops have gradients only through torch, which is not installed.")
     types = [as_dtype(each) for each in (dtypes if isinstance(dtypes, list | tuple) else [dtypes])]
+    if os.environ.get("TILEWRIGHT_DUMP"):
+        raise InvalidValueError("With TILEWRIGHT_DUMP set, no kernel is stored for a later process.")
     rehearsal = Rehearsal(_device_for(target))
     _check_cache_is_writable()
     with progress_bar(progress) as bar:
@@ -88,7 +91,7 @@ def _check_cache_is_writable() -> None:
 
 def _rehearse(calls: Calls, usage: Usage) -> None:
     torch: Any = usage.trains and importlib.import_module("torch")
-    with torch.enable_grad() if usage.trains else nullcontext():
+    with torch.inference_mode(False) if usage.trains else nullcontext():  # which also turns gradients on
         for results in calls(usage):
             learnt = [
                 x for x in (results if isinstance(results, tuple) else [results]) if usage.trains and x.requires_grad

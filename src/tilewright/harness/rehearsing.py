@@ -9,8 +9,8 @@ import numpy as np
 
 from tilewright.dtypes import DType
 
-# One token, and counts that leave a row of statistics aligned and not: each may need a kernel of its own.
-TOKENS = (1, 333, 512)
+# Odd and round counts, short and long: each may need a kernel of its own.
+TOKENS = (1, *(2**power + extra for power in range(1, 14) for extra in (0, 1)))
 
 
 @dataclass(frozen=True)

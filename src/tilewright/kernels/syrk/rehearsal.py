@@ -2,4 +2,4 @@
 
 from tilewright.kernels.syrk.op import syrk
 
-REHEARSALS = {"syrk": lambda usage: [syrk(usage.learnt(256, 256))]}
+REHEARSALS = {"syrk": lambda usage: [syrk(usage.learnt(rows, 256)) for rows in (1, 255, 256)]}

@@ -1,7 +1,7 @@
 """Builds kernels side by side, each in a process of its own: tracing is Python, and a thread would hold up the caller.
 
 A process leaves its kernel in the disk cache, and says nothing. If it fails, whoever needs the kernel builds it again,
-and so meets the error. There is no thread either: the queue moves whenever somebody asks after a build.
+and so meets the error.
 """
 
 import atexit
@@ -9,6 +9,7 @@ import os
 import pickle
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
@@ -22,6 +23,7 @@ from tilewright.errors import InvalidValueError
 Jobs = Mapping[Path, Callable[[], object]]  # each writes that entry of the cache, and can be pickled
 
 _WORKER = "import os, pickle, sys; os.nice(5); sys.path[:] = sys.argv[1:]; pickle.load(sys.stdin.buffer)(); os._exit(0)"
+_THREAD = "tilewright builds"
 _POLLING_SECONDS = 0.005
 _REPEATS_OF_A_TIMING = 3
 
@@ -47,7 +49,15 @@ def submit(jobs: Jobs) -> None:
         _queued.update(
             {path: pickle.dumps(job) for path, job in jobs.items() if path not in _running.keys() | _had_their_turn}
         )
-    unfinished((), most_jobs())
+        is_moving = any(thread.name == _THREAD for thread in threading.enumerate())
+        if unfinished(list(_queued), most_jobs()) and _queued and not is_moving:
+            threading.Thread(target=_keep_moving, name=_THREAD, daemon=True).start()
+
+
+def _keep_moving() -> None:
+    while _queued:
+        time.sleep(10 * _POLLING_SECONDS)
+        unfinished((), most_jobs())
 
 
 def unfinished(paths: Collection[Path], at_once: int) -> list[Path]:
@@ -66,6 +76,8 @@ def unfinished(paths: Collection[Path], at_once: int) -> list[Path]:
 
 
 def _started(job: bytes) -> subprocess.Popen[bytes]:
+    if getattr(sys, "frozen", False) or not Path(sys.executable or "").name.startswith("python"):
+        raise FileNotFoundError  # Python is embedded in another program
     command, one_thread = [sys.executable, "-P", "-c", _WORKER, *sys.path], {"OPENBLAS_NUM_THREADS": "1"}
     silent = subprocess.DEVNULL
     process = subprocess.Popen(
@@ -118,6 +130,8 @@ class Awaited:
 
 @atexit.register
 def _let_builds_end() -> None:
+    with _lock:
+        _queued.clear()
     for process in list(_running.values()):
         process.wait()
 

@@ -10,15 +10,13 @@ import io
 import os
 import pickle
 import sys
-import time
-from functools import cache, reduce
+from functools import reduce
 from pathlib import Path
 from types import NoneType
 from typing import Any
 
 import numpy as np
 
-import tilewright
 from tilewright import dtypes
 from tilewright.cuda import cache as disk, nvrtc
 from tilewright.cuda.modules import Built
@@ -29,7 +27,10 @@ from tilewright.isa.resources import Parameter, TensorMap
 from tilewright.language.core.authors import is_in_package
 from tilewright.targets import Target
 
-_IMPORTED_AT = time.time()
+# Read now: the files may be edited or upgraded under a process, whose kernels are then not theirs.
+_PACKAGE_DIGEST = hashlib.sha256(
+    b"".join(map(Path.read_bytes, sorted(Path(__file__).parents[2].rglob("*.py"))))
+).hexdigest()
 _PLAIN = (NoneType, bool, int, float, str, DType, Target)
 _STORED_CLASSES = (Built, LaunchFacts, SizeArithmetic, Step, Check, Parameter, TensorMap)
 
@@ -40,24 +41,13 @@ class _NotOurs(Exception):
 
 def path_for(*ingredients: object) -> Path | None:
     """None if one of them is a user's, or the passes are to be shown."""
-    if os.environ.get("TILEWRIGHT_DUMP") or not (digest := _package_digest()):
+    if os.environ.get("TILEWRIGHT_DUMP"):
         return None
     try:
         text = _described(ingredients)
     except _NotOurs:
         return None
-    return disk.path_for(digest, str(nvrtc.version()), text).with_suffix(".launch")
-
-
-@cache
-def _package_digest() -> str | None:
-    """None if the files have changed under this process, whose kernels are then not theirs."""
-    digest, (folder,) = hashlib.sha256(), map(Path, tilewright.__path__)
-    for file in sorted(folder.rglob("*.py")):
-        digest.update(file.read_bytes())
-        if file.stat().st_ctime > _IMPORTED_AT:
-            return None
-    return digest.hexdigest()
+    return disk.path_for(_PACKAGE_DIGEST, str(nvrtc.version()), text).with_suffix(".launch")
 
 
 def _described(thing: Any) -> str:

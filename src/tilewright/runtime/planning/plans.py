@@ -12,6 +12,8 @@ from itertools import accumulate
 from math import prod
 from typing import Any
 
+import numpy as np
+
 from tilewright import dtypes
 from tilewright.caches import BoundedCache
 from tilewright.cuda.driver import Device, context_key
@@ -63,6 +65,7 @@ class Plan:
         }
         self._made: list[Allocation | int | Symmetric] = []  # results, bytes of scratch memory, and what is kept
         self._launches: list[tuple[Prepared, list[Any]]] = []  # each with its arguments' leaves
+        self._effects: list[Callable[[], object]] = []
         self._missing: dict[Any, Any] | None = None  # while launches are only asked for their builds
 
     def scratch(self, shape: Sequence[int], dtype: DType, order: Sequence[int] | None = None) -> View:
@@ -95,6 +98,10 @@ class Plan:
         elif isinstance(self.place.machine, Device):
             variant, _ = kernel._variant(arguments, self.place.target, compiled_keywords(_constants_fixed(keywords)))
             self._missing |= kernel._missing(variant, self.place.machine)
+
+    def in_each_call(self, function: Callable[[], object]) -> None:
+        """Runs it before the launches. The planner itself runs only now and then."""
+        self._effects.append(function)
 
     @property
     def sizes_vary(self) -> bool:
@@ -167,6 +174,8 @@ class Plan:
         for slot in {leaves[i].slot for prepared, leaves in self._launches for i in prepared.written}:
             if slot < len(names):
                 script.call(arrays.note_write, [script.variable(f"held[{slot}]"), names[slot]])
+        for effect in self._effects:
+            script.call(effect, ())
         for launch in filter(None, launches):
             script.call(*launch)
         if isinstance(first, Borrowed):
@@ -217,19 +226,23 @@ def _record(
     plan.finish(script, held[0])
 
 
+def _is_input(constant: object) -> bool:
+    return type(constant) in (int, float) or isinstance(constant, np.number)
+
+
 def _with_numbers_from(constant: Any, numbers: Iterator[Any]) -> Any:
     if type(constant) is tuple:
         return tuple(_with_numbers_from(part, numbers) for part in constant)
-    return next(numbers) if type(constant) in _NUMBER_MARKS else constant
+    return next(numbers) if _is_input(constant) else constant
 
 
 def _kind_of(constant: Any, numbers: list[Any], functions: list[Any]) -> Any:
     """Its numbers are inputs. A user's function counts by what it reads now, and a key must not keep it alive."""
     if (kind := type(constant)) is tuple:
         return tuple([_kind_of(part, numbers, functions) for part in constant])
-    if kind in _NUMBER_MARKS:
+    if _is_input(constant):
         numbers.append(constant)
-        return _NUMBER_MARKS[kind]
+        return kind
     if callable(constant) and not isinstance(constant, type) and not (state := Snapshot([constant])).is_fixed:
         functions.append(constant)
         return state.key
@@ -246,7 +259,6 @@ class _Calls:
 
 _MOST_KINDS, _MOST_READERS = 256, 16
 _choice = chosen.get
-_NUMBER_MARKS = {int: object(), float: object()}
 _plans: BoundedCache[tuple[_Calls, list[Any]]] = BoundedCache(REMEMBERED_SHAPES)  # with the constants' numbers
 
 
@@ -255,7 +267,8 @@ def _calls_like(key: tuple[Any, ...]) -> tuple[_Calls, list[Any]]:
     # A simulated plan keeps its run and its programs alive.
     known = choice._plans if isinstance(choice, Run | Rehearsal) else _plans
     try:
-        calls = (known.get(general := (*others, None, _kind_of(constants, numbers, functions))) or (_Calls(),))[0]
+        general = *others, getattr(choice, "_timeline", None), _kind_of(constants, numbers, functions)
+        calls = (known.get(general) or (_Calls(),))[0]
     except TypeError:  # the planner will name what cannot be hashed
         return _Calls(), numbers
     known[general] = calls, []
@@ -271,11 +284,14 @@ def run_planned(op: str, planner: Callable[..., None], given: dict[str, Any], *c
     """
     try:
         calls, numbers = _plans[key := (planner, _choice(), constants)]
+        is_exact = False
     except (KeyError, TypeError):
-        calls, numbers = _calls_like(key)
+        (calls, numbers), is_exact = _calls_like(key), True
     for read in calls.readers:
         if type(results := read(given, numbers)) is list:
             return results
+    if not is_exact:  # those were for equal constants, but 1, 1.0 and True are not recorded alike
+        calls, numbers = _calls_like(key)
     kinds, call = _described(given, numbers)
     if not (known := calls.by_kinds.get(kinds)):
         # In the simulator every size is a symbol, so that tests try those.
