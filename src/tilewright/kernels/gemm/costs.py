@@ -8,6 +8,7 @@ arithmetic that every host rounds alike.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 from math import gcd, prod
 from operator import mod, mul
 from typing import Any, NamedTuple
@@ -203,6 +204,7 @@ def choice_of(model: Model, number: int, batch: int, m: int, n: int, k: int) -> 
     return Choice(first, whole * is_tail, config, cut, splits)
 
 
+@lru_cache(4096)
 def pick(model: Model, batch: int, m: int, n: int, k: int, pitch_a: int, pitch_b: int) -> Choice:
     """For a result that is not empty."""
     return choice_of(model, int(estimates(model, batch, m, n, k, pitch_a, pitch_b).argmin()), batch, m, n, k)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from math import prod
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from tilewright.cuda.driver import Device
 from tilewright.dtypes import DType
 from tilewright.kernels.common.repacking import LINE_BYTES, padded_scratch, repacked
 from tilewright.kernels.gemm.configs import Arithmetic, Config, configs_for, stand_in_config
-from tilewright.kernels.gemm.costs import Choice, Gpu, Model, pick
+from tilewright.kernels.gemm.costs import Choice, Gpu, Model, example_choices, pick
 from tilewright.kernels.gemm.epilogues import ElementwiseFunction, Epilogue, Inputs, TriangleEpilogue
 from tilewright.kernels.gemm.kernel import gemm
 from tilewright.kernels.gemm.main_loop import MainLoop
@@ -103,8 +103,14 @@ def _pieces(plan: Plan, operand: View) -> tuple[list[View], View]:
 def _plan_tiles(plan: Plan, product: Product) -> None:
     (*batch, m, n), size = product.c.shape, product.a.dtype.size
     pitches = (larger(*x.strides[-2:]) * size % LINE_BYTES for x in (product.a, product.b))
-    choice = calculated(pick, model_of(plan, product), prod(batch), m, n, product.a.shape[-1], *pitches)
-    launch_product(plan, product, choice)
+    model, launch = model_of(plan, product), partial(launch_product, plan, product)
+    choice = calculated(pick, model, prod(batch), m, n, product.a.shape[-1], *pitches)
+    if plan.place.rehearsal:  # too many to build in the background of a process that may need one
+        plan.expect(*(partial(launch, each) for each in example_choices(model)))
+    if has_stand_in(product):
+        plan.prefer(partial(launch, choice), partial(launch_stand_in, plan, product, choice))
+    else:
+        launch(choice)
 
 
 class _Needs(NamedTuple):
