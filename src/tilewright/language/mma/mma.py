@@ -22,7 +22,7 @@ from tilewright.language.mma.wgmma import multiply_by_warpgroups, why_not_wgmma
 from tilewright.layouts.memory import innermost_axis
 from tilewright.targets import Feature
 
-Precision = Literal["ieee", "tf32"]
+Precision = Literal["ieee", "tf32", "split"]
 _DEEPEST_FLOAT64 = 8  # a deeper instruction is no faster, and its operands crowd the registers
 
 
@@ -49,8 +49,10 @@ def _check(total: Accumulator, a: Matrix, b: Matrix, precision: Precision) -> No
     _check_operands(a, b)
     if not (len(a.shape) == len(b.shape) == 2 and a.shape[1] == b.shape[0] and (a.shape[0], b.shape[1]) == total.shape):
         raise InvalidValueError(f"mma cannot add {a.shape} @ {b.shape} to an accumulator of shape {total.shape}.")
-    if precision != "ieee" and (precision != "tf32" or a.dtype is not dtypes.float32):
-        raise InvalidValueError(f'precision is "ieee", or for float32 "tf32"; got {precision!r} for {a.dtype}.')
+    if precision != "ieee" and (precision not in ("tf32", "split") or a.dtype is not dtypes.float32):
+        raise InvalidValueError(
+            f'precision is "ieee", or for float32 "tf32" or "split"; got {precision!r} for {a.dtype}.'
+        )
     may_mix = a.dtype.size == b.dtype.size == 1 and a.dtype.is_float == b.dtype.is_float
     if a.dtype is not b.dtype and not may_mix:
         raise InvalidTypeError(f"mma cannot multiply {a.dtype} by {b.dtype}.", "Convert one with astype.")
@@ -58,11 +60,12 @@ def _check(total: Accumulator, a: Matrix, b: Matrix, precision: Precision) -> No
         raise InvalidTypeError(f"{a.dtype} products add up in {_accumulator_type(a.dtype)}, not {total.dtype}.")
 
 
-def _warp_instructions(total: Accumulator, a: Matrix, b: Matrix) -> list[MmaSync]:
+def _warp_instructions(total: Accumulator, a: Matrix, b: Matrix, precision: Precision) -> list[MmaSync]:
     """Those that fit, the largest first."""
     target, lanes = current().target, total.layout.lanes
     # float16 holds every fp8 value exactly.
     types = (dtypes.float16,) * 2 if a.dtype in dtypes.FP8 and not target.has(Feature.MMA_FP8) else (a.dtype, b.dtype)
+    types = (dtypes.bfloat16,) * 2 if precision == "split" else types
     # Volta's instruction reads an operand along whichever axis is contiguous.
     orders = [
         ("row", "col")[1 - innermost_axis(x._memory)] if isinstance(x, SharedTile) else usual
@@ -93,7 +96,8 @@ def mma(
 ) -> None:
     """`total += a @ b`, or with `overwrite` `total = a @ b`. Operands are shared or register tiles, or their `.T`.
 
-    float32 goes to the tensor cores, rounded to tf32, only with `precision="tf32"`.
+    float32 goes to the tensor cores, rounded to tf32, only with `precision="tf32"`; or as three bfloat16 pieces, and
+    so with all its bits, with "split".
     Where the instruction is asynchronous, the waits are placed for you; for wgmma with `manual`, by `tw.mma_wait`.
     """
     _multiply(total, a, b, precision, overwrite=overwrite, manual=manual, is_new=False)
@@ -104,6 +108,13 @@ def _multiply(
 ) -> None:
     _check(total, a, b, precision)
     total._check_may_change()
+    if precision == "split" and not overwrite:  # tensor cores cut off what they add, so a long sum is kept outside them
+        part = Accumulator(
+            current().variable(total.dtype, total._registers.count).whole, total.layout, total.transposed
+        )
+        _multiply(part, a, b, precision, overwrite=True, manual=False, is_new=True)
+        total += part
+        return
     if total.transposed:
         total, a, b = Accumulator(total._registers, total.layout.T, False), b.T, a.T
     with tf32_product(a, b) if precision == "tf32" else nullcontext():
@@ -113,8 +124,8 @@ def _multiply(
 def _issue(
     total: Accumulator, a: Matrix, b: Matrix, precision: Precision, *, overwrite: bool, manual: bool, is_new: bool
 ) -> None:
-    on_tensor_cores = a.dtype is not dtypes.float32 or precision == "tf32"
-    reads_shared = may_read_shared() if precision == "tf32" else on_tensor_cores
+    on_tensor_cores = a.dtype is not dtypes.float32 or precision != "ieee"
+    reads_shared = may_read_shared() if precision == "tf32" else a.dtype is not dtypes.float32
     trace = current()
     if reads_shared and a.dtype.size < 8 and trace.target.has(Feature.WGMMA):
         if not (reason := why_not_wgmma(total, a, b)):
@@ -126,7 +137,7 @@ def _issue(
         trace.note(f"This product is by mma.sync, and not by the faster tcgen05: {why_not_tcgen05(total, b)}.")
     if overwrite:
         total.set(0)
-    instructions, depth = _warp_instructions(total, a, b) if on_tensor_cores else [], a.shape[1]
+    instructions, depth = _warp_instructions(total, a, b, precision) if on_tensor_cores else [], a.shape[1]
     if not instructions:
         _warn_if_another_type_is_faster(a.dtype)
         return multiply_by_fma(total, a, b)

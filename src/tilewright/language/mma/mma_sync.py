@@ -6,6 +6,7 @@ The operands' layouts are derived from the accumulator's, so a new instruction i
 from collections.abc import Callable
 from dataclasses import replace
 from math import gcd
+from typing import Any
 
 import numpy as np
 
@@ -35,6 +36,9 @@ from tilewright.layouts.thread import (
 )
 
 Matrix = SharedTile | Value
+# A float32 is three bfloat16 pieces. Each MMA cuts off the sum's last bit, so the small products all come first.
+_PAIRS_OF_PIECES = [[(0, 2), (1, 1), (2, 0), (0, 1), (1, 0)], [(0, 0)]]
+_DEEPEST_UNROLLED_PIECES = 64
 _DEEPEST_UNROLLED = 32  # FMAs; more only slows the compiler
 
 
@@ -104,20 +108,38 @@ def multiply_by_warps(mma: MmaSync, total: Accumulator, a: Matrix, b: Matrix, *o
     )
     corners = positions(repeats, 2)  # of each instruction's part of the accumulator
 
-    def words(operand: Value, axis: int, k: int) -> Value:
+    def words(operand: Value, axis: int, k: int, count: int) -> list[Operand]:
+        """The operand, or the first of its pieces."""
         assert operand.layout
         starts, which = np.unique(corners[:, axis], return_inverse=True)
         wanted = np.stack([starts, np.full_like(starts, k)], axis=1)[:, None] + register_positions(fragments[axis])
-        elements = operand._pick(registers_at(operand.layout, wanted.reshape(-1, 2))).astype(mma.b if axis else mma.a)
-        packed = bitcast(elements._operand, operand_register(mma.a))
-        width = packed.count // len(starts)
-        return Value(packed.pick((which[:, None] * width + np.arange(width)).ravel().tolist()))
+        rest, pieces = operand._pick(registers_at(operand.layout, wanted.reshape(-1, 2))), list[Operand]()
+        for later in reversed(range(count)):
+            piece = rest.astype(mma.b if axis else mma.a)
+            packed = bitcast(piece._operand, operand_register(mma.a))
+            width = packed.count // len(starts)
+            pieces.append(packed.pick((which[:, None] * width + np.arange(width)).ravel().tolist()))
+            rest = rest - piece if later else rest
+        return pieces
 
-    for number in range(depth // step):
-        x, y = (for_tensor_cores(read(number)) for read in readers)
+    def add_step(number: Any, pairs: list[tuple[int, int]]) -> None:
+        x, y = (read(number) if is_split else for_tensor_cores(read(number)) for read in readers)
         for k in range(0, step, mma.k):
-            inputs = words(x, 0, k)._operand, words(y, 1, k)._operand, total._registers
-            current().run(mma, *inputs, *others, into=(total._registers,), repeat=len(corners))
+            of_a, of_b = (words(operand, axis, k, 1 + max(map(max, pairs))) for axis, operand in enumerate((x, y)))
+            for i, j in pairs:
+                inputs = of_a[i], of_b[j], total._registers
+                current().run(mma, *inputs, *others, into=(total._registers,), repeat=len(corners))
+
+    is_split = a.dtype.size > mma.a.size
+    # Unrolled, the second pass would keep the first one's loads in registers.
+    loops = is_split and depth > _DEEPEST_UNROLLED_PIECES and isinstance(a, SharedTile) and isinstance(b, SharedTile)
+    for pairs in _PAIRS_OF_PIECES if is_split else [[(0, 0)]]:
+        if loops:
+            with counting_to(depth // step) as number:
+                add_step(number, pairs)
+        else:
+            for unrolled in range(depth // step):
+                add_step(unrolled, pairs)
 
 
 def multiply_by_fma(total: Accumulator, a: Matrix, b: Matrix) -> None:
