@@ -1,6 +1,7 @@
 """Ready-made operations on torch tensors, or under `tw.simulate` on NumPy arrays too."""
 
 from tilewright.harness.precompiling import precompile
+from tilewright.kernels.attention.block_masks import block_mask
 from tilewright.kernels.attention.op import attention
 from tilewright.kernels.fft_conv.op import fft_conv
 from tilewright.kernels.gemm.op import matmul
@@ -15,6 +16,7 @@ from tilewright.models.attention_backend import register_with_transformers
 
 __all__ = [
     "attention",
+    "block_mask",
     "fft_conv",
     "layer_norm",
     "linear_attention",

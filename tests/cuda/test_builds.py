@@ -132,7 +132,7 @@ def test_attention_builds_without_a_warning(built, target, size, is_backward):
         results = attention_forward(*inputs, settings, True)
         if is_backward:
             built.clear()
-            attention_backward(inputs, *results, q, None, settings, False)
+            attention_backward(inputs, *results, q, None, settings, ())
     with warnings.catch_warnings():
         if (target.capability, size, is_backward) == (70, 256, True):
             warnings.filterwarnings("ignore", "(?s).* spills ")  # a stated limit

@@ -23,7 +23,7 @@ from tilewright.kernels.gemm.activations import ACTIVATIONS, activate
 from tilewright.runtime import kernel
 from tilewright.runtime.builds import background, stored
 from tilewright.runtime.places import Rehearsal, choosing
-from tilewright.runtime.planning.plans import run_planned
+from tilewright.runtime.planning.running import run_planned
 
 
 @pytest.fixture
@@ -111,7 +111,7 @@ def plan_copy(plan, given):
 @pytest.fixture
 def warps_for(install, traced, monkeypatch):
     monkeypatch.setenv("TILEWRIGHT_BUILD_JOBS", "1")
-    monkeypatch.setattr("tilewright.runtime.planning.plans._plans", {})
+    monkeypatch.setattr("tilewright.runtime.planning.running._plans", {})
     gpus, warps = install(), []
     gpus.on_launch = lambda config: warps.append(config.blockDimX // 32)
 

@@ -15,7 +15,7 @@ from tilewright.cuda.driver import Device
 from tilewright.errors import InvalidTypeError
 from tilewright.runtime import variants
 from tilewright.runtime.places import Rehearsal, choosing
-from tilewright.runtime.planning.plans import run_planned
+from tilewright.runtime.planning.running import run_planned
 from tilewright.runtime.replays import Replays
 
 
@@ -108,7 +108,7 @@ def test_a_replayed_plan_still_refuses_bad_sizes():
 
 
 def test_constants_that_are_equal_but_of_other_types_keep_their_places(install, monkeypatch):
-    monkeypatch.setattr("tilewright.runtime.planning.plans._plans", {})
+    monkeypatch.setattr("tilewright.runtime.planning.running._plans", {})
     install()
     seen = []
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 from machines import on
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 import tilewright as tw
 from tilewright import ops
@@ -84,7 +85,7 @@ def _places(offsets, tokens):
 def formula(
     q, k, v, attn_mask=None, *, dropout_p=0.0, kept=None, is_causal=False, scale=None, enable_gqa=False,
     align="top_left", window=None, key_lengths=None, query_offsets=None, key_offsets=None, score_function=None,
-    score_inputs=(), **_,
+    score_inputs=(), mask_function=None, sinks=None, **_,
 ):  # fmt: skip
     """The output and the log-sum-exp. `kept` is dropout's mask."""
     if query_offsets is not None:
@@ -103,9 +104,11 @@ def formula(
         batch, row, queries = (x[:, None] for x in _places(query_offsets, queries))
         key_batch, column, keys = _places(key_offsets, keys)
         seen = (batch == key_batch) & (batch >= 0)
-    if score_function:
-        head = torch.arange(scores.shape[-3])[:, None, None]
-        scores = _IN_TORCH[score_function](scores, batch, head, row, column, *score_inputs)
+    head = torch.arange(scores.shape[-3])[:, None, None]
+    if score_function:  # one that uses only operators and indices runs in torch as it is
+        scores = _IN_TORCH.get(score_function, score_function)(scores, batch, head, row, column, *score_inputs)
+    if mask_function:
+        seen = seen & mask_function(batch, head, row, column, *score_inputs)
     ahead = column - row - (keys - queries if align == "bottom_right" else 0)
     left, right = window or (None, None)
     for is_inside in (not is_causal or ahead <= 0, left is None or ahead >= -left, right is None or ahead <= right):
@@ -115,9 +118,12 @@ def formula(
     elif attn_mask is not None:
         scores = scores + attn_mask
     scores = scores.masked_fill(~seen, -INF)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.double()[:, None, None].expand(*scores.shape[:-1], 1)], -1)
     is_empty = (scores == -INF).all(-1, keepdim=True)
     scores = scores.masked_fill(is_empty, 0)
     weights, lse = scores.softmax(-1) * ~is_empty, scores.logsumexp(-1).masked_fill(is_empty[..., 0], -INF)
+    weights = weights[..., : v.shape[-2]]
     out = (weights if kept is None else weights * kept / (1 - dropout_p)) @ v
     return (out, lse) if query_offsets is None else (out.transpose(0, 1), lse.T)
 
@@ -138,16 +144,22 @@ def running_on(machine):
     if machine.is_gpu:  # so that memory which nothing writes to shows
         poison = [torch.full((size,), -1, dtype=torch.int8, device="cuda") for size in (2**24, *[2**19] * 8)]
         del poison
-    with tw.target(machine.target) if machine.is_gpu else tw.simulate(machine.target) as run:
+    with tw.target(machine.target) if machine.is_gpu else tw.simulate(machine.target, schedules=1) as run:
         yield run
 
 
-def both_passes(machine, q, k, v, attn_mask=None, *, d_out=None, d_lse=None, mask_gradient=False, **options):
+def learnt_in(options, learns):
+    """`learns` has "sinks", and numbers of score inputs."""
+    return {f"d_{name}": options[name] if name == "sinks" else options["score_inputs"][name] for name in learns}
+
+
+def both_passes(machine, q, k, v, attn_mask=None, *, d_out=None, d_lse=None, mask_gradient=False, learns=(), **options):
     """By name, on the CPU. Without `d_out` there is no backward pass."""
     inputs = dict(zip(("d_q", "d_k", "d_v", "d_mask"), moved(machine, (q, k, v, attn_mask)), strict=True))
     wanted = {name: x.requires_grad_() for name, x in inputs.items() if name != "d_mask" or mask_gradient}
     with running_on(machine):
         options = {name: moved(machine, value) for name, value in options.items()}
+        wanted |= {name: x.requires_grad_() for name, x in learnt_in(options, learns).items()}
         out, lse = ops.attention(*inputs.values(), return_lse=True, **options)
     found = {"out": out, "lse": lse}
     if d_out is not None:
@@ -173,10 +185,15 @@ def assert_close(name, found, exact, dtype):
     """Within the type's rounding, overall and in each element. Results that nearly cancel are judged by their terms."""
     assert found.shape == exact.shape, name
     assert torch.equal(found == -INF, exact == -INF), name
-    found, exact, eps = found[exact != -INF].double(), exact[exact != -INF], torch.finfo(dtype).eps
+    eps = max(torch.finfo(dtype).eps, 2**-20)  # the exponentials are fast ones
+    found, exact = found[exact != -INF].double(), exact[exact != -INF]
     if exact.numel():
         assert (found - exact).norm() <= 1.5 * eps * max(exact.norm(), 0.1 * exact.numel() ** 0.5, 1), name
         assert (found - exact).abs().max() <= 4 * eps * max(exact.abs().max(), 0.5), name
+
+
+def _in_float64(x):
+    return x.double() if x.is_floating_point() else x
 
 
 def check(
@@ -188,7 +205,9 @@ def check(
         inputs["d_mask"] = attn_mask.double().requires_grad_()
     seed = int(torch.randint(2**31, ()))
     kept = dropout_mask(machine, seed, q, k, v, attn_mask, **options) if options.get("dropout_p") else None
-    out, lse = formula(*[*inputs.values()][:3], inputs.get("d_mask", attn_mask), kept=kept, **options)
+    wide = {name: tree_map_only(torch.Tensor, _in_float64, value) for name, value in options.items()}
+    inputs |= {name: x.requires_grad_() for name, x in learnt_in(wide, options.get("learns", ())).items()}
+    out, lse = formula(*[*inputs.values()][:3], inputs.get("d_mask", attn_mask), kept=kept, **wide)
     exact, gradients = {"out": out, "lse": lse}, {}
     if backward:
         d_out, d_lse = normal(*out.shape, dtype=q.dtype) if d_out is None else d_out, torch.randn(lse.shape)

@@ -120,22 +120,22 @@ _EXCUSES = {
     ],
     "Handovers keep their order, and a wait for another one shows that this has happened.": [
         ("sm_100 forward", _WAIT, {"keys.take": 1, "values.take": 1, "tw.dot": 2, "tw.mma": 5}),
-        ("sm_100 backward", _WAIT, {"tw.dot": 5, "tw.mma": 3, "tw.store": 2, "tw.sync": 1, "d_value": 1}),
+        ("sm_100 backward", _WAIT, {"tw.dot": 5, "tw.mma": 3, "tw.store": 2, "tw.sync": 1, "total": 1}),
     ],
     "Another handover's fence comes before tensor memory is used, or the wait told of nothing new.": [
         ("sm_100 forward", _AFTER, {"tw.dot": 2, "tw.mma": 5, "tw.any_in_warp": 1}),
-        ("sm_100 backward", _AFTER, {"tw.dot": 7, "tw.mma": 4, "tw.store": 2, "tw.sync": 1, "d_value": 1}),
+        ("sm_100 backward", _AFTER, {"tw.dot": 7, "tw.mma": 4, "tw.store": 2, "tw.sync": 1, "total": 1}),
     ],
     "Whoever waits for this commit also waits for another that covers the same MMAs.": [
         ("sm_100 forward", _COMMIT, {"tw.mma": 2, "tw.any_in_warp": 1, "values.release": 1}),
-        ("sm_100 backward", _COMMIT, {"tw.dot": 2, "tw.mma": 2, "tw.store": 1, "d_value": 1, "held.release": 1}),
+        ("sm_100 backward", _COMMIT, {"tw.dot": 2, "tw.mma": 2, "tw.store": 1, "total": 1, "held.release": 1}),
     ],
     "Nothing has used tensor memory since the last fence, or another comes before the handover that counts.": [
         ("sm_100 forward", _BEFORE, {"tw.accumulator": 1, "tw.dot": 2, "tw.mma": 3}),
         ("sm_100 backward", _BEFORE, {"tw.accumulator": 2, "tw.dot": 4}),
     ],
     "A later wait comes before the columns are handed back. The hardware itself waits for the registers.": [
-        ("sm_100 backward", "tcgen05.wait::ld.sync.aligned", {"an expression": 2, "tw.store": 1, "d_key": 1}),
+        ("sm_100 backward", "tcgen05.wait::ld.sync.aligned", {"an expression": 2, "tw.store": 1, "total": 1}),
     ],
     "Only the MMA warp reads this tile, and it waits for every warp's arrival.": [
         ("sm_100 backward", "bar.sync", {"tw.sync": 1}),

@@ -89,13 +89,13 @@ def force(monkeypatch, *, config=-1, cut=False):
         return made[-1]
 
     monkeypatch.setattr(gemm_plans, "pick", pick)
-    monkeypatch.setattr("tilewright.runtime.planning.plans._plans", {})
+    monkeypatch.setattr("tilewright.runtime.planning.running._plans", {})
     return made
 
 
 def repack_everything(monkeypatch):
     monkeypatch.setattr(gemm_plans, "_WORTH_REPACKING", 0)
-    monkeypatch.setattr("tilewright.runtime.planning.plans._plans", {})
+    monkeypatch.setattr("tilewright.runtime.planning.running._plans", {})
 
 
 def assert_refused(call, kind, message):

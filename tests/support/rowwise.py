@@ -9,7 +9,7 @@ from torch.nn import functional
 from tilewright import ops
 from tilewright.harness.subjects import _moved
 from tilewright.kernels.rows import configs as row_configs, plans as row_plans
-from tilewright.runtime.planning import plans
+from tilewright.runtime.planning import running
 
 SLOW = pytest.mark.exhaustive
 F16, BF16, F32, F64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
@@ -70,7 +70,7 @@ def check_op(machine, name, x, shape=None, **options):
 def small_tiles(*, parks=False):
     """Rows of a few thousand elements then need clusters and loops, as far wider ones do."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(plans, "_plans", {})
+        patch.setattr(running, "_plans", {})
         patch.setattr(row_plans, "_LEAST_PARKED_BYTES_OF_WORDS", 1024)
         for name, config in row_configs.CONFIGS.items():
             aligned, unaligned = (

@@ -9,7 +9,7 @@ from tilewright.dtypes import DType
 from tilewright.isa.signals import FIRST_SLOT, MOST_RANKS
 from tilewright.kernels.common.repacking import LINE_BYTES
 from tilewright.language.core.elementwise import cdiv
-from tilewright.runtime.planning.plans import run_planned
+from tilewright.runtime.planning.running import run_planned
 from tilewright.runtime.symmetric import Symmetric
 
 SLOTS_PER_SM = 4  # one for each block that the ops can have there

@@ -11,9 +11,11 @@ from tilewright.distributed.calls import Call, described, senders_for
 from tilewright.distributed.groups import Group
 from tilewright.distributed.kernels.ring_send import Move, RingSend, beside_a_send, send_alone
 from tilewright.errors import InvalidTypeError, InvalidValueError
+from tilewright.kernels.attention.backward_plans import BackwardPass
+from tilewright.kernels.attention.calls import Attention, with_safe_scale
 from tilewright.kernels.attention.checks import Settings, checked_sizes
+from tilewright.kernels.attention.forward_plans import plan_forward
 from tilewright.kernels.attention.op import named
-from tilewright.kernels.attention.plans import Attention, BackwardPass, plan_forward, with_safe_scale
 from tilewright.kernels.attention.row_passes import merge_two
 from tilewright.kernels.attention.shapes import checked_call, statistics_last
 from tilewright.kernels.common.powers_of_two import power_of_two
@@ -23,6 +25,7 @@ from tilewright.runtime.planning import views
 from tilewright.runtime.planning.plans import Plan, View
 from tilewright.runtime.planning.specs import TensorSpec
 
+_LARGEST_HEAD = 256  # wider values take several launches, and each would send
 _MERGED_ELEMENTS = 4096
 _SHARE_OF_PEAK = 0.6  # that attention reaches
 
@@ -38,6 +41,10 @@ class Ring:
         self.settings = Settings(is_causal=is_causal, scale=scale, enable_gqa=enable_gqa, deterministic=deterministic)
         self.sizes, self.striped = checked_sizes(named(q, k, v), self.settings), striped
         shapes = f"`q` has shape {q.shape}, `k` {k.shape} and `v` {v.shape}"
+        if q.dtype.size != 2:
+            raise InvalidTypeError(f"ring_attention takes float16 or bfloat16, not {q.dtype}.")
+        if max(q.shape[-1], v.shape[-1]) > _LARGEST_HEAD:
+            raise InvalidValueError(f"ring_attention takes heads of up to {_LARGEST_HEAD}; {shapes}.")
         if not isinstance(striped, bool):
             raise InvalidTypeError(f"striped is True or False, not {striped!r}.")
         if any(

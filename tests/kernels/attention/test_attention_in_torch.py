@@ -62,10 +62,8 @@ def test_torch_can_ask_for_determinism(monkeypatch):
     assert asked == [False, True]
 
 
-def test_gradients_that_do_not_exist_are_refused():
-    q, slopes = meta(1, 2, 8, 16).requires_grad_(), meta(2).requires_grad_()
-    with pytest.raises(tw.Error, match=r"score_inputs\[0\]` requires a gradient"):
-        ops.attention(q, q, q, score_function=capped_alibi, score_inputs=(slopes, 1.0))
+def test_a_second_derivative_is_refused():
+    q = meta(1, 2, 8, 16).requires_grad_()
     (gradient,) = torch.autograd.grad(ops.attention(q, q, q), q, q, create_graph=True)
     with pytest.raises(tw.Error, match="no second derivative"):
         torch.autograd.grad(gradient, q, q)

@@ -44,7 +44,7 @@ def test_every_tile_whole_and_cut_with_a_bias(machine, monkeypatch, config):
     monkeypatch.setattr(gemm_plans, "_model", gemm_plans._model.__wrapped__)
     groups = tw.cdiv(b.shape[1], config.group[1])
     for choice in (Choice(config, groups), *[Choice(config, 0, config, groups, 2)] * config.may_be_cut):
-        monkeypatch.setattr("tilewright.runtime.planning.plans._plans", {})
+        monkeypatch.setattr("tilewright.runtime.planning.running._plans", {})
         monkeypatch.setattr(gemm_plans, "pick", lambda *_, chosen=choice: chosen)
         with nullcontext() if machine.is_gpu else tw.simulate("sm_90", sms=8):
             result = machine(ops.matmul, a, b, bias=bias) if machine.is_gpu else ops.matmul(a, b, bias=bias)
@@ -111,7 +111,7 @@ def test_the_benchmarks_shapes_have_thin_ones_among_them():
 @on("sm_90")
 def test_a_last_wave_in_clusters_of_another_shape(machine, monkeypatch):
     tail = next(config for config in CONFIGS if config[:2] == (128, 128) and config.cluster == (2, 2))
-    monkeypatch.setattr("tilewright.runtime.planning.plans._plans", {})
+    monkeypatch.setattr("tilewright.runtime.planning.running._plans", {})
     monkeypatch.setattr(gemm_plans, "pick", lambda *_: Choice(CONFIGS[0], 1, tail, 1))
     a, b = operands(250, 400, 64, "nt")
     assert_rounded(machine(ops.matmul, a, b), wide(a) @ wide(b), 64)

@@ -22,7 +22,7 @@ def both_ways(machine, monkeypatch, choose, *arguments, **keywords):
     results = []
     monkeypatch.setattr(gemm_plans, "pick", choose)
     for launch in LAUNCHES:
-        monkeypatch.setattr("tilewright.runtime.planning.plans._plans", {})
+        monkeypatch.setattr("tilewright.runtime.planning.running._plans", {})
         monkeypatch.setattr(gemm_plans, "launch_product", launch)
         if machine.is_gpu:
             results.append(machine(ops.matmul, *arguments, **keywords))

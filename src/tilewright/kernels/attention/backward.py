@@ -1,12 +1,14 @@
 """Attention's backward pass: each task keeps a tile of keys and values, and streams the queries past it."""
 
 from math import inf
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import tilewright as tw
-from tilewright.kernels.attention.scores import Rules, ScoreFunction, Scoring
+from tilewright.kernels.attention.block_lists import MaskFunction
+from tilewright.kernels.attention.scores import Rules, ScoreFunction, Scoring, precision_for
 from tilewright.kernels.attention.tile_scheduler import TileScheduler
 from tilewright.kernels.attention.varlen import Batch
+from tilewright.kernels.common.powers_of_two import floor_power_of_two
 from tilewright.kernels.common.types import Index
 
 _WIDEST_QUERY_GRADIENT = 128  # that fits in registers beside the other two
@@ -28,6 +30,31 @@ class Gradients(NamedTuple):
     k: tw.Tensor
     v: tw.Tensor
     mask: tw.Tensor | None = None  # float32, to add to
+    inputs: tuple[tw.Tensor | None, ...] = ()  # likewise, for each of the score function's
+
+
+def _columns(size: int, widest: int) -> list[tuple[int, int]]:
+    """Where each part starts, and its width."""
+    return [(start, min(widest, size - start)) for start in range(0, size, widest)]
+
+
+class _InColumns(NamedTuple):
+    """An accumulator whose width need not be a power of two: wgmma can share only such a one among warpgroups."""
+
+    parts: tuple[tuple[int, tw.Accumulator], ...]  # each with its first column
+
+    @classmethod
+    def of(cls, rows: int, size: int, warps: tuple[int, int]) -> "_InColumns":
+        columns = _columns(size, floor_power_of_two(size))
+        return cls(tuple((start, tw.accumulator((rows, side), warps=warps)) for start, side in columns))
+
+    def add(self, a: tw.Value | tw.SharedTile, b: tw.SharedTile) -> None:
+        for start, total in self.parts:
+            tw.mma(total, a, b[:, start : start + total.shape[1]], precision=precision_for(b.dtype))
+
+    def times(self, factor: tw.Value | int) -> list[tuple[int, tw.Value]]:
+        """Each part with its index among tiles of its own width."""
+        return [(start // total.shape[1], total * factor) for start, total in self.parts]
 
 
 @tw.kernel(warps=8)
@@ -40,62 +67,78 @@ def attention_backward(
     gradients: Gradients,
     batch: Batch,
     rules: Rules,
+    splits: tw.Value | None = None,
+    has_means: tw.Value | None = None,
     *,
     tiling: BackwardTiling,
     per_task: int = 1,
     copies: int | None = None,
     function: ScoreFunction | None = None,
+    mask_function: MaskFunction | None = None,
+    dynamic: bool = False,
     first_block: int = 0,
 ) -> None:
-    """With `copies`, that many tasks share a head's keys, and each adds to sums of its own, so in a fixed order."""
-    (m, n, depth, width), group = tiling[:4], q.shape[1] // k.shape[1]
-    scheduler, side = TileScheduler(k, batch.key_offsets, n, per_task, copies), min(depth, _WIDEST_QUERY_GRADIENT)
+    """With `copies`, that many tasks share a head's keys, and each adds to sums of its own, so in a fixed order.
+
+    With `splits`, that many share the queries that see each key, and `k`'s and `v`'s gradients have a head for each.
+    Where `v` is some of the columns, only one launch `has_means`, and subtracts the weights' mean gradients.
+    """
+    (m, n, depth, width), group, precision = tiling[:4], q.shape[1] // k.shape[1], precision_for(q.dtype)
+    scheduler = TileScheduler(k, batch.key_offsets, n, per_task, copies)
     exchanges, turn = tw.shared((n, m), q.dtype, count=tiling.exchanges), 0
-    for number, key_head, place in tw.tasks(scheduler.tasks(k.shape[1]), band=1, first_block=first_block):
+    counts = scheduler.tasks(k.shape[1] if splits is None else k.shape[1] * splits)
+    for number, slot, place in tw.tasks(counts, band=1, first_block=first_block, dynamic=dynamic):
+        key_head, split = (slot, 0) if splits is None else divmod(slot, splits)
         sequence, task = scheduler.find(number, place)
         queries, keys = batch.queries(q, sequence), batch.keys(k, sequence)
         own_k, own_v = keys.of(k, key_head), keys.of(v, key_head)
         for round_ in range(scheduler.rounds(keys, task)):
             j = scheduler.tile(keys, task, round_)
             held = tw.stream(lambda _: (own_k.tile((n, depth), (j, 0)), own_v.tile((n, width), (j, 0))), 1, stages=1)
-            d_key, d_value = (tw.accumulator((n, size), warps=tiling.key_split) for size in (depth, width))
+            d_key, d_value = (_InColumns.of(n, size, tiling.key_split) for size in (depth, width))
             key, value = held.take()
             for head in range(key_head * group, (key_head + 1) * group):
-                scoring = Scoring(rules, function, queries, keys, head, batch.is_real(sequence))
-                first, steps = scoring.query_tiles(j * n, (m, n))
+                scoring = Scoring(rules, function, queries, keys, head, batch.is_real(sequence), mask_function)
+                visits = scoring.query_tiles(j * n, (m, n))
+                if splits is not None:  # each head gives the odd tiles to another split
+                    visits = visits.every(splits, split + head)
                 own_q, own_d_out = queries.of(q, head), queries.of(d_out, head)
 
                 def rows_at(step: tw.Value) -> tuple[tw.GlobalTile, ...]:
-                    tiles = own_q.tile((m, depth), (first + step, 0)), own_d_out.tile((m, width), (first + step, 0))
-                    return *tiles, terms.tile(3 * m, queries.padded(head, m, first + step))
+                    i = visits.tile_at(visits.position(step))[0]
+                    tiles = own_q.tile((m, depth), (i, 0)), own_d_out.tile((m, width), (i, 0))
+                    return *tiles, terms.tile(3 * m, queries.padded(head, m, i))
 
-                rows = tw.stream(rows_at, steps, stages=tiling.stages)
-                for i in range(first, first + steps):
+                rows = tw.stream(rows_at, visits.steps, stages=tiling.stages)
+                for position in range(visits.first, visits.position(visits.steps), visits.stride):
+                    i, is_masked = visits.tile_at(position)
                     query, d_output, row_terms = rows.take()
                     # Held transposed, these end up in the registers that the next products take them from.
-                    products = tw.dot(query, key.T, warps=tiling.key_split[::-1], transposed=True)
-                    d_weights = tw.dot(d_output, value.T, warps=tiling.key_split[::-1], transposed=True)
+                    how: Any = {"warps": tiling.key_split[::-1], "transposed": True, "precision": precision}
+                    products, d_weights = tw.dot(query, key.T, **how), tw.dot(d_output, value.T, **how)
                     weights, d_scores = _through_softmax(
-                        products, d_weights, row_terms, scoring, gradients.mask, i * m, j * n
+                        products, d_weights, row_terms, scoring, gradients, (i * m, j * n, is_masked), has_means
                     )
-                    tw.mma(d_value, weights.astype(q.dtype).T, d_output)
+                    d_value.add(weights.astype(q.dtype).T, d_output)
                     d_scores, exchange = d_scores.astype(q.dtype), exchanges[turn]
                     tw.store(exchange, d_scores.T)
                     tw.sync()
                     sums_at = queries.padded(head * copies + task if copies else head, m, i)
-                    for column in range(depth // side):
-                        d_query = tw.dot(exchange.T, key.tile((n, side), (0, column)), warps=tiling.query_split)
+                    for column, side in _columns(depth, _WIDEST_QUERY_GRADIENT):
+                        columns = key[:, column : column + side]
+                        d_query = tw.dot(exchange.T, columns, warps=tiling.query_split, precision=precision)
                         if column == 0:  # runs while the queries' gradient is stored
-                            tw.mma(d_key, d_scores.T if tiling.key_split[1] == 1 else exchange, query)
-                        sums = gradients.q_sums.tile((m, side), (*sums_at, column))
+                            d_key.add(d_scores.T if tiling.key_split[1] == 1 else exchange, query)
+                        sums = gradients.q_sums.tile((m, side), (*sums_at, column // side))
                         tw.store(sums, d_query, reduce="add", once=True)
                     rows.release()
                     turn = (turn + 1) % tiling.exchanges
             held.release()
             gain = rules.dropout.gain if rules.dropout else 1
-            for tensor, total in ((gradients.k, d_key * rules.scale), (gradients.v, d_value * gain)):
-                tile = keys.of(tensor, key_head, with_room=True).tile(total.shape, (j, 0))
-                tw.store(tile, total.astype(tensor.dtype), once=True)
+            for tensor, totals in ((gradients.k, d_key.times(rules.scale)), (gradients.v, d_value.times(gain))):
+                for column, total in totals:
+                    tile = keys.of(tensor, slot, with_room=True).tile(total.shape, (j, column))
+                    tw.store(tile, total.astype(tensor.dtype), once=True)
             if copies:
                 tw.fence()  # this tile's additions come before the next one's
 
@@ -105,31 +148,35 @@ def _through_softmax(
     d_weights: tw.Value,
     terms: tw.SharedTile,
     scoring: Scoring,
-    d_mask: tw.Tensor | None,
-    top: Index,
-    start: Index,
+    gradients: Gradients,
+    where: tuple[Index, Index, tw.Value | bool],
+    has_means: tw.Value | None,
 ) -> tuple[tw.Value, tw.Value]:
     """The weights that the forward pass used, and the gradient of the scaled products."""
-    dropout, layout = scoring.rules.dropout, products.layout
+    dropout, layout, (top, start, _) = scoring.rules.dropout, products.layout, where
     assert layout
 
     def term(number: int) -> tw.Value:
         return tw.load(terms.tile(products.shape[0], number), like=layout.T)[:, None]
 
     reference = term(0)
-    scores, applied = scoring.changed(products, top, start)
+    scores, applied = scoring.changed(products, *where, gradients.inputs)
     if applied:
         scores = tw.where(reference == inf, 0, scores)  # a user's function need not be finite past the last query
     # Hidden after the subtraction: a branch on the accumulator itself makes ptxas serialise the MMAs.
-    exponents = scoring.hidden(scores - reference, top, start) * scoring.exponent
+    exponents = scoring.hidden(scores - reference, *where) * scoring.exponent
     weights = used = tw.exp2(exponents - term(2) if scoring.rescales else exponents, fast=True)
     d_weights, mean = +d_weights, term(1)  # loaded after the wait, when the references' registers are free
+    mean = mean if has_means is None else tw.where(has_means, mean, 0)
     if dropout:
         kept = scoring.kept(weights, top, start)
         used, d_weights = tw.where(kept, weights, 0), tw.where(kept, d_weights * dropout.gain, 0)
     d_scores = weights * (d_weights - mean)
-    if d_mask:
-        tw.store(scoring.mask_tile(d_mask, scores.shape, top, start), d_scores, reduce="add", once=True)
+    if gradients.mask:
+        tw.store(scoring.mask_tile(gradients.mask, scores.shape, top, start), d_scores, reduce="add", once=True)
     if applied:
-        d_scores = tw.where(weights == 0, 0, d_scores * tw.derivative(*applied))
+        result, argument, reads = applied
+        for read in reads:
+            read.add_gradient(tw.where(weights == 0, 0, d_scores * tw.derivative(result, read.value)))
+        d_scores = tw.where(weights == 0, 0, d_scores * tw.derivative(result, argument))
     return used, d_scores

@@ -14,6 +14,7 @@ from tilewright.harness.tables import Ratios, Table, error_text, ratio_text, sha
 from tilewright.harness.timing import check_error, device_seconds
 from tilewright.harness.workers import workers_for
 from tilewright.kernels.attention.checks import Settings
+from tilewright.kernels.attention.models_benchmark import bench_attention_in_models
 from tilewright.kernels.attention.op import NO_EXTRAS, attention, attention_backward, attention_forward
 from tilewright.kernels.attention.rivals import Call, decoders, exact, passes
 from tilewright.targets import Feature, as_target
@@ -74,7 +75,7 @@ class _Pass:
             return lambda: run(attention_forward, *inputs, settings, True)[:1]
         stand_ins = d_out, q.new_zeros((3, *q.shape[:3])).float()
         results = stand_ins if only_compiles else run(attention_forward, *inputs, settings, True)
-        return lambda: run(attention_backward, inputs, *results, d_out, None, settings, False)
+        return lambda: run(attention_backward, inputs, *results, d_out, None, settings, ())
 
     def _theirs(self, torch: Any, name: str, tensors: Sequence[Any]) -> Call:
         q, k, v, d_out = tensors
@@ -210,4 +211,4 @@ def bench_attention(torch: Any) -> Iterator[Table | Skipped]:
         yield Skipped((), f"cuDNN and {_FLASH}", "they need sm_80.")
 
 
-BENCHMARKS = {"attention": bench_attention}
+BENCHMARKS = {"attention": bench_attention, "attention_in_models": bench_attention_in_models}

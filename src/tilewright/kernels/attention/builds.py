@@ -18,7 +18,7 @@ def _forward(dtype: DType) -> Binary:
 def _backward(dtype: DType) -> Binary:
     q, statistics = matrix(dtype, 128, (2, 16)), matrix(dtypes.float32, 1, (3, 2, 16))[..., 0]
     given = named(q, q, q) | {"out": q, "statistics": statistics, "d_out": q, "d_statistics": None}
-    return compiled(plan_attention_gradients, given, Settings(), False, wanted=attention_backward)
+    return compiled(plan_attention_gradients, given, Settings(), (), wanted=attention_backward)
 
 
 BUILDS = {"attention": Build(_forward, "f16"), "attention_backward": Build(_backward, "f16")}

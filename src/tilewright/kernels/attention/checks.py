@@ -8,15 +8,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilewright import dtypes
+from tilewright.dtypes import DType, as_dtype
 from tilewright.errors import InvalidTypeError, InvalidValueError, UnsupportedError
+from tilewright.kernels.attention.block_lists import SIDE
+from tilewright.kernels.attention.calls import MOST_TOKENS
 from tilewright.kernels.attention.configs import LARGEST_HEAD
-from tilewright.kernels.attention.plans import MOST_TOKENS
 from tilewright.runtime.planning.arguments import (
     NARROW_RESULTS,
     as_float,
     broadcasts_to,
     check_choice,
     check_tensors,
+    differ,
     is_symbol,
     listed,
     surely,
@@ -24,10 +27,14 @@ from tilewright.runtime.planning.arguments import (
 from tilewright.runtime.planning.plans import View
 from tilewright.runtime.planning.user_functions import check_function
 
+SCALES = ("q_scale", "k_scale", "v_scale")
+LISTS = ("block_mask.by_queries", "block_mask.by_keys")
 REALS = (int, float, np.integer, np.floating)
 MOST_PACKED_SEQUENCES = 2**20  # each starts a new tile of the backward pass's scratch memory
 MOST_HEADS = 2**26  # over the whole batch; each is several tasks, which are counted in 32 bits
 _LARGEST_SCALE = 1e38  # it is a float32, also when multiplied by log2(e)
+_MOST_LINES = 256  # of blocks, along the queries
+_TYPES = (*NARROW_RESULTS, dtypes.float8_e4m3fn)
 
 
 class Settings(NamedTuple):
@@ -40,6 +47,8 @@ class Settings(NamedTuple):
     return_lse: Any = False
     deterministic: Any = False
     score_function: Any = None
+    mask_function: Any = None
+    out_dtype: Any = None
 
 
 class Sizes(NamedTuple):
@@ -70,12 +79,11 @@ def score_inputs_of(given: dict[str, Any]) -> dict[str, Any]:
 def checked_sizes(given: dict[str, Any], settings: Settings) -> Sizes:
     _check_settings(settings, score_inputs_of(given))
     q, k, v = (given[name] for name in "qkv")
-    optional = ("attn_mask", "key_lengths", "query_offsets", "key_offsets")
-    check_tensors(q=q, k=k, v=v, **{name: given[name] for name in optional if given[name] is not None})
-    if not (q.dtype is k.dtype is v.dtype and q.dtype in (dtypes.float16, dtypes.bfloat16)):
+    optional = ("attn_mask", "key_lengths", "query_offsets", "key_offsets", "sinks", *LISTS)
+    check_tensors(q=q, k=k, v=v, **{name: given[name] for name in optional if given.get(name) is not None})
+    if not (q.dtype is k.dtype is v.dtype and q.dtype in _TYPES):
         raise InvalidTypeError(
-            f"attention takes `q`, `k` and `v` all in float16 or all in bfloat16, not {q.dtype}, {k.dtype} and "
-            f"{v.dtype}.",
+            f"attention takes `q`, `k` and `v` of one type ({listed(_TYPES)}), not {q.dtype}, {k.dtype} and {v.dtype}.",
             "Convert them, or use torch.autocast.",
         )
     is_packed = bool(given["query_offsets"] or given["key_offsets"])
@@ -91,7 +99,71 @@ def checked_sizes(given: dict[str, Any], settings: Settings) -> Sizes:
             raise InvalidValueError(
                 f"`key_lengths` has {lengths.shape[0]} elements, and the batch has {prod(sizes.batch)} sequences."
             )
+    if sinks := given.get("sinks"):
+        _check_sinks(sinks, sizes)
+    if given.get(LISTS[0]):
+        _check_lists(given, settings, sizes)
+    _check_scales(given, sizes)
     return sizes
+
+
+def result_type(q: View, settings: Settings) -> DType:
+    if settings.out_dtype is None:
+        return dtypes.bfloat16 if q.dtype in dtypes.FP8 else q.dtype
+    if q.dtype not in dtypes.FP8:
+        raise InvalidValueError(f"out_dtype is for fp8 operands, and these are {q.dtype}.")
+    if (dtype := as_dtype(settings.out_dtype)) not in NARROW_RESULTS:
+        raise InvalidTypeError(f"out_dtype is {listed(NARROW_RESULTS)}, not {dtype}.")
+    return dtype
+
+
+def block_growth(queries: int) -> int:
+    """Blocks grow with the length, so that their lists take memory in proportion to it."""
+    return 1 + queries // (_MOST_LINES * SIDE)
+
+
+def list_shapes(queries: int, keys: int) -> list[tuple[int, int, int]]:
+    """Of one head's lists, by queries and by keys."""
+    side = SIDE * block_growth(queries)
+    rows, columns = ((size + side - 1) // side for size in (queries, keys))
+    return [(rows, 2, columns + 1), (columns, 2, rows + 1)]
+
+
+def _check_lists(given: dict[str, Any], settings: Settings, sizes: Sizes) -> None:
+    if not given["attn_mask"] and settings.mask_function is None:
+        raise InvalidValueError("A block_mask goes with the `attn_mask` or `mask_function` that it was made from.")
+    if sizes.is_packed:
+        raise UnsupportedError("A packed batch, with `query_offsets`, cannot have a `block_mask`.")
+    for name, shape in zip(LISTS, list_shapes(sizes.queries, sizes.keys), strict=True):
+        lists = given[name]
+        suits = lists and lists.dtype is dtypes.int32 and not differ(lists.shape[2:], shape)
+        if not (suits and broadcasts_to(lists.shape[:2], (prod(sizes.batch), sizes.heads))):
+            raise InvalidValueError(f"`block_mask` was not made for scores of shape {sizes.scores}.")
+
+
+def _check_sinks(sinks: View, sizes: Sizes) -> None:
+    if sinks.dtype not in NARROW_RESULTS:
+        raise InvalidTypeError(f"`sinks` is {listed(NARROW_RESULTS)}, not {sinks.dtype}.")
+    if differ(sinks.shape, (sizes.heads,)):
+        raise InvalidValueError(f"`sinks` has one for each of the {sizes.heads} heads, not shape {sinks.shape}.")
+
+
+def _check_scales(given: dict[str, Any], sizes: Sizes) -> None:
+    sequences = given["query_offsets"].shape[0] - 1 if sizes.is_packed else prod(sizes.batch)
+    for name, heads in zip(SCALES, (sizes.heads, sizes.key_heads, sizes.key_heads), strict=True):
+        if (scale := given.get(name)) is None:
+            continue
+        if given["q"].dtype not in dtypes.FP8:
+            raise InvalidValueError(f"`{name}` is for fp8 operands, and these are {given['q'].dtype}.")
+        if not isinstance(scale, View):
+            if not 0 <= as_float(f"`{name}`", scale) <= _LARGEST_SCALE:
+                raise InvalidValueError(f"`{name}` must be finite, and not negative; it is {scale}.")
+        elif scale.dtype is not dtypes.float32:
+            raise InvalidTypeError(f"`{name}` is a number or a float32 tensor, not {scale.dtype}.")
+        elif not broadcasts_to(scale.shape, (sequences, heads)):
+            raise InvalidValueError(
+                f"`{name}` has shape {scale.shape}, which does not broadcast to {sequences} sequences of {heads} heads."
+            )
 
 
 def _check_settings(settings: Settings, inputs: dict[str, Any]) -> None:
@@ -113,8 +185,11 @@ def _check_settings(settings: Settings, inputs: dict[str, Any]) -> None:
     if settings.score_function is not None:
         takes = f"the scores, four indices and {len(inputs)} score_inputs"
         check_function("score_function", settings.score_function, 5 + len(inputs), takes)
-    elif inputs:
-        raise InvalidValueError("There are score_inputs, but no score_function to take them.")
+    if settings.mask_function is not None:
+        takes = f"four indices and {len(inputs)} score_inputs"
+        check_function("mask_function", settings.mask_function, 4 + len(inputs), takes)
+    elif inputs and settings.score_function is None:
+        raise InvalidValueError("There are score_inputs, but no score_function or mask_function to take them.")
     for name, each in inputs.items():
         if each is None:
             raise InvalidTypeError(f"`{name}` must be a tensor or a number, not None.")

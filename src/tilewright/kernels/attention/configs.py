@@ -1,12 +1,15 @@
 """Attention's tile sizes, by target and head size."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from tilewright import dtypes
+from tilewright.dtypes import DType
 from tilewright.kernels.attention.backward import BackwardTiling
 from tilewright.kernels.attention.query_tiles import Tiling
 from tilewright.targets import Feature, Target
 
-LARGEST_HEAD = 256
+LARGEST_HEAD = 512
 _BARRIER_BYTES, _RESERVED_BYTES = 256, 1024
 
 
@@ -39,15 +42,48 @@ def _fits(target: Target, size: int, blocks_per_sm: int) -> bool:
     return (size + barriers) * blocks_per_sm + _RESERVED_BYTES * (blocks_per_sm - 1) <= target.shared_bytes
 
 
-def _relays_weights(target: Target, is_float16: bool) -> bool:
+def _relays_weights(target: Target, dtype: DType) -> bool:
     """Whether a product's result must pass through shared memory to be the next one's operand."""
-    return not target.has(Feature.MMA_TURING if is_float16 else Feature.MMA_AMPERE)
+    if dtype in dtypes.FP8:
+        return not target.has(Feature.MMA_FP8)
+    return not target.has(Feature.MMA_TURING if dtype is dtypes.float16 else Feature.MMA_AMPERE)
 
 
-def forward_configs(target: Target, depth: int, width: int, *, is_float16: bool, is_plain: bool) -> list[Forward]:
-    """The one for long sequences first. `is_plain`: no mask tensor, score function or dropout takes registers."""
-    depth, width = (_padded(size, (32, 64, 96, 128, 192, 256)) for size in (depth, width))
-    largest, relays = max(depth, width), _relays_weights(target, is_float16)
+def _narrower(width: int) -> Iterator[int]:
+    """Values that are too wide are taken some columns at a time, each with a launch of its own."""
+    return (side for side in dict.fromkeys((min(width, 256), min(width, 128), min(width, 64))))
+
+
+def _general_forward(target: Target, depth: int, width: int, dtype: DType) -> Forward:
+    """For float32, fp8 and the largest heads: the first that fits."""
+    relays, is_fp8 = _relays_weights(target, dtype), dtype in dtypes.FP8
+    shapes = [(64, 32, 2), (64, 32, 1), (32, 32, 1)] + [(32, 16, 1), (16, 16, 1)] * (not is_fp8)
+    if is_fp8:
+        shapes[:0] = [(128, 128 if width <= 128 else 64, 2)] * target.has(Feature.WGMMA) + [(64, 64, 2)]
+    widths = [side for side in _narrower(width) if side <= 128 or not (relays or dtype is dtypes.float32)]
+    candidates = [Tiling(m, n, depth, side, stages) for side in widths for m, n, stages in shapes]
+
+    def fits(each: Tiling) -> bool:
+        m, n, _, side, stages = each[:5]
+        return _fits(target, dtype.size * (m * depth + stages * n * (depth + side) + relays * m * n), 1)
+
+    tiling = next(filter(fits, candidates), candidates[-1])
+    return Forward(tiling, tiling.m // 16)
+
+
+def forward_configs(
+    target: Target, depth: int, width: int, dtype: DType, *, is_plain: bool, is_masked: bool
+) -> list[Forward]:
+    """The one for long sequences first.
+
+    `is_plain`: no additive mask, score function or dropout takes registers. `is_masked`: a boolean mask or a mask
+    function takes some in a few tiles, which must also divide its blocks.
+    """
+    depth, width = (_padded(size, (32, 64, 96, 128, 192, 256, 384, 512)) for size in (depth, width))
+    largest, relays = max(depth, width), _relays_weights(target, dtype)
+    if dtype.size != 2 or largest > 256:
+        return [_general_forward(target, depth, width, dtype)]
+    is_plain = is_plain and (target.has(Feature.WGMMA) or not is_masked)
 
     def config(
         m: int, n: int, warps: int, stages: int = 2, blocks: int = 1, speed: float = 1.0, **how: bool
@@ -62,6 +98,8 @@ def forward_configs(target: Target, depth: int, width: int, *, is_float16: bool,
         if largest > 128 or not is_plain:
             n = 64 if is_plain or width <= 128 else 32
             return [config(128, n, 8), config(64, n, 4, speed=0.7)]
+        if is_masked:
+            return [config(128, 128, 8), config(64, 128, 4, speed=0.7)]
         if largest > 64:
             return [config(128, 128, 8, holds_queries=True), config(64, 128, 4, 3, speed=0.7, holds_queries=True)]
         return [
@@ -89,10 +127,38 @@ def forward_configs(target: Target, depth: int, width: int, *, is_float16: bool,
     return [*list(filter(fits, large))[:1], next(filter(fits, small), small[-1])]
 
 
-def backward_config(target: Target, depth: int, width: int, *, is_float16: bool, is_plain: bool) -> Backward:
-    sizes = (64, 128, 256) if target.has(Feature.WGMMA) or max(depth, width) > 64 else (32, 64, 128, 256)
+def _backward_fits(target: Target, dtype: DType, each: Backward) -> bool:
+    m, n, depth, width, key_split, _, stages, exchanges = each.tiling
+    relays = _relays_weights(target, dtype) or key_split[1] > 1
+    tiles = (n + stages * m) * (depth + width) + (exchanges + relays) * m * n
+    return _fits(target, dtype.size * tiles + stages * 1024, each.blocks_per_sm)
+
+
+def _general_backward(target: Target, depth: int, width: int, dtype: DType, exchanges: int) -> Backward:
+    """For float32 and the largest heads: the first that fits."""
+    shapes = [(32, 32, (2, 4), (2, 4)), (32, 16, (1, 4), (2, 2)), (16, 16, (1, 2), (1, 2))]
+    if not target.has(Feature.MMA_TURING):  # a warp's share is 16 x 16 there
+        shapes = [(32, 32, (2, 2), (2, 2)), (16, 16, (1, 1), (1, 1))]
+    elif depth + width <= 256:
+        shapes = [(32, 64, (4, 2), (2, 4)), *shapes]
+    candidates = [
+        Backward(BackwardTiling(m, n, depth, side, keys, queries, 1, exchanges))
+        for side in _narrower(min(width, 512 // dtype.size))
+        for m, n, keys, queries in shapes
+    ]
+    return next((each for each in candidates if _backward_fits(target, dtype, each)), candidates[-1])
+
+
+def backward_config(
+    target: Target, depth: int, width: int, dtype: DType, *, is_plain: bool, is_masked: bool
+) -> Backward:
+    sizes: tuple[int, ...] = (64, 128, 256, 512) if max(depth, width) > 64 else (32, 64)
+    sizes = (64, 128, 192, 256, 512) if target.has(Feature.WGMMA) else sizes
     depth, width = _padded(depth, sizes), _padded(width, sizes)
     largest, exchanges = max(depth, width), 2 if target.has(Feature.TMA) else 1
+    if dtype.size != 2 or largest > 256:
+        return _general_backward(target, depth, width, dtype, exchanges)
+    is_plain = is_plain and (target.has(Feature.WGMMA) or not is_masked)
 
     def config(
         m: int, n: int, key_split: tuple[int, int], query_split: tuple[int, int], stages: int = 2, blocks: int = 1
@@ -103,9 +169,13 @@ def backward_config(target: Target, depth: int, width: int, *, is_float16: bool,
         return config(128, 128, (8, 1), (8, 1)) if largest <= 64 and is_plain else config(64, 128, (8, 1), (4, 2))
     if target.has(Feature.WGMMA):
         if largest > 128 or (largest > 64 and not is_plain):
-            return config(64, 64, (4, 2), (4, 2), 1 if largest > 128 else 2)
-        return config(128, 128, (8, 1), (8, 1)) if largest == 64 and is_plain else config(64, 128, (8, 1), (4, 2))
-    relays, candidates = _relays_weights(target, is_float16), []
+            return config(64, 64, (4, 2), (4, 2), 1 if largest > 192 else 2)
+        return (
+            config(128, 128, (8, 1), (8, 1))
+            if largest == 64 and is_plain and not is_masked
+            else config(64, 128, (8, 1), (4, 2))
+        )
+    candidates = []
     if target.has(Feature.CP_ASYNC) and is_plain and largest <= 128:
         blocks = 1 if target.has(Feature.TMA) else 2
         candidates = [
@@ -119,10 +189,4 @@ def backward_config(target: Target, depth: int, width: int, *, is_float16: bool,
     if largest > 64:
         candidates += [config(32, 32, (2, 2), (2, 2), 1), config(16, 32, (2, 2), (1, 4), 1)]
     candidates += [config(16, 32, (2, 1), (1, 2), 1), config(16, 16, (1, 1), (1, 1), 1)]
-
-    def fits(each: Backward) -> bool:
-        m, n, _, _, key_split, _, stages, _ = each.tiling
-        tiles = (n + stages * m) * (depth + width) + (exchanges + (relays or key_split[1] > 1)) * m * n
-        return _fits(target, 2 * tiles + stages * 1024, each.blocks_per_sm)
-
-    return next(filter(fits, candidates), candidates[-1])
+    return next((each for each in candidates if _backward_fits(target, dtype, each)), candidates[-1])

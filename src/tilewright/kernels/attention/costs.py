@@ -1,4 +1,7 @@
-"""Picks the forward pass's tiles, and among how many tasks each head's keys are split: split-KV, or flash-decoding."""
+"""Picks the forward pass's tiles, and how each pass splits a head's work when there are too few to fill the GPU.
+
+In the forward pass that is split-KV, or flash-decoding.
+"""
 
 from collections.abc import Callable
 from functools import cache, lru_cache
@@ -10,6 +13,8 @@ MOST_SPLITS = 128
 UNIT = 64  # tokens. Lengths count in these, so that a growing cache seldom needs a new choice
 _TILE_OVERHEAD = 128  # what starting and finishing a tile of queries costs, in keys
 _MOST_WAVES = 4  # of split tasks
+MOST_BACKWARD_SPLITS = 16
+_KEY_TILE_OVERHEAD, _SPLIT_KEY_TILE_OVERHEAD = 2, 5  # in steps; a split one stores float32, which is read again
 
 
 @cache
@@ -37,3 +42,17 @@ def chooser(configs: tuple[Forward, ...], sms: int, per_task: int) -> Callable[.
         return best
 
     return choose
+
+
+@lru_cache(maxsize=1024)
+def backward_splits(tasks: int, steps: int, tiles: int, at_once: int) -> int:
+    """Among how many to split each of these tasks, which has that many steps over that many `tiles` of keys."""
+    if tasks >= _MOST_WAVES * at_once:
+        return 1
+
+    def time(splits: int) -> float:
+        overhead = _SPLIT_KEY_TILE_OVERHEAD if splits > 1 else _KEY_TILE_OVERHEAD
+        return -(-tasks * splits // at_once) * (steps / splits + tiles * overhead)
+
+    fullest = (min(waves * at_once // tasks, MOST_BACKWARD_SPLITS) for waves in range(1, 2 * _MOST_WAVES + 1))
+    return min((1, *filter(None, fullest)), key=time)

@@ -1,11 +1,14 @@
 """Attention's forward pass: each task keeps a tile of queries, and streams the keys and values past it."""
 
 from contextlib import nullcontext
+from math import inf
 
 import tilewright as tw
+from tilewright.kernels.attention.block_lists import MaskFunction
+from tilewright.kernels.attention.fp8 import Scales, attend_in_fp8
 from tilewright.kernels.attention.online_softmax import OnlineSoftmax, rescale
 from tilewright.kernels.attention.query_tiles import QueryTile, Tiling
-from tilewright.kernels.attention.scores import Rules, ScoreFunction, Scoring
+from tilewright.kernels.attention.scores import Rules, ScoreFunction, Scoring, precision_for
 from tilewright.kernels.attention.tile_scheduler import TileScheduler
 from tilewright.kernels.attention.varlen import Batch
 
@@ -14,13 +17,13 @@ def attend(total: tw.Accumulator, tile: QueryTile) -> OnlineSoftmax:
     """Adds `softmax(q @ k.T) @ v` to `total`, but for the division by each row's sum."""
     queries = tile.stream_queries()
     pairs = tw.stream(lambda step: (tile.keys_at(step), tile.values_at(step)), tile.steps, stages=tile.stages)
-    query, softmax = tile.take_queries(queries), OnlineSoftmax()
+    query, softmax, precision = tile.take_queries(queries), OnlineSoftmax(), precision_for(tile.q.dtype)
     for step, (key, value) in enumerate(pairs):
-        scores = tile.scores(tw.dot(query, key.T), step)
+        scores = tile.scores(tw.dot(query, key.T, precision=precision), step)
         softmax, weights, factor = softmax.step(scores, tile.exponent)
         weights = tile.after_dropout(weights, step)
         rescale(total, factor)
-        tw.mma(total, weights.astype(value.dtype), value)
+        tw.mma(total, weights.astype(value.dtype), value, precision=precision)
     tile.release_queries(queries)
     return softmax
 
@@ -62,27 +65,50 @@ def attention_forward(
     batch: Batch,
     rules: Rules,
     splits: tw.Value | None = None,
+    scales: Scales | None = None,
     *,
     tiling: Tiling,
     per_task: int = 1,
     function: ScoreFunction | None = None,
+    mask_function: MaskFunction | None = None,
+    dynamic: bool = False,
     first_block: int = 0,
 ) -> None:
-    """With `splits`, it is split-KV: that many tasks share each head's keys, and `out` has a head for each."""
+    """With `splits`, it is split-KV: that many tasks share each head's keys, and `out` has a head for each.
+
+    With `scales`, the operands are fp8, and `v` is as `transpose_values` leaves it.
+    """
     m, scheduler = tiling.m, TileScheduler(q, batch.query_offsets, tiling.m, per_task)
-    for number, slot, place in tw.tasks(scheduler.tasks(out.shape[1]), band=1, first_block=first_block):
+    counts = scheduler.tasks(out.shape[1])
+    for number, slot, place in tw.tasks(counts, band=1, first_block=first_block, dynamic=dynamic):
         head, split = (slot, 0) if splits is None else divmod(slot, splits)
         sequence, task = scheduler.find(number, place)
-        queries, keys = batch.queries(q, sequence), batch.keys(k, sequence)
-        scoring = Scoring(rules, function, queries, keys, head, batch.is_real(sequence))
-        own_k, own_v = (keys.of(tensor, head // (q.shape[1] // k.shape[1])) for tensor in (k, v))
+        queries, keys, key_head = (
+            batch.queries(q, sequence),
+            batch.keys(k, sequence),
+            head // (q.shape[1] // k.shape[1]),
+        )
+        scale, of_sums = scales.of(sequence, head, key_head, rules.scale) if scales else (rules.scale, 1)
+        scoring = Scoring(
+            rules._replace(scale=scale), function, queries, keys, head, batch.is_real(sequence), mask_function
+        )
+        own_k, own_v = keys.of(k, key_head), v if scales else keys.of(v, key_head)
         for round_ in range(scheduler.rounds(queries, task)):
             i = scheduler.tile(queries, task, round_)
-            tile = QueryTile(q, own_k, own_v, scoring, tiling, i, *scoring.key_tiles(i * m, tiling[:2], split, splits))
-            total, softmax = tw.accumulator((m, tiling.width)), OnlineSoftmax()
+            visits = scoring.key_tiles(i * m, tiling[:2])
+            tile = QueryTile(
+                q, own_k, own_v, scoring, tiling, i, visits if splits is None else visits.run(split, splits)
+            )
+            total, softmax, factor = tw.accumulator((m, tiling.width)), OnlineSoftmax(), of_sums
             if tile.steps > 0:
-                softmax = attend_overlapped(total, tile) if tiling.overlaps else attend(total, tile)
-            gain = softmax.gain() * (rules.dropout.gain if rules.dropout else 1)
+                if scales:
+                    softmax = attend_in_fp8(total, tile, key_head)
+                else:
+                    softmax = attend_overlapped(total, tile) if tiling.overlaps else attend(total, tile)
+            if rules.sinks:  # one more score, whose value is zero
+                softmax, _, shrunk = softmax.step(tw.where(split == 0, scoring.sink(total, i), -inf), scoring.exponent)
+                factor *= shrunk
+            gain = softmax.gain() * (factor * (rules.dropout.gain if rules.dropout else 1))
             tw.store(queries.of(out, slot).tile(total.shape, (i, 0)), (total * gain).astype(out.dtype), once=True)
             if statistics:
                 for column, values in enumerate(softmax.statistics(scoring.exponent)):

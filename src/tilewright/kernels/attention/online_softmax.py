@@ -16,10 +16,12 @@ class OnlineSoftmax(NamedTuple):
     reference: tw.Value | float = LOWEST[tw.float32]  # so that a row with nothing to see yet gives no NaN
     total: tw.Value | float = 0.0
 
-    def step(self, scores: tw.Value, exponent: tw.Value | float) -> tuple["OnlineSoftmax", tw.Value, tw.Value]:
+    def step(
+        self, scores: tw.Value, exponent: tw.Value | float, slack: int = _SLACK
+    ) -> tuple["OnlineSoftmax", tw.Value, tw.Value]:
         """The new state, the weights of these scores, and the factor for all that was summed before."""
         largest = scores.max(1, keepdims=True)
-        reference = tw.where((largest - self.reference) * exponent > _SLACK, largest, self.reference)
+        reference = tw.where((largest - self.reference) * exponent > slack, largest, self.reference)
         factor = tw.exp2((self.reference - reference) * exponent, fast=True)
         offset = reference * exponent
         if tw.any_in_warp(is_large := abs(offset) > _LARGE):

@@ -4,8 +4,11 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from tilewright.errors import UnsupportedError
-from tilewright.kernels.attention.checks import REALS, Settings, checked_sizes
+from tilewright.errors import InvalidTypeError, UnsupportedError
+from tilewright.kernels.attention import block_masks
+from tilewright.kernels.attention.block_lists import MaskFunction
+from tilewright.kernels.attention.block_masks import BlockMask
+from tilewright.kernels.attention.checks import LISTS, REALS, SCALES, Settings, checked_sizes
 from tilewright.kernels.attention.flops import backward_flops, forward_flops
 from tilewright.kernels.attention.scores import ScoreFunction
 from tilewright.kernels.attention.shapes import (
@@ -18,12 +21,13 @@ from tilewright.kernels.common.dropout import new_seed
 from tilewright.kernels.gemm.gradients import summed_to
 from tilewright.runtime.op import op
 from tilewright.runtime.planning.arguments import differ, no_second_derivative, refuse_gradients, without_data
-from tilewright.runtime.planning.plans import run_planned
+from tilewright.runtime.planning.running import run_planned
 from tilewright.runtime.planning.specs import fakes
 from tilewright.runtime.planning.user_functions import numbered
 
-Extras = tuple[Any, ...]  # the tensors that have no gradient: key lengths, both offsets, seed, then score inputs
+Extras = tuple[Any, ...]  # key lengths, both offsets and the seed; then, if any is given, _RARE and the score inputs
 NO_EXTRAS = (None,) * 4
+_RARE = ("sinks", *LISTS, *SCALES)
 
 
 def attention(
@@ -45,35 +49,61 @@ def attention(
     deterministic: bool = False,
     score_function: ScoreFunction | None = None,
     score_inputs: Sequence[Any] = (),
+    mask_function: MaskFunction | None = None,
+    block_mask: BlockMask | None = None,
+    sinks: Any = None,
+    q_scale: Any = None,
+    k_scale: Any = None,
+    v_scale: Any = None,
+    out_dtype: object = None,
 ) -> Any:
-    """torch's `scaled_dot_product_attention`, on float16 or bfloat16 `[..., heads, length, size]`.
+    """torch's `scaled_dot_product_attention`, on `[..., heads, length, size]`.
 
     `align="bottom_right"` gives the last query the last key's position, for `is_causal` and `window`. A query at
     position p sees the keys from `p - window[0]` to `p + window[1]`. `key_lengths` says how much of each sequence's
     cache is filled. With `query_offsets` and `key_offsets`, sequences lie end to end in `[tokens, heads, size]`.
     `return_lse` also gives each row's log-sum-exp. `deterministic` makes gradients repeat bit for bit.
     `score_function(scores, batch, head, query_index, key_index, *score_inputs)` changes the scaled scores.
+    `mask_function(batch, head, query_index, key_index, *score_inputs)` is true where a key is seen. A `block_mask`
+    spares the call from classifying its mask. `sinks` has one more score for each head's rows, with no value.
+    e4m3 operands are multiplied by their scales, and give `out_dtype`, by default bfloat16; they have no gradient.
     """
-    inputs = numbered("score_inputs", score_inputs) if type(score_inputs) is not tuple or score_inputs else None
     torch, keeps_statistics = sys.modules.get("torch"), return_lse is not False
+    seed = new_seed(q) if isinstance(dropout_p, REALS) and dropout_p > 0 else None
+    # Plain tuples, since a call with a named one takes the slow way through `op`.
+    extras: Extras = key_lengths, query_offsets, key_offsets, seed
+    learnt: tuple[Any, ...] = q, k, v
+    if not (
+        attn_mask is sinks is q_scale is k_scale is v_scale is mask_function is None
+        and block_mask is None
+        and type(score_inputs) is tuple
+        and not score_inputs
+    ):
+        numbered("score_inputs", score_inputs)
+        if block_mask is None and query_offsets is None and (attn_mask is not None or mask_function is not None):
+            block_mask = block_masks.classified(
+                q, k, v, attn_mask, mask_function, () if mask_function is None else score_inputs
+            )
+        elif block_mask is not None and not isinstance(block_mask, BlockMask):
+            raise InvalidTypeError(f"block_mask is what ops.block_mask gives, not {type(block_mask).__name__}.")
+        extras += sinks, *(block_mask or (None, None)), q_scale, k_scale, v_scale, *score_inputs
+        learnt += attn_mask, sinks, q_scale, k_scale, v_scale, *score_inputs
     if torch is not None:
         if deterministic is False:
             deterministic = torch.are_deterministic_algorithms_enabled()
         if torch.is_grad_enabled():
-            for tensor in (q, k, v, attn_mask):
-                if tensor is not None and getattr(tensor, "requires_grad", False):
+            for tensor in learnt:
+                if getattr(tensor, "requires_grad", False):
                     keeps_statistics = True
+                    if getattr(q, "itemsize", 0) == 1:
+                        refuse_gradients("attention in fp8", named(q, k, v, attn_mask, extras))
                     break
-            if inputs:
-                refuse_gradients("a score function's input", inputs)
-    seed = new_seed(q) if isinstance(dropout_p, REALS) and dropout_p > 0 else None
     if window is not None and isinstance(window, list):
         window = tuple(window)
-    # Plain tuples, since a call with a named one takes the slow way through `op`.
-    extras: Extras = key_lengths, query_offsets, key_offsets, seed
-    if inputs:
-        extras += tuple(score_inputs)
-    settings = dropout_p, is_causal, scale, enable_gqa, align, window, return_lse, deterministic, score_function
+    settings = (
+        dropout_p, is_causal, scale, enable_gqa, align, window, return_lse, deterministic,
+        score_function, mask_function, out_dtype,
+    )  # fmt: skip
     results = attention_forward(q, k, v, attn_mask, extras, settings, keeps_statistics)
     return (results[0], results[1][0]) if return_lse else results[0]
 
@@ -84,19 +114,23 @@ def named(q: Any, k: Any, v: Any, attn_mask: Any = None, extras: Extras = NO_EXT
         "q": q, "k": k, "v": v, "attn_mask": attn_mask,
         "key_lengths": extras[0], "query_offsets": extras[1], "key_offsets": extras[2], "seed": extras[3],
     }  # fmt: skip
-    return given | numbered("score_inputs", extras[4:]) if len(extras) > 4 else given
+    return (
+        given
+        if len(extras) == 4
+        else given | dict(zip(_RARE, extras[4:], strict=False)) | numbered("score_inputs", extras[4 + len(_RARE) :])
+    )
 
 
 def _fake_forward(q: Any, k: Any, v: Any, attn_mask: Any, extras: Extras, settings: Any, keeps_statistics: bool) -> Any:
     given = without_data(named(q, k, v, attn_mask, extras))
-    sizes = checked_sizes(given, Settings(*settings))
-    return fakes(q, forward_specs(given, sizes, keeps_statistics))
+    sizes = checked_sizes(given, settings := Settings(*settings))
+    return fakes(q, forward_specs(given, sizes, settings, keeps_statistics))
 
 
-def _fake_backward(inputs: tuple[Any, ...], settings: Any, with_mask: bool, **_: Any) -> Any:
+def _fake_backward(inputs: tuple[Any, ...], settings: Any, others: tuple[str, ...], **_: Any) -> Any:
     given, settings = without_data(named(*inputs)), Settings(*settings)
     sizes = checked_sizes(given, settings)
-    return fakes(inputs[0], backward_specs(given, sizes, settings, with_mask))
+    return fakes(inputs[0], backward_specs(given, sizes, settings, others))
 
 
 def _gradients(saved: Any, wanted: Any, gradient: tuple[Any, ...]) -> dict[str, Any]:
@@ -105,12 +139,16 @@ def _gradients(saved: Any, wanted: Any, gradient: tuple[Any, ...]) -> dict[str, 
         raise UnsupportedError("This attention was traced with nothing requiring a gradient, so it kept no statistics.")
     (out, statistics), (d_out, d_statistics) = results, gradient
     d_out = out.new_zeros(()).expand(out.shape) if d_out is None else d_out
-    found = attention_backward(inputs, out, statistics, d_out, d_statistics, settings, wanted.attn_mask)
-    return {
-        name: summed_to(like, whole) if differ(whole.shape, like.shape) else whole
-        for name, like, whole in zip(("q", "k", "v", "attn_mask"), inputs, found, strict=False)
-        if getattr(wanted, name)
+    is_wanted = named(wanted.q, wanted.k, wanted.v, wanted.attn_mask, wanted.extras)
+    others = tuple(name for name, each in list(is_wanted.items())[3:] if each)
+    found = attention_backward(inputs, out, statistics, d_out, d_statistics, settings, others)
+    given = named(*inputs)
+    by_name = {
+        name: summed_to(given[name], whole) if differ(whole.shape, given[name].shape) else whole
+        for name, whole in zip((*"qkv", *others), found, strict=True)
+        if is_wanted[name]
     }
+    return {"extras": [by_name.pop(name, None) for name in list(given)[4:]]} | by_name
 
 
 @op(
@@ -141,7 +179,7 @@ def attention_backward(
     d_out: Any,
     d_statistics: Any,
     settings: tuple[Any, ...],
-    with_mask: bool,
+    others: tuple[str, ...],
 ) -> tuple[Any, ...]:
     given = named(*inputs) | {"out": out, "statistics": statistics, "d_out": d_out, "d_statistics": d_statistics}
-    return tuple(run_planned("attention", plan_attention_gradients, given, settings, with_mask))
+    return tuple(run_planned("attention", plan_attention_gradients, given, settings, others))

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import tilewright as tw
+from tilewright.kernels.attention.block_lists import Visits
 from tilewright.kernels.attention.scores import Scoring
 from tilewright.kernels.common.types import Index
 
@@ -21,7 +22,7 @@ class Tiling(NamedTuple):
 
 @dataclass(frozen=True)
 class QueryTile:
-    """It sees `steps` tiles of keys, from the `first`. `k` and `v` are those of its own head."""
+    """`k` and `v` are those of its own head."""
 
     q: tw.Tensor
     k: tw.Tensor
@@ -29,8 +30,14 @@ class QueryTile:
     scoring: Scoring
     tiling: Tiling
     index: Index
-    first: Index
-    steps: Index
+    visits: Visits
+
+    @property
+    def steps(self) -> Index:
+        return self.visits.steps
+
+    def key_tile(self, step: Index) -> Index:
+        return self.visits.tile_at(self.visits.position(step))[0]
 
     @property
     def stages(self) -> int:
@@ -56,18 +63,19 @@ class QueryTile:
             queries.release()
 
     def keys_at(self, step: tw.Value) -> tw.GlobalTile:
-        return self.k.tile((self.tiling.n, self.tiling.depth), (self.first + step, 0))
+        return self.k.tile((self.tiling.n, self.tiling.depth), (self.key_tile(step), 0))
 
     def values_at(self, step: tw.Value) -> tw.GlobalTile:
-        return self.v.tile((self.tiling.n, self.tiling.width), (self.first + step, 0))
+        return self.v.tile((self.tiling.n, self.tiling.width), (self.key_tile(step), 0))
 
     def _corner(self, step: Index) -> tuple[Index, Index]:
-        return self.index * self.tiling.m, (self.first + step) * self.tiling.n
+        return self.index * self.tiling.m, self.key_tile(step) * self.tiling.n
 
     def scores(self, products: tw.Value, step: Index) -> tw.Value:
         """After a user's function and the masks."""
-        corner = self._corner(step)
-        return self.scoring.hidden(self.scoring.changed(products, *corner)[0], *corner)
+        tile, is_masked = self.visits.tile_at(self.visits.position(step))
+        where = self.index * self.tiling.m, tile * self.tiling.n, is_masked
+        return self.scoring.hidden(self.scoring.changed(products, *where)[0], *where)
 
     def after_dropout(self, weights: tw.Value, step: Index) -> tw.Value:
         if not self.scoring.rules.dropout:

@@ -58,8 +58,8 @@ def decoders(torch: Any, q: Any, k: Any, v: Any) -> dict[str, Callable[[], Any]]
     return found
 
 
-def exact(torch: Any, q: Any, k: Any, v: Any, d_out: Any, is_causal: bool) -> list[Any]:
-    """For one head: the output, and the gradients of q, k and v."""
+def exact(torch: Any, q: Any, k: Any, v: Any, d_out: Any, is_causal: bool, seen: Any = None) -> list[Any]:
+    """For one head: the output, and the gradients of q, k and v. `seen` is a boolean mask."""
     q, k, v, d_out = (x.double() for x in (q, k, v, d_out))
     out, d_q, d_k, d_v = (torch.zeros_like(x) for x in (d_out, q, k, v))
     scale = q.shape[1] ** -0.5
@@ -68,7 +68,7 @@ def exact(torch: Any, q: Any, k: Any, v: Any, d_out: Any, is_causal: bool) -> li
         scores = q[rows] @ k.T * scale
         if is_causal:
             scores += torch.full_like(scores, -torch.inf).triu_(top + 1)
-        weights = scores.softmax(1)
+        weights = (scores if seen is None else scores.where(seen[rows], -torch.inf)).softmax(1)
         out[rows] = weights @ v
         d_scores = weights * (d_out[rows] @ v.T - (d_out[rows] * out[rows]).sum(1, keepdim=True)) * scale
         d_q[rows] = d_scores @ k

@@ -4,9 +4,10 @@ from math import inf
 
 import tilewright as tw
 from tilewright.kernels.attention.online_softmax import OnlineSoftmax
+from tilewright.kernels.attention.scores import sink_scores
 from tilewright.kernels.attention.tile_scheduler import TileScheduler
 from tilewright.kernels.attention.varlen import Batch
-from tilewright.kernels.common.types import Index
+from tilewright.kernels.common.types import LOG2_E, Index
 from tilewright.layouts import ThreadLayout
 
 
@@ -18,11 +19,13 @@ def _from_the_end(task: tuple[tw.Value, ...], counts: tuple[Index, ...]) -> list
 @tw.kernel(warps=16, blocks_per_sm=2)
 def prepare_rows(
     out: tw.Tensor, d_out: tw.Tensor, statistics: tw.Tensor, d_log_sum_exp: tw.Tensor | None, terms: tw.Tensor,
-    q_sums: tw.Tensor, batch: Batch, exponent: tw.Value | None, *, m: int, depth: int, width: int, copies: int = 1,
+    q_sums: tw.Tensor, batch: Batch, exponent: tw.Value | None, sinks: tuple[tw.Tensor, tw.Tensor] | None = None,
+    *, m: int, depth: int, width: int, copies: int = 1,
 ) -> None:  # fmt: skip
     """Zeroes the sums, and gives each query its terms: its reference, its weights' mean gradient, and its log total.
 
     Given the `exponent`, it moves the log total into the reference, which saves the backward pass a load.
+    The second of `sinks` gets each row's part of their gradient.
     """
     scheduler = TileScheduler(out, batch.query_offsets, m)
     for task in tw.tasks(counts := scheduler.tasks(out.shape[1]), band=1):
@@ -39,6 +42,10 @@ def prepare_rows(
         mean = (output * gradient).sum(1, keepdims=True)
         if d_log_sum_exp:
             mean -= tw.load(queries.of(d_log_sum_exp, head).tile((m, 1), (i, 0)), like=output)
+        if sinks:
+            own = LOG2_E if exponent is None else exponent
+            weight = tw.exp2((sink_scores(queries.of(sinks[0], head), output, i, own) - reference) * own - log_total)
+            tw.store(queries.of(sinks[1], head).tile((m, 1), (i, 0)), -weight * mean)
         if exponent is not None:
             reference += log_total / exponent
         # Rows past the end get no weight.
@@ -64,6 +71,28 @@ def finish_query_gradient(
             total += tw.load(q_sums.tile((m, depth), (*queries.padded(head * copies + copy, m, i), 0)))
         rows = tw.convert((total * scale).astype(d_q.dtype), like=ThreadLayout.spread((m, depth), tw.warp_count()))
         tw.store(queries.of(d_q, head).tile((m, depth), (i, 0)), rows)
+
+
+@tw.kernel(warps=8)
+def sum_by_head(rows: tw.Tensor, sums: tw.Tensor) -> None:
+    """Of `[batch, heads, queries]`, in a fixed order."""
+    for head in tw.tasks(sums.shape[0]):
+        total = tw.zeros(2048)
+        for sequence in range(rows.shape[0]):
+            for part in range(tw.cdiv(rows.shape[2], 2048)):
+                total += tw.load(rows.tile(2048, (sequence, head, part)), like=total)
+        tw.store(sums.tile(1, head), tw.full(1, total.sum()).astype(sums.dtype))
+
+
+@tw.kernel(warps=8, blocks_per_sm=4)
+def sum_parts(parts: tw.Tensor, out: tw.Tensor, *, shape: tuple[int, int]) -> None:
+    """Adds up `[launches, batch, heads, splits, tokens, size]` over the launches and splits, in a fixed order."""
+    for *row, i, j in tw.tasks(out.grid(*shape), band=1):
+        total = tw.zeros(shape)
+        for launch in range(parts.shape[0]):
+            for split in range(parts.shape[3]):
+                total += tw.load(parts.tile(shape, (launch, *row, split, i, j)), like=total)
+        tw.store(out.tile(shape, (*row, i, j)), total.astype(out.dtype))
 
 
 @tw.kernel(warps=4)

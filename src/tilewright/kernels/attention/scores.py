@@ -2,15 +2,19 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import zip_longest
 from math import inf
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import tilewright as tw
 from tilewright.errors import InvalidTypeError
+from tilewright.kernels.attention.block_lists import Blocks, MaskFunction, Visits, seen_by
+from tilewright.kernels.attention.learnt_inputs import Learnt, Read
 from tilewright.kernels.attention.varlen import Span
 from tilewright.kernels.common.types import LOG2_E, Dropout, Index, Shape
 
 ScoreFunction = Callable[..., tw.Value]
+LEAST_PLAIN_SCALE = 1e-20  # the plain path divides by it, and takes the largest product for the largest score
 
 
 class Applied(NamedTuple):
@@ -18,6 +22,7 @@ class Applied(NamedTuple):
 
     result: tw.Value
     argument: tw.Value
+    reads: list[Read]  # of its inputs that get a gradient
 
 
 class Rules(NamedTuple):
@@ -29,7 +34,9 @@ class Rules(NamedTuple):
     from_end: tw.Value | bool = False  # whether the last query has the last key's position, or the first the first's
     mask: tw.Tensor | None = None
     dropout: Dropout | None = None
-    inputs: tuple[Any, ...] = ()  # of the score function
+    inputs: tuple[Any, ...] = ()  # of the score function and the mask function
+    blocks: Blocks | None = None
+    sinks: tw.Tensor | None = None  # [batch, heads, queries, 1]
 
 
 @dataclass(frozen=True)
@@ -42,6 +49,7 @@ class Scoring:
     keys: Span
     head: Index
     is_real: tw.Value | bool
+    mask_function: MaskFunction | None = None
 
     @property
     def rescales(self) -> bool:
@@ -58,42 +66,64 @@ class Scoring:
         """The first query's position among the keys."""
         return tw.where(self.rules.from_end, self.keys.length - self.queries.length, 0)
 
-    def key_tiles(self, top: Index, shape: Shape, split: Index, splits: tw.Value | None) -> tuple[Index, Index]:
-        """The first tile of keys that some of these queries see, and how many there are; or one split's share."""
+    def key_tiles(self, top: Index, shape: Shape) -> Visits:
+        """Those that some of these queries see."""
         seen = self.keys.length * self.is_real
-        first, count = _reach(top + self.shift, shape, self.rules.left, self.rules.right, seen)
-        if splits is None:
-            return first, count
-        share = tw.cdiv(count, splits)
-        return first + split * share, tw.minimum(share, count - split * share)
+        return self._listed(*_reach(top + self.shift, shape, self.rules.left, self.rules.right, seen), top, shape[1])
 
-    def query_tiles(self, start: Index, shape: Shape) -> tuple[Index, Index]:
+    def query_tiles(self, start: Index, shape: Shape) -> Visits:
         """Likewise, the queries that see some of these keys."""
         seeing = self.queries.length * (self.is_real & (start < self.keys.length))
-        return _reach(start - self.shift, shape[::-1], self.rules.right, self.rules.left, seeing)
+        band = _reach(start - self.shift, shape[::-1], self.rules.right, self.rules.left, seeing)
+        return self._listed(*band, start, shape[0])
 
-    def changed(self, products: tw.Value, top: Index, start: Index) -> tuple[tw.Value, Applied | None]:
-        """The scores, after a user's function and an additive mask."""
+    def _listed(self, first: Index, count: Index, own: Index, side: int) -> Visits:
+        blocks = self.rules.blocks
+        return Visits.within(first, count, blocks.line(self.queries.sequence, self.head, own, side) if blocks else None)
+
+    def _indices(self, like: tw.Value, top: Index, start: Index) -> tuple[Index, ...]:
+        """What a user's function is told."""
+        (row, column), sequence = tw.indices(like), tw.where(self.is_real, self.queries.sequence, 0)
+        return sequence, self.head, top + row, start + column
+
+    def changed(
+        self,
+        products: tw.Value,
+        top: Index,
+        start: Index,
+        is_masked: tw.Value | bool,
+        sums: tuple[tw.Tensor | None, ...] = (),
+    ) -> tuple[tw.Value, Applied | None]:
+        """The scores, after a user's function and an additive mask. `sums` are for the gradients of its inputs."""
         rules, applied = self.rules, None
         scores = products * rules.scale if self.rescales else +products
         if self.function:
-            (row, column), sequence = tw.indices(scores), tw.where(self.is_real, self.queries.sequence, 0)
-            result = self.function(scores, sequence, self.head, top + row, start + column, *rules.inputs)
+            reads: list[Read] = []
+            inputs = [Learnt(x, own, reads) if own else x for x, own in zip_longest(rules.inputs, sums)]
+            result = self.function(scores, *self._indices(scores, top, start), *inputs)
             if not isinstance(result, tw.Value) or not result.dtype.is_float or result.shape != scores.shape:
                 raise InvalidTypeError(f"A score function must return floats of the scores' shape, not {result!r}.")
-            scores, applied = result.astype(tw.float32), Applied(result, scores)
-        if rules.mask and rules.mask.dtype.is_float:
+            scores, applied = result.astype(tw.float32), Applied(result, scores, reads)
+        if rules.mask and rules.mask.dtype.is_float and is_masked:
             scores += tw.load(self.mask_tile(rules.mask, scores.shape, top, start), like=scores)
         return scores, applied
+
+    def sink(self, like: tw.Value, tile: Index) -> tw.Value:
+        """A column of scores for that tile of queries."""
+        assert self.rules.sinks
+        return sink_scores(self.queries.of(self.rules.sinks, self.head), like, tile, self.exponent)
 
     def mask_tile(self, mask: tw.Tensor, shape: tuple[int, ...], top: Index, start: Index) -> tw.GlobalTile:
         return mask.tile(shape, (self.queries.sequence, self.head, top // shape[0], start // shape[1]))
 
-    def hidden(self, scores: tw.Value, top: Index, start: Index) -> tw.Value:
-        """With minus infinity wherever the window or a boolean mask hides the key, whatever was there."""
-        if self.rules.mask and not self.rules.mask.dtype.is_float:
-            allowed = tw.load(self.mask_tile(self.rules.mask, scores.shape, top, start), like=scores)
-            scores = tw.where(allowed, scores, -inf)
+    def hidden(self, scores: tw.Value, top: Index, start: Index, is_masked: tw.Value | bool) -> tw.Value:
+        """With minus infinity wherever the window, a boolean mask or a mask function hides the key."""
+        mask, function = self.rules.mask, self.mask_function
+        if mask and not mask.dtype.is_float and is_masked:
+            scores = tw.where(tw.load(self.mask_tile(mask, scores.shape, top, start), like=scores), scores, -inf)
+        if function and is_masked:
+            seen = seen_by(function, scores, *self._indices(scores, top, start), *self.rules.inputs)
+            scores = tw.where(seen, scores, -inf)
         left, right, (rows, columns) = self.rules.left, self.rules.right, scores.shape
         position, room = top + self.shift - start, self.keys.length * self.is_real - start
         is_cut = room < columns
@@ -114,6 +144,14 @@ class Scoring:
         assert self.rules.dropout
         (seed, threshold, _), (row, column) = self.rules.dropout, tw.indices(like)
         return tw.random_bits(seed[0], self.queries.sequence, self.head, top + row, start + column) >= threshold
+
+
+def sink_scores(sinks: tw.Tensor, like: tw.Value, tile: Index, exponent: tw.Value | float) -> tw.Value:
+    return tw.load(sinks.tile((like.shape[0], 1), (tile, 0)), like=like).astype(tw.float32) * (LOG2_E / exponent)
+
+
+def precision_for(dtype: tw.DType) -> Literal["ieee", "split"]:
+    return "split" if dtype is tw.float32 else "ieee"
 
 
 def rescales(rules: Rules, function: ScoreFunction | None) -> bool:

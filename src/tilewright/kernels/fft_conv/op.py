@@ -7,7 +7,8 @@ from tilewright.kernels.fft_conv.plans import plan_convolution, plan_kernel_grad
 from tilewright.runtime.op import op
 from tilewright.runtime.planning import arguments
 from tilewright.runtime.planning.arguments import NARROW_RESULTS, check_choice, check_tensors, listed
-from tilewright.runtime.planning.plans import Plan, run_planned
+from tilewright.runtime.planning.plans import Plan
+from tilewright.runtime.planning.running import run_planned
 
 LONGEST = 65536  # the work grows with the square of the number of blocks
 

@@ -20,7 +20,8 @@ from tilewright.runtime.op import op
 from tilewright.runtime.planning import arguments, views
 from tilewright.runtime.planning.arguments import RESULT_TYPES, check_choice, check_tensors, listed, surely
 from tilewright.runtime.planning.outputs import apart_from, check_output
-from tilewright.runtime.planning.plans import Plan, View, run_planned
+from tilewright.runtime.planning.plans import Plan, View
+from tilewright.runtime.planning.running import run_planned
 from tilewright.runtime.planning.user_functions import check_function, numbered
 from tilewright.symbols import calculated
 

@@ -24,7 +24,8 @@ from tilewright.kernels.gemm.kernel import gemm
 from tilewright.kernels.gemm.plans import Product, launch_product
 from tilewright.kernels.gemm.tunings import Tuning
 from tilewright.language.core.elementwise import cdiv
-from tilewright.runtime.planning.plans import Plan, run_planned
+from tilewright.runtime.planning.plans import Plan
+from tilewright.runtime.planning.running import run_planned
 
 ELEMENT_BYTES = 2
 _SEED = 2  # the benchmark's shapes have another

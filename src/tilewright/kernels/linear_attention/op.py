@@ -16,7 +16,8 @@ from tilewright.runtime.planning.arguments import (
     no_second_derivative,
     without_data,
 )
-from tilewright.runtime.planning.plans import Plan, View, run_planned
+from tilewright.runtime.planning.plans import Plan, View
+from tilewright.runtime.planning.running import run_planned
 from tilewright.runtime.planning.specs import TensorSpec, fakes
 
 NAMES = "q", "k", "v", "log_decay", "initial_state"

@@ -16,7 +16,8 @@ from tilewright.runtime import arrays
 from tilewright.runtime.op import op
 from tilewright.runtime.planning import arguments, views
 from tilewright.runtime.planning.arguments import NARROW_RESULTS, QUANTIZED, check_choice, check_tensors, listed
-from tilewright.runtime.planning.plans import Plan, View, run_planned
+from tilewright.runtime.planning.plans import Plan, View
+from tilewright.runtime.planning.running import run_planned
 from tilewright.runtime.planning.specs import TensorSpec, fakes
 from tilewright.targets import Feature
 

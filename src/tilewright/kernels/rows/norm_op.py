@@ -16,7 +16,7 @@ from tilewright.kernels.rows.norm_plans import (
 )
 from tilewright.runtime.op import op
 from tilewright.runtime.planning.arguments import as_float, no_second_derivative, without_data
-from tilewright.runtime.planning.plans import run_planned
+from tilewright.runtime.planning.running import run_planned
 from tilewright.runtime.planning.specs import TensorSpec, fakes
 
 

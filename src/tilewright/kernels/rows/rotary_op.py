@@ -16,7 +16,8 @@ from tilewright.layouts.thread import WARP, ThreadLayout
 from tilewright.runtime.op import op
 from tilewright.runtime.planning import views
 from tilewright.runtime.planning.arguments import check_choice, no_second_derivative, without_data
-from tilewright.runtime.planning.plans import Plan, View, run_planned
+from tilewright.runtime.planning.plans import Plan, View
+from tilewright.runtime.planning.running import run_planned
 
 _MOST_BLOCKS = 2**31 - 1
 _MOST_ACCESSES = 4  # of a thread, to one part of one head

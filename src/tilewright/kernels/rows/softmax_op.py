@@ -13,7 +13,8 @@ from tilewright.runtime import arrays
 from tilewright.runtime.op import op
 from tilewright.runtime.planning import views
 from tilewright.runtime.planning.arguments import check_tensors, listed, no_second_derivative, without_data
-from tilewright.runtime.planning.plans import Plan, View, run_planned
+from tilewright.runtime.planning.plans import Plan, View
+from tilewright.runtime.planning.running import run_planned
 
 
 def _checked(x: Any, dim: Any, dtype: object) -> tuple[int, DType]:

@@ -17,7 +17,8 @@ from tilewright.runtime.op import op
 from tilewright.runtime.planning import arguments, views
 from tilewright.runtime.planning.arguments import RESULT_TYPES, as_float, check_choice, check_tensors
 from tilewright.runtime.planning.outputs import apart_from, check_output
-from tilewright.runtime.planning.plans import Plan, run_planned
+from tilewright.runtime.planning.plans import Plan
+from tilewright.runtime.planning.running import run_planned
 from tilewright.symbols import calculated
 
 

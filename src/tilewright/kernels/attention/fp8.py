@@ -1,0 +1,75 @@
+"""The forward pass in fp8. Tensor cores take its values only with the keys contiguous, so they are transposed."""
+
+from math import nan
+from typing import NamedTuple
+
+import tilewright as tw
+from tilewright.kernels.attention.online_softmax import OnlineSoftmax
+from tilewright.kernels.attention.query_tiles import QueryTile
+from tilewright.kernels.attention.scores import LEAST_PLAIN_SCALE
+from tilewright.kernels.attention.tile_scheduler import TileScheduler
+from tilewright.kernels.attention.varlen import Batch
+from tilewright.kernels.common.types import Index
+
+_WEIGHT_GAIN = 256  # so that the largest weight is near e4m3's largest number, and few underflow
+_WIDEST_PART = 128  # of a step's sums, which take registers beside the total
+
+
+class Scales(NamedTuple):
+    """Numbers, or `[batch, heads]` by the heads of `q` for the first, and of `k` for the others."""
+
+    q: tw.Tensor | tw.Value
+    k: tw.Tensor | tw.Value
+    v: tw.Tensor | tw.Value
+
+    def of(self, sequence: Index, head: Index, key_head: Index, scale: tw.Value) -> tuple[tw.Value, tw.Value]:
+        """That of the scores, with `scale` in it, and that of the sums."""
+        q, k, v = (
+            each[tw.minimum(tw.maximum(sequence, 0), each.shape[0] - 1), at] if isinstance(each, tw.Tensor) else each
+            for each, at in zip(self, (head, key_head, key_head), strict=True)
+        )
+        of_scores = tw.where(q * k < 0, nan, tw.maximum(abs(scale) * q * k, LEAST_PLAIN_SCALE))
+        return tw.where(scale < 0, -of_scores, of_scores), v / _WEIGHT_GAIN
+
+
+def _in_operand_order(x: tw.Value) -> tw.Value:
+    """A thread has two neighbouring scores, and the MMA takes four. With the keys in this order, no weight moves."""
+    half = x.shape[1] // 2
+    (a, b), (c, d) = tw.deinterleave(x[:, :half]), tw.deinterleave(x[:, half:])
+    return tw.interleave(tw.interleave(a, c), tw.interleave(b, d))
+
+
+@tw.kernel(warps=4, blocks_per_sm=4)
+def transpose_values(v: tw.Tensor, transposed: tw.Tensor, batch: Batch, *, n: int, width: int) -> None:
+    """To `[batch, heads, tile, width, n]`, where each sequence starts a new tile."""
+    scheduler, staged = TileScheduler(v, batch.key_offsets, n), tw.shared((n, width), v.dtype)
+    for number, head, place in tw.tasks(scheduler.tasks(v.shape[1]), band=1):
+        sequence, j = scheduler.find(number, place)
+        keys = batch.keys(v, sequence)
+        if j * n < keys.length:
+            tw.copy(staged, keys.of(v, head).tile((n, width), (j, 0)))
+            tw.sync()
+            values = _in_operand_order(tw.load(staged.T, like=tw.accumulator((width, n))))
+            tw.store(transposed.tile((width, n), (*keys.padded(head, n, j), 0, 0)), values)
+            tw.sync()
+
+
+def attend_in_fp8(total: tw.Accumulator, tile: QueryTile, key_head: Index) -> OnlineSoftmax:
+    """As `attend`, for transposed values. The tensor cores' own sums have 13 bits, so they sum only one step."""
+    m, n, _, width = tile.tiling[:4]
+    side, queries = min(width, _WIDEST_PART), tile.stream_queries()
+
+    def operands(step: tw.Value) -> tuple[tw.GlobalTile, tw.GlobalTile]:
+        place = tile.scoring.keys.padded(key_head, n, tile.key_tile(step))
+        return tile.keys_at(step), tile.v.tile((width, n), (*place, 0, 0))
+
+    pairs = tw.stream(operands, tile.steps, stages=tile.stages)
+    query, softmax = tile.take_queries(queries), OnlineSoftmax()
+    for step, (key, value) in enumerate(pairs):
+        softmax, weights, factor = softmax.step(tile.scores(tw.dot(query, key.T), step), tile.exponent, slack=0)
+        rounded = _in_operand_order(tile.after_dropout(weights, step) * _WEIGHT_GAIN).astype(tw.float8_e4m3fn)
+        for column in range(width // side):
+            part = total.tile((m, side), (0, column))
+            part.set(part * factor + tw.dot(rounded, value.tile((side, n), (column, 0)).T))
+    tile.release_queries(queries)
+    return softmax
