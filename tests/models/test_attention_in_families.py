@@ -18,8 +18,6 @@ from like_eager import differences, reference  # noqa: E402
 from tiny_models import NotTiny, built, families  # noqa: E402
 
 pytestmark = [QUIET, pytest.mark.filterwarnings("ignore:.*attention code of its own")]
-# Their tiny configs keep heads of size 512.
-REFUSED = {"diffusion_gemma_text", "gemma4", "gemma4_unified"}
 FAULTS = {
     "bloom": "a decoder with attention code of its own",
     "roformer": "an encoder with attention code of its own",
@@ -30,7 +28,7 @@ FAULTS = {
     "phi4_multimodal_vision": "layers flagged as causal that see everything",
     "doge": "layers that change the mask",
     "hy_v4": "sinks, and a list of keys for each query",
-    "gemma4": "heads that are too large",
+    "gemma4": "heads of size 512",
 }
 SAMPLE = [*FAULTS, *random.Random(0).sample(families(), 4)]
 
@@ -44,16 +42,12 @@ def registered_and_offline(monkeypatch):
 @pytest.mark.parametrize(
     "family", [pytest.param(each, marks=[] if each in SAMPLE else pytest.mark.exhaustive) for each in families()]
 )
-def test_a_family_is_like_eager_or_refused_when_built(family):
+def test_a_family_is_like_eager(family):
     try:
         kind, config, weights, trials = reference(family)
     except NotTiny as reason:
-        assert family not in FAULTS.keys() | REFUSED
+        assert family not in FAULTS
         pytest.skip(f"no tiny eager model runs: {reason}")
-    if family in REFUSED:
-        with pytest.raises(tw.UnsupportedError, match=r'(?s)heads of size 512.*attn_implementation="eager"'):
-            built(kind, config, "tilewright")
-        return
     model = built(kind, config, "tilewright")
     with tw.simulate("sm_90", check=False):
         assert differences(model, weights, trials) == {}

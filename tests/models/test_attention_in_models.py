@@ -167,6 +167,52 @@ def test_an_unpadded_causal_model_builds_no_mask(machine):
 
 
 @needs_transformers
+@sampled("sm_90", quick=["sm_90"])
+@pytest.mark.parametrize("batch", ["padded", "packed"])
+def test_padding_windows_and_packing_build_no_mask(machine, batch):
+    settings = GROUPED | {"sliding_window": 5, "attn_logit_softcapping": 2.0, "num_hidden_layers": 2}
+    (ours, stock), tokens, masks = pair(machine, "gemma2", **settings), torch.randint(50, (2, 12)), []
+    is_token = torch.stack([torch.arange(12) >= 3, torch.arange(12) < 8]) | (batch == "packed")
+    positions = torch.tensor([[*range(4), *range(8)], [*range(11), 0]])
+    inputs = {"attention_mask": is_token.long()} if batch == "padded" else {"position_ids": positions}
+    for layer in ours.model.layers:
+        layer.self_attn.register_forward_pre_hook(
+            lambda _, __, given: masks.append(given["attention_mask"]), with_kwargs=True
+        )
+    with running_on(machine):
+        found = ours(
+            moved(machine, tokens), use_cache=False, **{n: moved(machine, x) for n, x in inputs.items()}
+        ).logits
+    exact = stock(tokens, use_cache=False, **inputs).logits
+    assert_near(found[is_token], exact[is_token])
+    for logits in (found, exact):
+        logits[is_token].float().square().mean().backward()
+    name = "model.layers.0.self_attn.k_proj.weight"
+    assert_near(ours.get_parameter(name).grad, stock.get_parameter(name).grad)
+    assert [mask.built for mask in masks] == [None, None]
+
+
+@needs_transformers
+@pytest.mark.parametrize(("queries", "offset"), [(9, 0), (4, 5), (4, 0)])
+def test_a_pattern_is_built_as_transformers_builds_it(queries, offset):
+    from transformers import masking_utils as theirs
+
+    from tilewright.models.masks import transformers_mask
+
+    documents = torch.tensor([[0] * 2 + [1] * 7, [0] * 9])
+    for function in (
+        theirs.causal_mask_function,
+        theirs.sliding_window_causal_mask_function(3),
+        theirs.sliding_window_bidirectional_mask_function(2),
+        theirs.and_masks(theirs.causal_mask_function, theirs.packed_sequence_mask_function(documents)),
+    ):
+        given = {"q_offset": offset, "mask_function": function, "allow_is_causal_skip": False}
+        given["attention_mask"] = torch.arange(9) >= torch.tensor([[0], [3]])
+        ours = transformers_mask(2, queries, 9, dtype=torch.bool, **given)
+        assert torch.equal(ours, theirs.sdpa_mask(2, queries, 9, **given))
+
+
+@needs_transformers
 def test_a_mask_that_a_model_changes_in_place_is_honoured():
     from tilewright.models.masks import transformers_mask
 
@@ -189,9 +235,9 @@ def test_a_refused_switch_changes_nothing():
 
     ops.register_with_transformers()
     vision = {"model_type": "clip_vision_model", "num_attention_heads": 1, "num_hidden_layers": 1} | SMALL
-    config = transformers.LlavaConfig(text_config=GROUPED | {"head_dim": 512}, vision_config=vision)
+    config = transformers.LlavaConfig(text_config=GROUPED | {"head_dim": 640}, vision_config=vision)
     model, parts = transformers.LlavaModel(config), (config, config.text_config, config.vision_config)
-    with pytest.raises(tw.UnsupportedError, match="LlamaAttention has heads of size 512"):
+    with pytest.raises(tw.UnsupportedError, match="LlamaAttention has heads of size 640"):
         model.set_attn_implementation("tilewright")
     assert [part._attn_implementation for part in parts] == ["sdpa"] * 3
     model.set_attn_implementation({"text_config": "eager", "vision_config": "tilewright"})

@@ -55,34 +55,44 @@ def transformers_attention(
     _refuse_others(others)
     # Some layers pass their dropout in evaluation too, and leave it to the eager function to ignore.
     dropout = dropout if getattr(module, "training", True) else 0.0
-    options: dict[str, Any] = {"dropout_p": dropout, "scale": scaling, "enable_gqa": True}
-    if softcap is not None:
-        options |= {"score_function": soft_cap, "score_inputs": (float(softcap),)}
+    options: dict[str, Any] = {
+        "dropout_p": dropout,
+        "scale": scaling,
+        "enable_gqa": True,
+        "sinks": s_aux if s_aux is None else s_aux.flatten(),
+    }
+    is_packed, pattern = cu_seq_lens_q is not None or cu_seq_lens_k is not None, None
+    is_combined = indices is not None or block_indices is not None or position_bias is not None
     if attention_mask is None:  # else it holds the causal mask and the window too
         is_causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
         options |= _band(query.shape[2], key.shape[2], bool(is_causal), sliding_window)
     elif hasattr(attention_mask, "built"):  # an UnbuiltMask, whose class cannot be imported without torch
-        if attention_mask.built is None:
-            options |= _band(query.shape[2], key.shape[2], attention_mask.is_causal, None)
-        attention_mask = attention_mask.built
+        if attention_mask.built is not None or (is_combined and attention_mask.pattern.documents is not None):
+            attention_mask = attention_mask.build()
+        else:
+            pattern = attention_mask.pattern
+            attention_mask = pattern.is_token if pattern.is_token is None else pattern.is_token.to(query.device)
+            options |= pattern.band()
     if indices is not None or block_indices is not None:
         attention_mask = _masked(attention_mask, _chosen_keys(module, query, key, indices, block_indices))
-    if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
-        if query.shape[0] != 1 or cu_seq_lens_q is None or cu_seq_lens_k is None:
-            raise UnsupportedError("`cu_seq_lens_q` and `cu_seq_lens_k` go together, with a batch of one row.")
-        if attention_mask is None and position_bias is None and s_aux is None:
-            tokens = [x[0].transpose(0, 1) for x in (query, key, value)]
-            options |= {"query_offsets": cu_seq_lens_q, "key_offsets": cu_seq_lens_k, "align": "bottom_right"}
-            return attention(*tokens, **options)[None].contiguous(), None
+    if is_packed and (query.shape[0] != 1 or cu_seq_lens_q is None or cu_seq_lens_k is None):
+        raise UnsupportedError("`cu_seq_lens_q` and `cu_seq_lens_k` go together, with a batch of one row.")
+    if is_packed and attention_mask is None and position_bias is None:
+        tokens = [x[0].transpose(0, 1) for x in (query, key, value)]
+        options |= {"query_offsets": cu_seq_lens_q, "key_offsets": cu_seq_lens_k, "align": "bottom_right"}
+        return attention(*tokens, **_capped(options, softcap))[None].contiguous(), None
+    if is_packed:
         attention_mask = _masked(attention_mask, _same_sequence(query, key, cu_seq_lens_q, cu_seq_lens_k))
-    if position_bias is not None:
-        attention_mask = _biased(attention_mask, position_bias)
-    if s_aux is None:
-        out = attention(query, key, value, attention_mask, **options)
-    else:  # a sink is one more score in each row, with a value of zero
-        out, lse = attention(query, key, value, attention_mask, return_lse=True, **options)
-        out = (out * (lse - s_aux.reshape(-1, 1)).sigmoid()[..., None]).to(out.dtype)
-    return out.transpose(1, 2).contiguous(), None
+    options["attn_mask"] = attention_mask if position_bias is None else _biased(attention_mask, position_bias)
+    if pattern is not None and not (is_combined or is_packed):
+        options |= pattern.hiding(query, key)
+    return attention(query, key, value, **_capped(options, softcap)).transpose(1, 2).contiguous(), None
+
+
+def _capped(options: dict[str, Any], softcap: float | None) -> dict[str, Any]:
+    if softcap is None:
+        return options
+    return options | {"score_function": soft_cap, "score_inputs": (*options.get("score_inputs", ()), float(softcap))}
 
 
 def _refuse_others(others: dict[str, Any]) -> None:

@@ -8,10 +8,13 @@ from __future__ import annotations
 
 import importlib
 import inspect
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_map_only
+
+from tilewright.models.patterns import Pattern, pattern_of
 
 _theirs = importlib.import_module("transformers.masking_utils")
 # By the class of a config, since that is all that a mask function learns of its model.
@@ -29,22 +32,22 @@ _QUESTIONS = {
 
 
 class UnbuiltMask(torch.Tensor):
-    """A plain causal mask, or one that hides nothing. It is one element, until some torch function needs the rest."""
+    """A mask of a known pattern. It is one element, until some torch function needs the rest."""
 
-    is_causal: bool
+    pattern: Pattern
     built: torch.Tensor | None
 
     @staticmethod
-    def like(element: torch.Tensor, shape: tuple[int, ...], is_causal: bool) -> UnbuiltMask:
+    def like(element: torch.Tensor, shape: tuple[int, ...], pattern: Pattern) -> UnbuiltMask:
         mask = element.expand(shape).as_subclass(UnbuiltMask)
-        mask.is_causal, mask.built = is_causal, None
+        mask.pattern, mask.built = pattern, None
         return mask
 
     def build(self) -> torch.Tensor:
         if self.built is None:  # else the model may have changed it in place
-            queries, keys = self.shape[-2:]
-            seen = torch.ones(queries, keys, dtype=torch.bool, device=self.device)
-            self.built = _in_type(seen.tril() if self.is_causal else seen, self.dtype).expand(self.shape)
+            self.built = _in_type(self.pattern.seen(self.shape[-2], self.shape[-1], self.device), self.dtype).expand(
+                self.shape
+            )
         return self.built
 
     @classmethod
@@ -58,7 +61,7 @@ class UnbuiltMask(torch.Tensor):
             with torch._C.DisableTorchFunctionSubclass():
                 element = func(mask.new_zeros(()), *args[1:], **kwargs)
             if element.dtype == mask.dtype:
-                return cls.like(element, mask.shape, mask.is_causal)
+                return cls.like(element, mask.shape, mask.pattern)
         args, kwargs = tree_map_only(cls, cls.build, (args, kwargs))
         return func(*args, **kwargs)
 
@@ -84,12 +87,32 @@ def transformers_mask(
     dtype = torch.bool if READS_BOOLEANS.get(type(config), False) else dtype
     allow_is_causal_skip = allow_is_causal_skip and not others.get("allow_is_bidirectional_skip")
     sizes = {"batch_size": batch_size, "q_length": q_length, "kv_length": kv_length}
+    element, shape = torch.zeros((), dtype=dtype, device=device), (batch_size, 1, q_length, kv_length)
+    if pattern := _known_pattern(q_length, kv_length, **others):
+        others["mask_function"] = _every_key  # so theirs gives only the padding, and only one row of it
     seen = _theirs.sdpa_mask(**sizes, config=config, device=device, allow_is_causal_skip=allow_is_causal_skip, **others)
+    if seen is not None and pattern:
+        is_token = None if others.get("attention_mask") is None else seen[:, :, :1]
+        return UnbuiltMask.like(element, shape, replace(pattern, is_token=is_token))
     if seen is not None:
         return _in_type(seen, dtype)
     if not allow_is_causal_skip and type(config) not in HAS_CAUSAL_LAYERS:
         return None  # as with eager attention, and no layer could take it for a causal one
     # A lone query is the newest token, and several begin a cache that may have room to spare.
-    is_causal = allow_is_causal_skip and q_length > 1
-    element = torch.zeros((), dtype=dtype, device=device)
-    return UnbuiltMask.like(element, (batch_size, 1, q_length, kv_length), is_causal)
+    return UnbuiltMask.like(element, shape, Pattern(right=0 if allow_is_causal_skip and q_length > 1 else None))
+
+
+def _every_key(batch: torch.Tensor, head: torch.Tensor, query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
+    return key >= 0
+
+
+def _known_pattern(
+    queries: int, keys: int, q_offset: Any = 0, kv_offset: Any = 0, use_vmap: bool = False,
+    mask_function: Any = _theirs.causal_mask_function, **_: Any,
+) -> Pattern | None:  # fmt: skip
+    """A lone query's mask is small as it is. A static cache keeps its offset on the GPU, where it cannot be read."""
+    if torch.compiler.is_compiling() or use_vmap or queries == 1 or not type(q_offset) is type(kv_offset) is int:
+        return None
+    align = {keys - queries: "bottom_right", 0: "top_left"}.get(q_offset - kv_offset)
+    pattern = pattern_of(mask_function, Pattern(align=align)) if align else None
+    return None if pattern and pattern.documents is not None and (q_offset or kv_offset) else pattern
