@@ -12,9 +12,10 @@ from tilewright.harness.gpu import sixteen_bit_type
 from tilewright.harness.skipping import Skipped, or_skipped, skips_in, trying_rival
 from tilewright.harness.tables import Table, ratio_text, speed_text
 from tilewright.harness.timing import check_error, device_seconds
+from tilewright.kernels.gemm.epilogues import Epilogue
 from tilewright.kernels.gemm.op import plan_matmul
 from tilewright.runtime.options import LAUNCH_KEYWORDS
-from tilewright.runtime.planning.plans import run_planned
+from tilewright.runtime.planning.running import run_planned
 
 
 class Model(NamedTuple):
@@ -100,10 +101,20 @@ def _profile_row(torch: Any, model: Model, tokens: int) -> list[str]:
     return cells
 
 
+class _AllowingAtEachTile(Epilogue):
+    def prefetch(self, *arguments: Any) -> None:
+        tw.allow_next_kernel()
+        super().prefetch(*arguments)
+
+
 @tw.kernel
 def allowing_next_first(arguments: tuple[Any, ...], *, function: Any, constants: tuple[tuple[str, Any], ...]) -> None:
-    tw.allow_next_kernel()
-    function(*arguments, **dict(constants))
+    given = dict(constants)
+    if given.get("prefetched"):  # it places its own wait for the kernel before, which must come first
+        given["epilogue"] = _AllowingAtEachTile(**vars(given["epilogue"]))
+    else:
+        tw.allow_next_kernel()
+    function(*arguments, **given)
 
 
 class _AllowingNextFirst:

@@ -1,8 +1,8 @@
 """The arrays that a plan allocates, in the library of the call's first array."""
 
 import sys
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from tilewright.dtypes import DType
@@ -29,8 +29,12 @@ class Allocation(NamedTuple):
         """Makes the variable of that name such an array, and gives its address."""
         shape = f"({'{}, ' * len(self.shape)})"
         if arrays.is_torch(like) and like.is_cuda:
-            allocate = _on_gpu(like.get_device(), getattr(sys.modules["torch"], self.dtype.name))
-            script.state(f"{name} = {{}}({shape}, {shape})", allocate, *self.shape, *self.strides)
+            torch, device = sys.modules["torch"], like.get_device()
+            usual = partial(_strided, device=device)
+            # Inductor's function takes half the time of torch's public ones, but knows only the current device.
+            quick, is_current = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", usual), f"{{}}() == {device}"
+            given = quick, torch._C._cuda_getDevice, usual, *self.shape, *self.strides, getattr(torch, self.dtype.name)
+            script.state(f"{name} = ({{}} if {is_current} else {{}})({shape}, {shape}, {{}})", *given)
         else:
             script.state(f"{name} = {{}}(held[0], {shape}, {{}}, {{}})", _empty, *self.shape, self.dtype, self.order)
         pointer = "data_ptr()" if arrays.is_torch(like) or isinstance(like, Borrowed) else "ctypes.data"
@@ -38,19 +42,8 @@ class Allocation(NamedTuple):
         return script.variable(f"{name}_address")  # type: ignore[no-any-return]
 
 
-@cache
-def _on_gpu(device: int, dtype: Any) -> Callable[[tuple[int, ...], tuple[int, ...]], Any]:
-    """Inductor's function takes half the time of torch's public ones."""
-    torch = sys.modules["torch"]
-    quick = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
-    current_device = torch._C._cuda_getDevice
-
-    def allocate(shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
-        if quick and current_device() == device:
-            return quick(shape, strides, dtype)
-        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
-
-    return allocate
+def _strided(shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any, device: int) -> Any:
+    return sys.modules["torch"].empty_strided(shape, strides, dtype=dtype, device=device)
 
 
 def _empty(like: Any, shape: tuple[int, ...], dtype: DType, order: tuple[int, ...]) -> Any:

@@ -5,6 +5,7 @@ A loop over the arguments that built a key from them would take as long as the l
 
 import sys
 from collections.abc import Callable
+from types import NoneType
 from typing import Any
 
 from tilewright.cuda.driver import context_key
@@ -24,7 +25,10 @@ def read(given, numbers):
     except (RuntimeError, ValueError):  # there is no storage, or the ranks differ
         return None
     if {are_aligned} and context_key(stream := current_stream({device})) == context:
-        return replays.first([{inputs}, *numbers], [{tensors}], [{addresses}], stream)
+        known, finish, kept = recent[hash(inputs := ({inputs}{numbers})) % len(recent)]
+        if known == inputs:
+            return finish(kept, ({tensors},), ({addresses},), stream)
+        return replays.first(inputs, ({tensors},), ({addresses},), stream)
 """
 
 
@@ -36,6 +40,10 @@ def reader_for(given: dict[str, Any], call: Call, replays: Replays) -> Reader | 
     device, current_stream = held[0].get_device(), sys.modules["torch"]._C._cuda_getCurrentRawStream
     names = {"replays": replays, "current_stream": current_stream, "context_key": context_key}
     names["context"] = context_key(stream)
+    # A number that is equal to the last may still differ, as -0.0 does.
+    names["recent"] = (
+        replays.remember() if len(held) + [*map(type, given.values())].count(NoneType) == len(given) else [(None,) * 3]
+    )
     alike, reads, aligned, inputs, tensors = [], [], [], [], []
     for i, each in enumerate(given.values()):
         names[f"type{i}"] = type(each)
@@ -51,9 +59,11 @@ def reader_for(given: dict[str, Any], call: Call, replays: Replays) -> Reader | 
                 f"not x{i}.is_neg()",
             ]
             sizes = [f"size{i}_{axis}" for axis in range(each.ndim)]
-            reads += [f"[{', '.join(sizes)}] = x{i}.shape", f"strides{i} = x{i}.stride()", f"at{i} = x{i}.data_ptr()"]
+            strides = [f"stride{i}_{axis}" for axis in range(each.ndim)]
+            reads += [f"[{', '.join(sizes)}] = x{i}.shape", f"[{', '.join(strides)}] = x{i}.stride()"]
+            reads.append(f"at{i} = x{i}.data_ptr()")
             aligned += [f"at{i} > {arrays.LARGEST_OFFSET}", f"at{i} & {CHUNK - 1} == {each.data_ptr() % CHUNK}"]
-            inputs += [*sizes, f"*strides{i}"]
+            inputs += sizes + strides
             tensors.append(i)
     source = _SOURCE.format(
         arguments=", ".join(f"x{i}" for i in range(len(given))),
@@ -61,7 +71,8 @@ def reader_for(given: dict[str, Any], call: Call, replays: Replays) -> Reader | 
         reads="; ".join(reads),
         are_aligned=" and ".join(aligned),
         device=device,
-        inputs=", ".join(inputs),
+        inputs="".join(f"{name}, " for name in inputs),
+        numbers="*numbers," * (len(call[0]) > len(inputs)),
         tensors=", ".join(f"x{i}" for i in tensors),
         addresses=", ".join(f"at{i}" for i in tensors),
     )
