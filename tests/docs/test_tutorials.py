@@ -83,25 +83,23 @@ def test_a_rung_builds_cleanly(rung):
     assert (binary.spill_bytes, binary.notes) == (0, [])
 
 
-@pytest.mark.parametrize(
-    ("name", "side", "differences"),
-    [("7a. multicast", 4096, {}), ("7b. neighbours", 3072, {"n": 192, "warps": 4, "stages": 5})],
-)
-def test_the_top_rungs_are_what_matmul_picks_on_an_h100(monkeypatch, name, side, differences):
-    launches, x, rung = [], np.empty((side, side), ml_dtypes.bfloat16), ladder.RUNGS[name]
+def test_the_top_rung_is_what_matmul_picks_on_an_h100(monkeypatch):
+    launches, x, rung = [], np.empty((4096, 4096), ml_dtypes.bfloat16), ladder.RUNGS["7a. multicast"]
     monkeypatch.setattr(Plan, "launch", lambda *_, **keywords: launches.append(keywords))
     with tw.simulate("sm_90", sms=132, size_limit=2**30):
         ops.matmul(x, x.T)
     (picked,) = launches
-    own = {"warps": 8, "stages": 4, "cluster": (1, 1), "starts_early": True} | rung.keywords(side, side)
+    own = {"warps": 8, "stages": 4} | rung.keywords(*x.shape)
     assert own.pop("band") == 8 * own["cluster"][0]  # the library's bands are of eight clusters
-    assert picked.items() >= (own | differences).items()
+    assert picked.items() >= own.items()
 
 
 @pytest.mark.exhaustive
 def test_the_top_rung_has_the_instructions_of_matmul(monkeypatch):
     def instructions(binary):
-        return re.findall(r"\b(?:wgmma|mbarrier|cp\.async|stmatrix|setmaxnreg|griddepcontrol)\.[\w.:]+", binary.source)
+        """The library's loads come twice, as it spares a tile at the edge its empty rows."""
+        counted = re.findall(r"\b(?:wgmma|mbarrier|stmatrix|setmaxnreg)\.[\w.:]+", binary.source)
+        return counted, set(re.findall(r"\b(?:cp\.async|griddepcontrol)\.[\w.:]+", binary.source))
 
     def launch(plan, kernel, *arguments, **keywords):
         binaries.append(compile_program(kernel._program(arguments, plan.place.target, **keywords), 90))

@@ -30,7 +30,7 @@ from tilewright.cuda import driver
 from tilewright.harness import comparisons, setting as bench_setting, timing
 from tilewright.harness.skipping import Skipped
 from tilewright.harness.tables import Table
-from tilewright.kernels.attention import benchmark as bench_attention
+from tilewright.kernels.attention import benchmark as bench_attention, models_benchmark
 from tilewright.kernels.gemm import benchmark as bench_matmul, ladder, ladder_benchmark
 from tilewright.kernels.linear_attention import benchmark as bench_linear_attention
 from tilewright.kernels.syrk import benchmark as bench_syrk
@@ -104,6 +104,8 @@ def pretend_the_rest(patch):
     patch.setattr(bench_attention, "torch_with_gpu", lambda: torch)
     patch.setattr(bench_attention, "workers_for", in_this_process)
     patch.setattr(bench_attention, "exact", lambda _, q, k, v, d_out, is_causal: [d_out, q, k, v])
+    patch.setattr(models_benchmark, "exact", lambda _, q, k, v, d_out, *__: [d_out, q, k, v])
+    patch.setattr(models_benchmark, "_flex", lambda *_: torch.nn.functional.scaled_dot_product_attention)
     patch.setattr(bench_attention, "decoders", lambda _, q, k, v: {"cuDNN": list} if len(q) > 1 else {})
     patch.setattr(bench_linear_attention, "recurrence", lambda q, *_: [q])
     patch.setattr(profiles, "profiled_seconds", lambda *_: 1e-3)
