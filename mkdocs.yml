@@ -54,6 +54,7 @@ nav:
       - ops/matmul.md
       - ops/quantized.md
       - ops/attention.md
+      - ops/paged-attention.md
       - ops/transformers.md
       - ops/rows.md
       - ops/linear-attention.md

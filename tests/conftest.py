@@ -12,6 +12,7 @@ from machines import has_gpu
 from stand_in_driver import install  # noqa: F401 (a fixture)
 
 import tilewright as tw
+from tilewright.isa.debug import CheckCondition
 from tilewright.runtime import arrays
 from tilewright.runtime.planning import allocation
 
@@ -52,6 +53,13 @@ def garbage_in_new_memory():
         return array
 
     with mock.patch.object(allocation, "_empty", spoilt):
+        yield
+
+
+@pytest.fixture
+def checks_off():
+    """The simulator passes over `tw.check`, as a GPU does, and so shows whether a kernel is safe without it."""
+    with mock.patch.object(CheckCondition, "execute", lambda *_: None):
         yield
 
 

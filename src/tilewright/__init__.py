@@ -40,7 +40,7 @@ from tilewright.language.complex.tiles import Complex as Complex
 from tilewright.language.core.elementwise import cdiv as cdiv, maximum as maximum, minimum as minimum, where as where
 from tilewright.language.core.values import Value as Value
 from tilewright.language.debugging.breakpoints import Stop as Stop, breakpoint as breakpoint
-from tilewright.language.debugging.printing import print as print
+from tilewright.language.debugging.printing import check as check, print as print
 from tilewright.language.debugging.spans import span as span
 from tilewright.language.frontend.loops import loop as loop
 from tilewright.language.math.derivatives import derivative as derivative

@@ -6,6 +6,8 @@ from tilewright.kernels.attention.op import attention
 from tilewright.kernels.fft_conv.op import fft_conv
 from tilewright.kernels.gemm.op import matmul
 from tilewright.kernels.linear_attention.op import linear_attention
+from tilewright.kernels.paged_attention.append_op import append_paged_kv
+from tilewright.kernels.paged_attention.op import paged_attention
 from tilewright.kernels.quantize.op import quantize
 from tilewright.kernels.rows.norm_op import layer_norm, rms_norm
 from tilewright.kernels.rows.rotary_op import rotary
@@ -15,12 +17,14 @@ from tilewright.kernels.syrk.op import syrk
 from tilewright.models.attention_backend import register_with_transformers
 
 __all__ = [
+    "append_paged_kv",
     "attention",
     "block_mask",
     "fft_conv",
     "layer_norm",
     "linear_attention",
     "matmul",
+    "paged_attention",
     "precompile",
     "quantize",
     "register_with_transformers",

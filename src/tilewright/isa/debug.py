@@ -2,17 +2,18 @@
 
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from tilewright import dtypes
 from tilewright.dtypes import DType, is_signed
-from tilewright.errors import SourceLine, UnsupportedError
+from tilewright.errors import SimulationError, SourceLine, UnsupportedError
 from tilewright.isa.base import Instruction, Operands
 from tilewright.isa.inline import c_string
 from tilewright.isa.machine import Array, Machine
+from tilewright.isa.special import Check
 
 MOST_SCALARS = 28  # the GPU's printf takes 32 values, and the prefix has four
 # Print reads these itself: a kernel that asks for its block's index has to be given a grid.
@@ -66,9 +67,23 @@ class Print(Instruction):
 
     def execute(self, machine: Machine, *inputs: Array) -> None:
         for row, thread in enumerate([] if machine.is_replay else machine.threads.tolist()):
-            values = (column[row, 0].item() for column in inputs)
-            text = "".join(part if isinstance(part, str) else _text(part, next(values)) for part in self.parts)
-            sys.stdout.write(_PREFIX % (*block_of(machine), thread) + text + "\n")
+            sys.stdout.write(_PREFIX % (*block_of(machine), thread) + _line(self.parts, inputs, row) + "\n")
+
+
+@dataclass(frozen=True)
+class CheckCondition(Check):
+    """Inputs: the condition, and then those of a `Print`, whose line is the simulator's error."""
+
+    parts: tuple[str | DType, ...]
+
+    def execute(self, machine: Machine, *inputs: Array) -> None:
+        if not inputs[0].all():
+            raise SimulationError(_line(self.parts, inputs[1:], int(inputs[0][:, 0].argmin())))
+
+
+def _line(parts: Sequence[str | DType], inputs: Sequence[Array], row: int) -> str:
+    values = (column[row, 0].item() for column in inputs)
+    return "".join(part if isinstance(part, str) else _text(part, next(values)) for part in parts)
 
 
 def block_of(machine: Machine) -> BlockIndex:

@@ -143,13 +143,18 @@ class MarkSpare(Instruction):
 
 
 @dataclass(frozen=True)
-class CheckIndex(Instruction):
-    """Costs nothing on the GPU. In the simulator, an index outside `0 <= index < size` is an error."""
-
-    what: str
+class Check(Instruction):
+    """Costs nothing on the GPU."""
 
     def cuda(self, outputs: Operands, inputs: Operands) -> str:
         return ""
+
+
+@dataclass(frozen=True)
+class CheckIndex(Check):
+    """In the simulator, an index outside `0 <= index < size` is an error."""
+
+    what: str
 
     def execute(self, machine: Machine, *inputs: Array) -> None:
         index, size = inputs

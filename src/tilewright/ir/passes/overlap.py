@@ -14,7 +14,7 @@ from tilewright.ir.slicing import copied
 from tilewright.isa.barriers import SyncBarrier
 from tilewright.isa.machine import Space
 from tilewright.isa.mma_sync import MmaSync
-from tilewright.isa.special import CheckIndex
+from tilewright.isa.special import Check
 
 
 def overlap_loads(program: Program) -> None:
@@ -64,7 +64,7 @@ def _may_pass(node: Node) -> bool:
         return False
     traits = node.instruction.traits
     only_reads_shared = traits.reads is Space.SHARED and not traits.writes
-    return traits.pure or only_reads_shared or isinstance(node.instruction, CheckIndex)
+    return traits.pure or only_reads_shared or isinstance(node.instruction, Check)
 
 
 def _sink(body: Body, refill: Refill) -> None:

@@ -32,7 +32,7 @@ from tilewright.ir.values import Variable
 from tilewright.isa.groups import WaitGroups
 from tilewright.isa.machine import Space, Unit
 from tilewright.isa.resources import Buffer
-from tilewright.isa.special import CheckIndex, PinRegisters
+from tilewright.isa.special import Check, PinRegisters
 
 
 @dataclass(frozen=True)
@@ -146,7 +146,7 @@ def _put_off_last_releases(program: Program) -> None:
             return False
         traits = node.instruction.traits
         only_reads = traits.reads is Space.GLOBAL and not traits.writes
-        return traits.pure or only_reads or isinstance(node.instruction, CheckIndex)
+        return traits.pure or only_reads or isinstance(node.instruction, Check)
 
     for body in [program.body, *(inner for node in walk(program.body) for inner in node.bodies)]:
         for release in [node for node in body if isinstance(node, LastRelease)]:

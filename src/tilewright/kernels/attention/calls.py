@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tilewright.kernels.attention.block_lists import Blocks, MaskFunction
+from tilewright.kernels.attention.score_functions import unchanged
 from tilewright.kernels.attention.scores import LEAST_PLAIN_SCALE, ScoreFunction, rescales
 from tilewright.kernels.common.repacking import repacked
 from tilewright.kernels.common.types import LOG2_E
@@ -65,10 +66,6 @@ class Attention:
         return {"function": self.function, "mask_function": self.mask_function, "dynamic": is_uneven}
 
 
-def _unchanged(scores: Any, *position: Any) -> Any:
-    return scores
-
-
 def loadable(plan: Plan, tensor: View) -> View:
     if 0 in tensor.shape:
         shape = *(max(size, 1) for size in tensor.shape[:3]), cdiv(tensor.shape[3], 16) * 16
@@ -83,7 +80,7 @@ def padded_tiles(tensor: View, offsets: View | None, side: int) -> int:
 
 def with_safe_scale(call: Attention) -> Attention:
     is_safe = call.rules.scale >= LEAST_PLAIN_SCALE or rescales(call.rules, call.function)
-    return call if is_safe else replace(call, function=_unchanged)
+    return call if is_safe else replace(call, function=unchanged)
 
 
 def for_kernels(plan: Plan, call: Attention, loadable_q: View | None = None) -> Attention:

@@ -94,13 +94,13 @@ def checked_sizes(given: dict[str, Any], settings: Settings) -> Sizes:
     if mask := given["attn_mask"]:
         _check_mask(mask, sizes.scores[-sizes.rank :])
     if lengths := given["key_lengths"]:
-        _check_integers("key_lengths", lengths)
+        check_integers("key_lengths", lengths)
         if surely(lengths.shape[0] != prod(sizes.batch)):
             raise InvalidValueError(
                 f"`key_lengths` has {lengths.shape[0]} elements, and the batch has {prod(sizes.batch)} sequences."
             )
     if sinks := given.get("sinks"):
-        _check_sinks(sinks, sizes)
+        check_sinks(sinks, sizes.heads)
     if given.get(LISTS[0]):
         _check_lists(given, settings, sizes)
     _check_scales(given, sizes)
@@ -141,11 +141,11 @@ def _check_lists(given: dict[str, Any], settings: Settings, sizes: Sizes) -> Non
             raise InvalidValueError(f"`block_mask` was not made for scores of shape {sizes.scores}.")
 
 
-def _check_sinks(sinks: View, sizes: Sizes) -> None:
+def check_sinks(sinks: View, heads: int) -> None:
     if sinks.dtype not in NARROW_RESULTS:
         raise InvalidTypeError(f"`sinks` is {listed(NARROW_RESULTS)}, not {sinks.dtype}.")
-    if differ(sinks.shape, (sizes.heads,)):
-        raise InvalidValueError(f"`sinks` has one for each of the {sizes.heads} heads, not shape {sinks.shape}.")
+    if differ(sinks.shape, (heads,)):
+        raise InvalidValueError(f"`sinks` has one for each of the {heads} heads, not shape {sinks.shape}.")
 
 
 def _check_scales(given: dict[str, Any], sizes: Sizes) -> None:
@@ -155,15 +155,22 @@ def _check_scales(given: dict[str, Any], sizes: Sizes) -> None:
             continue
         if given["q"].dtype not in dtypes.FP8:
             raise InvalidValueError(f"`{name}` is for fp8 operands, and these are {given['q'].dtype}.")
-        if not isinstance(scale, View):
-            if not 0 <= as_float(f"`{name}`", scale) <= _LARGEST_SCALE:
-                raise InvalidValueError(f"`{name}` must be finite, and not negative; it is {scale}.")
-        elif scale.dtype is not dtypes.float32:
-            raise InvalidTypeError(f"`{name}` is a number or a float32 tensor, not {scale.dtype}.")
-        elif not broadcasts_to(scale.shape, (sequences, heads)):
-            raise InvalidValueError(
-                f"`{name}` has shape {scale.shape}, which does not broadcast to {sequences} sequences of {heads} heads."
-            )
+        check_operand_scale(name, scale, (sequences, heads), "its sequences and heads")
+
+
+def check_operand_scale(name: str, scale: Any, shape: tuple[int, ...], axes: str) -> None:
+    if not isinstance(scale, View):
+        if not 0 <= as_float(f"`{name}`", scale) <= _LARGEST_SCALE:
+            raise InvalidValueError(f"`{name}` must be finite, and not negative; it is {scale}.")
+    elif scale.dtype is not dtypes.float32:
+        raise InvalidTypeError(f"`{name}` is a number or a float32 tensor, not {scale.dtype}.")
+    elif not broadcasts_to(scale.shape, shape):
+        raise InvalidValueError(f"`{name}` has shape {scale.shape}, which does not broadcast to {axes}, {shape}.")
+
+
+def check_scale(scale: Any) -> None:
+    if scale is not None and not -_LARGEST_SCALE <= as_float("scale", scale) <= _LARGEST_SCALE:
+        raise InvalidValueError(f"scale must be finite, and at most {_LARGEST_SCALE:.0e} in size; it is {scale}.")
 
 
 def _check_settings(settings: Settings, inputs: dict[str, Any]) -> None:
@@ -176,12 +183,10 @@ def _check_settings(settings: Settings, inputs: dict[str, Any]) -> None:
         raise InvalidTypeError(f"dropout_p must be a real number, not {settings.dropout_p.__class__.__name__}.")
     if not 0 <= settings.dropout_p <= 1:
         raise InvalidValueError(f"dropout_p is from 0 to 1, not {settings.dropout_p}.")
-    scale = 1.0 if settings.scale is None else as_float("scale", settings.scale)
-    if not -_LARGEST_SCALE <= scale <= _LARGEST_SCALE:
-        raise InvalidValueError(f"scale must be finite, and at most {_LARGEST_SCALE:.0e} in size; it is {scale}.")
+    check_scale(settings.scale)
     check_choice("align", settings.align, ("top_left", "bottom_right"))
     if settings.window is not None:
-        _check_window(settings.window)
+        check_window(settings.window)
     if settings.score_function is not None:
         takes = f"the scores, four indices and {len(inputs)} score_inputs"
         check_function("score_function", settings.score_function, 5 + len(inputs), takes)
@@ -195,7 +200,7 @@ def _check_settings(settings: Settings, inputs: dict[str, Any]) -> None:
             raise InvalidTypeError(f"`{name}` must be a tensor or a number, not None.")
 
 
-def _check_window(window: Any) -> None:
+def check_window(window: Any) -> None:
     symbol: Any = getattr(sys.modules.get("torch"), "SymInt", int)
     is_pair = isinstance(window, tuple) and len(window) == 2
     sides = [side for side in window if side is not None] if is_pair else []
@@ -205,7 +210,7 @@ def _check_window(window: Any) -> None:
         raise InvalidValueError(f"window cannot have a negative size, and is {window}.", "None stands for no limit.")
 
 
-def _check_integers(name: str, tensor: View) -> None:
+def check_integers(name: str, tensor: View) -> None:
     if tensor.dtype not in (dtypes.int32, dtypes.int64):
         raise InvalidTypeError(f"`{name}` is int32 or int64, not {tensor.dtype}.")
     if len(tensor.shape) != 1:
@@ -219,7 +224,7 @@ def _check_packed(given: dict[str, Any]) -> None:
         if given[name]:
             raise UnsupportedError(f"A packed batch, with `query_offsets`, cannot have `{name}`.")
     for name in ("query_offsets", "key_offsets"):
-        _check_integers(name, given[name])
+        check_integers(name, given[name])
     count, key_count = given["query_offsets"].shape[0], given["key_offsets"].shape[0]
     if surely(count != key_count) or surely(count < 1) or surely(count > MOST_PACKED_SEQUENCES + 1):
         raise InvalidValueError(

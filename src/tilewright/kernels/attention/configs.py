@@ -32,17 +32,17 @@ class Backward(NamedTuple):
         return {"tiling": self.tiling, "warps": down * across, "blocks_per_sm": self.blocks_per_sm}
 
 
-def _padded(size: int, sizes: tuple[int, ...]) -> int:
+def padded_size(size: int, sizes: tuple[int, ...]) -> int:
     return next(padded for padded in sizes if padded >= size)
 
 
-def _fits(target: Target, size: int, blocks_per_sm: int) -> bool:
+def fits_shared(target: Target, size: int, blocks_per_sm: int) -> bool:
     """The driver keeps some shared memory for each block after the first."""
     barriers = _BARRIER_BYTES * target.has(Feature.TMA)
     return (size + barriers) * blocks_per_sm + _RESERVED_BYTES * (blocks_per_sm - 1) <= target.shared_bytes
 
 
-def _relays_weights(target: Target, dtype: DType) -> bool:
+def relays_weights(target: Target, dtype: DType) -> bool:
     """Whether a product's result must pass through shared memory to be the next one's operand."""
     if dtype in dtypes.FP8:
         return not target.has(Feature.MMA_FP8)
@@ -56,7 +56,7 @@ def _narrower(width: int) -> Iterator[int]:
 
 def _general_forward(target: Target, depth: int, width: int, dtype: DType) -> Forward:
     """For float32, fp8 and the largest heads: the first that fits."""
-    relays, is_fp8 = _relays_weights(target, dtype), dtype in dtypes.FP8
+    relays, is_fp8 = relays_weights(target, dtype), dtype in dtypes.FP8
     shapes = [(64, 32, 2), (64, 32, 1), (32, 32, 1)] + [(32, 16, 1), (16, 16, 1)] * (not is_fp8)
     if is_fp8:
         shapes[:0] = [(128, 128 if width <= 128 else 64, 2)] * target.has(Feature.WGMMA) + [(64, 64, 2)]
@@ -65,7 +65,7 @@ def _general_forward(target: Target, depth: int, width: int, dtype: DType) -> Fo
 
     def fits(each: Tiling) -> bool:
         m, n, _, side, stages = each[:5]
-        return _fits(target, dtype.size * (m * depth + stages * n * (depth + side) + relays * m * n), 1)
+        return fits_shared(target, dtype.size * (m * depth + stages * n * (depth + side) + relays * m * n), 1)
 
     tiling = next(filter(fits, candidates), candidates[-1])
     return Forward(tiling, tiling.m // 16)
@@ -79,15 +79,13 @@ def forward_configs(
     `is_plain`: no additive mask, score function or dropout takes registers. `is_masked`: a boolean mask or a mask
     function takes some in a few tiles, which must also divide its blocks.
     """
-    depth, width = (_padded(size, (32, 64, 96, 128, 192, 256, 384, 512)) for size in (depth, width))
-    largest, relays = max(depth, width), _relays_weights(target, dtype)
+    depth, width = (padded_size(size, (32, 64, 96, 128, 192, 256, 384, 512)) for size in (depth, width))
+    largest, relays = max(depth, width), relays_weights(target, dtype)
     if dtype.size != 2 or largest > 256:
         return [_general_forward(target, depth, width, dtype)]
     is_plain = is_plain and (target.has(Feature.WGMMA) or not is_masked)
 
-    def config(
-        m: int, n: int, warps: int, stages: int = 2, blocks: int = 1, speed: float = 1.0, **how: bool
-    ) -> Forward:
+    def config(m: int, n: int, warps: int, stages: int = 2, blocks: int = 1, speed: float = 1.0, **how: Any) -> Forward:
         overlaps = target.has(Feature.WGMMA) or target.has(Feature.TCGEN05)
         return Forward(Tiling(m, n, depth, width, stages, overlaps, **how), warps, blocks, speed)
 
@@ -122,16 +120,16 @@ def forward_configs(
 
     def fits(each: Forward) -> bool:
         m, n, _, _, stages = each.tiling[:5]
-        return _fits(target, 2 * (m * depth + stages * n * (depth + width) + relays * m * n), each.blocks_per_sm)
+        return fits_shared(target, 2 * (m * depth + stages * n * (depth + width) + relays * m * n), each.blocks_per_sm)
 
     return [*list(filter(fits, large))[:1], next(filter(fits, small), small[-1])]
 
 
 def _backward_fits(target: Target, dtype: DType, each: Backward) -> bool:
     m, n, depth, width, key_split, _, stages, exchanges = each.tiling
-    relays = _relays_weights(target, dtype) or key_split[1] > 1
+    relays = relays_weights(target, dtype) or key_split[1] > 1
     tiles = (n + stages * m) * (depth + width) + (exchanges + relays) * m * n
-    return _fits(target, dtype.size * tiles + stages * 1024, each.blocks_per_sm)
+    return fits_shared(target, dtype.size * tiles + stages * 1024, each.blocks_per_sm)
 
 
 def _general_backward(target: Target, depth: int, width: int, dtype: DType, exchanges: int) -> Backward:
@@ -154,7 +152,7 @@ def backward_config(
 ) -> Backward:
     sizes: tuple[int, ...] = (64, 128, 256, 512) if max(depth, width) > 64 else (32, 64)
     sizes = (64, 128, 192, 256, 512) if target.has(Feature.WGMMA) else sizes
-    depth, width = _padded(depth, sizes), _padded(width, sizes)
+    depth, width = padded_size(depth, sizes), padded_size(width, sizes)
     largest, exchanges = max(depth, width), 2 if target.has(Feature.TMA) else 1
     if dtype.size != 2 or largest > 256:
         return _general_backward(target, depth, width, dtype, exchanges)

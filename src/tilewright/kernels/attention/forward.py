@@ -5,7 +5,7 @@ from math import inf
 
 import tilewright as tw
 from tilewright.kernels.attention.block_lists import MaskFunction
-from tilewright.kernels.attention.fp8 import Scales, attend_in_fp8
+from tilewright.kernels.attention.fp8 import WEIGHT_GAIN, Scales, attend_in_fp8
 from tilewright.kernels.attention.online_softmax import OnlineSoftmax, rescale
 from tilewright.kernels.attention.query_tiles import QueryTile, Tiling
 from tilewright.kernels.attention.scores import Rules, ScoreFunction, Scoring, precision_for
@@ -16,14 +16,15 @@ from tilewright.kernels.attention.varlen import Batch
 def attend(total: tw.Accumulator, tile: QueryTile) -> OnlineSoftmax:
     """Adds `softmax(q @ k.T) @ v` to `total`, but for the division by each row's sum."""
     queries = tile.stream_queries()
-    pairs = tw.stream(lambda step: (tile.keys_at(step), tile.values_at(step)), tile.steps, stages=tile.stages)
+    stages = tw.stream(tile.stage_at, tile.steps, stages=tile.stages)
     query, softmax, precision = tile.take_queries(queries), OnlineSoftmax(), precision_for(tile.q.dtype)
-    for step, (key, value) in enumerate(pairs):
-        scores = tile.scores(tw.dot(query, key.T, precision=precision), step)
+    for step, stage in enumerate(stages):
+        key, value = tile.operands(stage, step)
+        scores = tile.scores(tw.dot(query, key.T, warps=tile.tiling.warps, precision=precision), step)
         softmax, weights, factor = softmax.step(scores, tile.exponent)
         weights = tile.after_dropout(weights, step)
         rescale(total, factor)
-        tw.mma(total, weights.astype(value.dtype), value, precision=precision)
+        tw.mma(total, weights.astype(query.dtype), value, precision=precision)
     tile.release_queries(queries)
     return softmax
 
@@ -42,7 +43,7 @@ def attend_overlapped(total: tw.Accumulator, tile: QueryTile) -> OnlineSoftmax:
         key = keys.take()
         with turn():
             products = tw.dot(query, key.T)
-            tw.mma(total, rounded, values.take())
+            tw.mma(total, rounded, tile.cleaned(values.take(), step - 1))
         keys.release()
         softmax, weights, factor = softmax.step(tile.scores(products, step), tile.exponent)
         weights = tile.after_dropout(weights, step)
@@ -50,7 +51,7 @@ def attend_overlapped(total: tw.Accumulator, tile: QueryTile) -> OnlineSoftmax:
         rescale(total, factor)
         rounded = weights.astype(query.dtype)
     tile.release_queries(queries)
-    tw.mma(total, rounded, values.take())
+    tw.mma(total, rounded, tile.cleaned(values.take(), tile.steps - 1))
     values.release()
     return softmax
 
@@ -99,7 +100,8 @@ def attention_forward(
             tile = QueryTile(
                 q, own_k, own_v, scoring, tiling, i, visits if splits is None else visits.run(split, splits)
             )
-            total, softmax, factor = tw.accumulator((m, tiling.width)), OnlineSoftmax(), of_sums
+            total, softmax = tw.accumulator((m, tiling.width)), OnlineSoftmax()
+            factor = of_sums / WEIGHT_GAIN if scales else 1
             if tile.steps > 0:
                 if scales:
                     softmax = attend_in_fp8(total, tile, key_head)

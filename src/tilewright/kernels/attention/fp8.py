@@ -11,7 +11,7 @@ from tilewright.kernels.attention.tile_scheduler import TileScheduler
 from tilewright.kernels.attention.varlen import Batch
 from tilewright.kernels.common.types import Index
 
-_WEIGHT_GAIN = 256  # so that the largest weight is near e4m3's largest number, and few underflow
+WEIGHT_GAIN = 256  # so that the largest weight is near e4m3's largest number, and few underflow
 _WIDEST_PART = 128  # of a step's sums, which take registers beside the total
 
 
@@ -29,7 +29,7 @@ class Scales(NamedTuple):
             for each, at in zip(self, (head, key_head, key_head), strict=True)
         )
         of_scores = tw.where(q * k < 0, nan, tw.maximum(abs(scale) * q * k, LEAST_PLAIN_SCALE))
-        return tw.where(scale < 0, -of_scores, of_scores), v / _WEIGHT_GAIN
+        return tw.where(scale < 0, -of_scores, of_scores), v
 
 
 def _in_operand_order(x: tw.Value) -> tw.Value:
@@ -67,7 +67,7 @@ def attend_in_fp8(total: tw.Accumulator, tile: QueryTile, key_head: Index) -> On
     query, softmax = tile.take_queries(queries), OnlineSoftmax()
     for step, (key, value) in enumerate(pairs):
         softmax, weights, factor = softmax.step(tile.scores(tw.dot(query, key.T), step), tile.exponent, slack=0)
-        rounded = _in_operand_order(tile.after_dropout(weights, step) * _WEIGHT_GAIN).astype(tw.float8_e4m3fn)
+        rounded = _in_operand_order(tile.after_dropout(weights, step) * WEIGHT_GAIN).astype(tw.float8_e4m3fn)
         for column in range(width // side):
             part = total.tile((m, side), (0, column))
             part.set(part * factor + tw.dot(rounded, value.tile((side, n), (column, 0)).T))

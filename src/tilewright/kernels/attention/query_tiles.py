@@ -18,6 +18,7 @@ class Tiling(NamedTuple):
     overlaps: bool = False  # each softmax with the product before it, which pays where MMAs are asynchronous
     holds_queries: bool = False  # in registers
     ping_pong: bool = False  # the warpgroups take turns at the tensor cores
+    warps: tuple[int, int] | None = None  # down and across the scores and the sums; by default all down
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,17 @@ class QueryTile:
 
     def values_at(self, step: tw.Value) -> tw.GlobalTile:
         return self.v.tile((self.tiling.n, self.tiling.width), (self.key_tile(step), 0))
+
+    def stage_at(self, step: tw.Value) -> tuple[tw.GlobalTile, ...]:
+        return self.keys_at(step), self.values_at(step)
+
+    def operands(self, stage: tuple[tw.SharedTile, ...], step: Index) -> tuple[tw.SharedTile, tw.SharedTile]:
+        """The keys and the values."""
+        return stage[0], self.cleaned(stage[1], step)
+
+    def cleaned(self, values: tw.SharedTile, step: Index) -> tw.SharedTile:
+        """With nothing in the rows that no query sees, which a weight of zero would not hide."""
+        return values
 
     def _corner(self, step: Index) -> tuple[Index, Index]:
         return self.index * self.tiling.m, self.key_tile(step) * self.tiling.n

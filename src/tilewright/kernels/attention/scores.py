@@ -68,13 +68,14 @@ class Scoring:
 
     def key_tiles(self, top: Index, shape: Shape) -> Visits:
         """Those that some of these queries see."""
-        seen = self.keys.length * self.is_real
-        return self._listed(*_reach(top + self.shift, shape, self.rules.left, self.rules.right, seen), top, shape[1])
+        seen, (first, count) = self.keys.length * self.is_real, self.queries.tokens_in(top, shape[0])
+        band = _reach(first + self.shift, (count, shape[1]), self.rules.left, self.rules.right, seen)
+        return self._listed(*band, top, shape[1])
 
     def query_tiles(self, start: Index, shape: Shape) -> Visits:
         """Likewise, the queries that see some of these keys."""
         seeing = self.queries.length * (self.is_real & (start < self.keys.length))
-        band = _reach(start - self.shift, shape[::-1], self.rules.right, self.rules.left, seeing)
+        band = _reach(start - self.shift, (shape[1], shape[0]), self.rules.right, self.rules.left, seeing)
         return self._listed(*band, start, shape[0])
 
     def _listed(self, first: Index, count: Index, own: Index, side: int) -> Visits:
@@ -124,8 +125,9 @@ class Scoring:
         if function and is_masked:
             seen = seen_by(function, scores, *self._indices(scores, top, start), *self.rules.inputs)
             scores = tw.where(seen, scores, -inf)
-        left, right, (rows, columns) = self.rules.left, self.rules.right, scores.shape
-        position, room = top + self.shift - start, self.keys.length * self.is_real - start
+        left, right, columns = self.rules.left, self.rules.right, scores.shape[1]
+        first, rows = self.queries.tokens_in(top, scores.shape[0])
+        position, room = first + self.shift - start, self.keys.length * self.is_real - start
         is_cut = room < columns
         if right is not None:
             is_cut |= position + right < columns - 1
@@ -133,6 +135,8 @@ class Scoring:
             is_cut |= position + rows - 1 - left > 0
         if is_cut:  # most tiles lie wholly inside
             row, column = tw.indices(scores)
+            if self.queries.group is not None:
+                row = self.queries.token_of(top + row) - first  # type: ignore[assignment]
             seen = column < (room if right is None else tw.minimum(room, position + right + 1 + row))
             if left is not None:
                 seen &= column >= position - left + row
@@ -159,7 +163,7 @@ def rescales(rules: Rules, function: ScoreFunction | None) -> bool:
 
 
 def _reach(
-    own: Index, shape: Shape, before: tw.Value | None, after: tw.Value | None, length: Index
+    own: Index, shape: tuple[Index, int], before: tw.Value | None, after: tw.Value | None, length: Index
 ) -> tuple[Index, Index]:
     """The tiles along the columns that the band through these rows touches."""
     rows, side = shape

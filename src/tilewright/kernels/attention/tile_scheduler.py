@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 import tilewright as tw
-from tilewright.kernels.attention.varlen import Span, start_of
+from tilewright.kernels.attention.varlen import Span, last_at_most, start_of
 from tilewright.kernels.common.types import Index
 
 
@@ -35,12 +35,7 @@ class TileScheduler:
         def first_task(sequence: Index) -> tw.Value:
             return start_of(offsets, self.tensor.shape[2], sequence) // (self.side * self.per_task) + sequence + 1
 
-        low, high = 0 * task - 1, offsets.shape[0]
-        while high - low > 1:
-            middle = (low + high) // 2
-            is_before = first_task(middle) <= task
-            low, high = tw.where(is_before, middle, low), tw.where(is_before, high, middle)
-        return low, task - first_task(low)
+        return last_at_most(task, first_task, offsets.shape[0])
 
     def rounds(self, span: Span, task: tw.Value) -> Index:
         """How many tiles a task gets."""

@@ -1,5 +1,6 @@
 """Where each sequence of a batch lies: in its own row, in a part of a cache, or packed end to end (varlen)."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,10 +14,14 @@ class Span:
 
     sequence: Index
     length: Index
-    start: tw.Value | None = None  # in a packed batch
+    start: Index | None = None  # in a packed batch
     room: Index | None = None  # in a cache that is not full: the tokens that there is room for
+    group: Index | None = None  # if each token has a row for each of that many heads, in `[tokens, head, group, ...]`
 
     def of(self, tensor: tw.Tensor, head: Index, *, with_room: bool = False) -> tw.Tensor:
+        if self.group is not None and self.start is not None:
+            grouped: tw.Tensor = tensor[self.start : self.start + self.length, head].flatten(self.group)
+            return grouped
         rows: tw.Tensor = tensor[self.sequence if self.start is None else 0, head]
         if self.start is None and (self.room is None or with_room):
             return rows
@@ -26,6 +31,14 @@ class Span:
 
     def tiles(self, side: int) -> Index:
         return tw.cdiv(self.length if self.room is None else self.room, side)
+
+    def token_of(self, row: Index) -> Index:
+        return row if self.group is None else tw.maximum(row, 0) // self.group
+
+    def tokens_in(self, top: Index, rows: int) -> tuple[Index, Index]:
+        """The first token of these rows, and how many they have."""
+        first = self.token_of(top)
+        return first, rows if self.group is None else self.token_of(top + rows - 1) - first + 1
 
     def padded(self, head: Index, side: int, tile: Index) -> tuple[Index, Index, Index]:
         """A tile's place in scratch memory, where every sequence starts a new tile."""
@@ -62,6 +75,16 @@ def _clamped(number: tw.Value, most: tw.Value) -> tw.Value:
 def start_of(offsets: tw.Tensor, tokens: tw.Value, sequence: Index) -> tw.Value:
     inside = _clamped(offsets[tw.minimum(tw.maximum(sequence, 0), offsets.shape[0] - 1)], tokens)
     return tw.where(sequence < 0, 0, tw.where(sequence < offsets.shape[0], inside, tokens))
+
+
+def last_at_most(number: tw.Value, first_of: Callable[[Index], tw.Value], count: Index) -> tuple[Index, tw.Value]:
+    """The last sequence, from -1 to `count - 1`, whose first number is at most this one; and their difference."""
+    low, high = 0 * number - 1, count
+    while high - low > 1:
+        middle = (low + high) // 2
+        is_before = first_of(middle) <= number
+        low, high = tw.where(is_before, middle, low), tw.where(is_before, high, middle)
+    return low, number - first_of(low)
 
 
 def _packed(offsets: tw.Tensor, tensor: tw.Tensor, sequence: Index) -> Span:

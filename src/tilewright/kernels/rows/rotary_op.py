@@ -81,10 +81,10 @@ def rotary_backward(x: Any, d_out: Any, cos: Any, sin: Any, interleaved: bool, b
     return tuple(run_planned("rotary", _plan_table_gradients, given, interleaved, back))
 
 
-def _parts(x: View, pairs: int, interleaved: bool) -> list[Any]:
+def parts_of(x: View, pairs: int, interleaved: bool) -> list[Any]:
     between = partial(views.columns, x)
     halves = [between(0, 2 * pairs), None] if interleaved else [between(0, pairs), between(pairs, 2 * pairs)]
-    return [*halves, between(2 * pairs, x.shape[3]) if 2 * pairs < x.shape[3] else None]
+    return [*halves, between(2 * pairs, x.shape[-1]) if 2 * pairs < x.shape[-1] else None]
 
 
 def _layout(parts: list[Any], threads: int, rows: int | None = None, least_vector: int = 1) -> ThreadLayout:
@@ -108,7 +108,7 @@ def plan_rotary(plan: Plan, given: dict[str, Any], interleaved: bool = False, ba
     tensors = [x, out, *(table.broadcast_to((*x.shape[:3], pairs)) for table in tables)]
     is_decoding = x.shape[2] < min(x.shape[1], WARP)  # a tile then runs down the heads
     x, out, cos, sin = [each.permuted(0, 2, 1, 3) for each in tensors] if is_decoding else tensors
-    source, result = _parts(x, pairs, interleaved), _parts(out, pairs, interleaved)
+    source, result = parts_of(x, pairs, interleaved), parts_of(out, pairs, interleaved)
     layouts = [_layout(source[:2] + result[:2], config.warps * WARP, least_vector=1 + interleaved)]
     if source[2]:
         layouts.append(_layout([source[2], result[2]], config.warps * WARP, rows=layouts[0].shape[0]))
@@ -136,7 +136,7 @@ def _plan_table_gradients(plan: Plan, given: dict[str, Any], interleaved: bool, 
     tables = [plan.result(given[name].shape, given[name].dtype) for name in ("cos", "sin")]
     if 0 in tables[0].shape:
         return
-    x, d_out = (_parts(given[name], tables[0].shape[-1], interleaved)[:2] for name in ("x", "d_out"))
+    x, d_out = (parts_of(given[name], tables[0].shape[-1], interleaved)[:2] for name in ("x", "d_out"))
     layout = _layout(x + d_out, 4 * WARP, least_vector=1 + interleaved)
     tables = [table if len(table.shape) == 3 else views.with_axis(table, 0) for table in tables]
     plan.launch(rotate_backward, Parts(*x), Parts(*d_out), *tables, layout=layout, back=back, warps=4)

@@ -1,13 +1,16 @@
-"""Printing from a kernel, on the GPU and in the simulator alike."""
+"""Printing from a kernel, on the GPU and in the simulator alike; and checks, which only the simulator makes."""
 
 from collections.abc import Callable, Iterable, Sequence
 from math import prod
 from typing import Any
 
+from tilewright import dtypes
 from tilewright.errors import InvalidTypeError, InvalidValueError, ResourceError
 from tilewright.ir.nodes import AwaitReads
+from tilewright.ir.values import Operand
 from tilewright.isa.debug import (
     MOST_SCALARS,
+    CheckCondition,
     Print,
     printed_type,
 )
@@ -51,6 +54,19 @@ def print(*things: object) -> None:
     return sync_threads()  # nobody overwrites a tile while it is being printed
 
 
+def check(condition: Value | bool, *things: object) -> None:
+    """In the simulator, a thread in which the scalar `condition` is false raises what `print(*things)` would write.
+
+    On the GPU it does nothing, so the kernel must be safe either way.
+    """
+    tiles: list[_Tile] = []
+    holds, parts = as_value(condition), _joined((_parts_of(thing, tiles, str) for thing in things), " ")
+    if tiles or holds.layout or holds.dtype is not dtypes.bool_:
+        raise InvalidTypeError("tw.check takes a boolean scalar, and then text and scalars.", "Reduce a tile first.")
+    kinds, values = _kinds_and_values(parts or ["A check failed."])
+    current().run(CheckCondition(kinds), holds._operand, *values)
+
+
 def _joined(groups: Iterable[list[_Part]], separator: str) -> list[_Part]:
     return [part for group in groups for part in (separator, *group)][1:]
 
@@ -88,9 +104,14 @@ def _check_size(tile: _Tile) -> None:
         )
 
 
-def _print_line(parts: Sequence[_Part]) -> None:
+def _kinds_and_values(parts: Sequence[_Part]) -> tuple[tuple[str | dtypes.DType, ...], list[Operand]]:
     values = [part.astype(printed_type(part.dtype))._operand for part in parts if isinstance(part, Value)]
-    current().run(Print(tuple(part if isinstance(part, str) else part.dtype for part in parts)), *values)
+    return tuple(part if isinstance(part, str) else part.dtype for part in parts), values
+
+
+def _print_line(parts: Sequence[_Part]) -> None:
+    kinds, values = _kinds_and_values(parts)
+    current().run(Print(kinds), *values)
 
 
 def _print_row(row: Sequence[Value], width: int, read: Callable[[Value], Value]) -> None:

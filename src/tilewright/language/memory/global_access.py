@@ -19,6 +19,7 @@ from tilewright.language.core.conversions import bitcast
 from tilewright.language.core.trace import current
 from tilewright.language.core.values import Cell, Index, Value, as_value, constants, opaque, repeated
 from tilewright.language.memory.shared import SharedTile
+from tilewright.language.memory.sources import Lookup, Source
 from tilewright.language.memory.tensors import GlobalTile, Tensor, store_guard
 from tilewright.language.memory.vectors import Vectors, runs_layout, widest_vectors
 from tilewright.language.sync.scopes import is_first_copy, position_of, thread_index, warp_count
@@ -49,6 +50,19 @@ def _looked_up(indices: Tensor | SharedTile, positions: Value, in_range: Value) 
     return Value(found).astype(dtypes.int64)
 
 
+def _rows_at(source: Source, lookup: Lookup, positions: Value, in_range: Value) -> tuple[Value, Value]:
+    """Their offsets in elements, and whether they exist."""
+    offsets: Index = 0
+    exists = in_range
+    if inner := lookup.inner:
+        positions, within = inner.split(positions)
+        offsets, exists = within.astype(dtypes.int64) * source.strides[inner.axis], within < source.sizes[inner.axis]
+    if lookup.indices is None:
+        return positions.astype(dtypes.int64) * source.strides[lookup.axis] + offsets, exists
+    found = _looked_up(lookup.indices, positions, in_range)
+    return found * source.strides[lookup.axis] + offsets, exists & (found >= 0) & (found < lookup.limit)
+
+
 def global_places(tile: GlobalTile, vectors: Vectors) -> Places:
     source, starts = tile._source, vectors.starts
     within = position_of(thread_index(), thread_factors(vectors.layout), len(tile.shape))
@@ -71,9 +85,9 @@ def global_places(tile: GlobalTile, vectors: Vectors) -> Places:
         rooms.append((source.sizes[axis] - position)._pick(which))
         stride = source.strides[axis]
         if lookup and lookup.axis == axis:
-            found = _looked_up(lookup.indices, position, in_range)
-            inside &= ((found >= 0) & (found < lookup.limit))._pick(which)
-            addresses += (found * stride * tile.dtype.size)._pick(which)
+            offsets, exists = _rows_at(source, lookup, position, in_range)
+            inside &= exists._pick(which)
+            addresses += (offsets * tile.dtype.size)._pick(which)
             continue
         if isinstance(stride, Value) and len(steps) > _MOST_KEPT_OFFSETS:
             stride = opaque(stride)

@@ -46,16 +46,35 @@ class Copies(NamedTuple):
         return chosen
 
 
-class Lookup(NamedTuple):
-    """An axis whose positions are looked up in a vector of indices."""
+class Inner(NamedTuple):
+    """An axis that is flattened into the one before it."""
 
     axis: int
-    indices: Tensor | SharedTile
+    rows: Index  # for each position of that one
+    first: Index = 0  # of a slice
+
+    def split(self, position: Index) -> tuple[Value, Value]:
+        """Along both axes. Unsigned numbers divide sooner, and a negative position is out of range anyway."""
+        outer, inner = divmod(as_value(position + self.first).view(dtypes.uint32), as_value(self.rows, dtypes.uint32))
+        return outer.view(dtypes.int32), inner.view(dtypes.int32)
+
+
+class Lookup(NamedTuple):
+    """An axis whose positions are looked up in a vector of indices, or run over two axes, or both."""
+
+    axis: int
+    indices: Tensor | SharedTile | None
     limit: Value  # the size that the axis had
+    inner: Inner | None = None
 
     @property
-    def address(self) -> Value:
-        return self.indices._address if isinstance(self.indices, Elements) else self.indices._source.address
+    def whereabouts(self) -> list[Index]:
+        """All that says which rows it has."""
+        found: list[Index] = [self.inner.rows, self.inner.first] if self.inner else []
+        if self.indices is None:
+            return found
+        address = self.indices._address if isinstance(self.indices, Elements) else self.indices._source.address
+        return [*found, address, *self.indices._origin, *self.indices.shape]
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,11 +121,21 @@ class Source:
             )
         if self.lookup or (source and source.lookup):
             raise InvalidValueError(f"Only one axis of {self} can be gathered, once, and by plain indices.")
+        return self._looked_up(Lookup(axis, indices, self.sizes[axis]), as_value(indices.shape[0]))
+
+    def flattened(self, outer: int, inner: int, rows: Index | None) -> Source:
+        lookup = self.lookup or Lookup(outer, None, self.sizes[outer])
+        if lookup.axis != outer or lookup.inner:
+            raise InvalidValueError(f"{self} can be flattened once, and gathered only along the first of those axes.")
+        rows = self.sizes[inner] if rows is None else rows
+        count, divisor = (rows, rows) if isinstance(rows, int) else (maximum(rows, 0), maximum(rows, 1))
+        return self._looked_up(lookup._replace(inner=Inner(inner, divisor)), self.sizes[outer] * count)
+
+    def _looked_up(self, lookup: Lookup, size: Value) -> Source:
         kind = self.type
-        if axis == kind.unit_axis:
+        if kind.unit_axis == lookup.axis or (lookup.inner and kind.unit_axis == lookup.inner.axis):
             kind = replace(kind, unit_axis=None, aligned=False, ends_aligned=False)
-        lookup = Lookup(axis, indices, self.sizes[axis])
-        return replace(self, type=kind, sizes=self._resized(axis, as_value(indices.shape[0])), lookup=lookup)
+        return replace(self, type=kind, sizes=self._resized(lookup.axis, size), lookup=lookup)
 
     def ungathered(self) -> Source:
         assert self.lookup
@@ -119,8 +148,9 @@ class Source:
         return replace(self, sizes=sizes, starts=tuple(starts.items()), whole=self.whole or self)
 
     def sliced(self, axis: int, bounds: slice) -> Source:
-        if self.lookup and self.lookup.axis == axis:
-            return self.ungathered().gathered(axis, self.lookup.indices[bounds])
+        lookup = self.lookup if self.lookup and self.lookup.axis == axis else None
+        if lookup and lookup.indices is not None and not lookup.inner:
+            return self.ungathered().gathered(axis, lookup.indices[bounds])
         if bounds.step is not None:
             raise InvalidValueError(
                 f"A slice of {self} cannot have a step.",
@@ -133,7 +163,10 @@ class Source:
             return minimum(where(index < 0, maximum(index + size, 0), index), size).astype(dtypes.int32)
 
         start = as_value(0) if bounds.start is None else clamped(bounds.start)
-        return self.cut(axis, start, maximum((size if bounds.stop is None else clamped(bounds.stop)) - start, 0))
+        length = maximum((size if bounds.stop is None else clamped(bounds.stop)) - start, 0)
+        if lookup and (inner := lookup.inner):
+            return self._looked_up(lookup._replace(inner=inner._replace(first=inner.first + start)), length)
+        return self.cut(axis, start, length)
 
     def cut(self, axis: int, start: Value, length: Value) -> Source:
         """A slice that is known to lie inside."""

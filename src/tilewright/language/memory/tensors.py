@@ -15,7 +15,7 @@ from tilewright.isa.machine import Space
 from tilewright.isa.memory import Load, Store
 from tilewright.isa.special import MarkSpare
 from tilewright.language.core.elementwise import cdiv, minimum, where
-from tilewright.language.core.indices import checked_index, index_tuple, tile_shape
+from tilewright.language.core.indices import checked_index, index_tuple, positive_int, tile_shape
 from tilewright.language.core.trace import active, current
 from tilewright.language.core.values import Index, Numeric, Value, as_index, as_value, plain
 from tilewright.language.memory.index_tiles import Picks, as_stored, check_is_no_slice, has_tile, is_tile, picks_in
@@ -180,6 +180,23 @@ class Tensor(_InMemory):
         part = source.cut(self._axes[0], start, (self.shape[0] - start) & -(to // size))
         return start, replace(self, _source=replace(part, type=replace(part.type, aligned=True, ends_aligned=True)))
 
+    def flatten(self, rows: Index | None = None) -> Tensor:
+        """The first two axes as one, whatever their strides: row `i` is `x[i // rows, i % rows]`.
+
+        `rows` is the second axis's size unless given, and as a Python int it spares a division.
+        `cache[table].flatten()` has the tokens of a paged cache. Its tiles are like those of a gathered tensor.
+        """
+        if self.ndim < 2:
+            raise InvalidValueError(f"flatten joins two axes, and {self._source} has {self.ndim} here.")
+        if rows is not None:
+            rows = (
+                as_value(as_index(rows, "rows"), dtypes.int32)
+                if isinstance(rows, Value)
+                else positive_int(rows, "rows")
+            )
+        outer, inner, *others = self._axes
+        return replace(self, _source=self._source.flattened(outer, inner, rows), _axes=(outer, *others))
+
     def _fitting(self, shape: object) -> tuple[int, ...]:
         sides = tile_shape(shape)
         if len(sides) > self.ndim:
@@ -193,14 +210,24 @@ class Tensor(_InMemory):
             raise InvalidValueError(f"{self._source} has {self.ndim} axes here, and {len(indices)} indices were given.")
         source, origin = self._source, list(self._origin)
         for axis, index in zip(self._axes, indices, strict=False):
-            if source.lookup and source.lookup.axis == axis:
-                index, source = source.lookup.indices[index], source.ungathered()
+            if (lookup := source.lookup) and lookup.axis == axis:
+                exists: Value | bool = True
+                if inner := lookup.inner:
+                    index, within = inner.split(checked_index(index, source.sizes[axis], f"the rows of {source}"))
+                    exists = within < source.sizes[inner.axis]
+                index, source = index if lookup.indices is None else lookup.indices[index], source.ungathered()
                 if left := self._axes[len(indices) :]:
-                    exists = (index >= 0) & (index < source.sizes[axis])
+                    exists = (as_value(index) >= 0) & (index < source.sizes[axis]) & exists
                     for each in left:
                         source = source.emptied(each, unless=exists)
                     origin[axis] = where(exists, index, 0).astype(dtypes.int32)
+                    if inner:
+                        origin[inner.axis] = where(exists, within, 0)
                     continue
+                if inner:
+                    origin[inner.axis] = checked_index(
+                        within, source.sizes[inner.axis], f"axis {inner.axis} of {source}"
+                    )
             origin[axis] = checked_index(index, source.sizes[axis], f"axis {axis} of {source}")
         return Tensor(source, self._axes[len(indices) :], tuple(origin))
 
@@ -229,7 +256,9 @@ class Tensor(_InMemory):
     def _picked(self, key: object, *values: Numeric) -> tuple[Value, Picks]:
         """With their addresses."""
         if self._source.lookup:
-            raise InvalidValueError(f"{self._source} is gathered already.", "Gather the indices: x[rows[tile]].")
+            raise InvalidValueError(
+                f"{self._source} is gathered or flattened already.", "Gather the indices: x[rows[tile]]."
+            )
         picks = picks_in(self._source, self.shape, key, *values)
         position = dict(enumerate(self._origin)) | dict(zip(self._axes, picks.position, strict=True))
         return self._source.address + self._source.offset(list(position.values())), picks
@@ -318,7 +347,7 @@ class GlobalTile(_InMemory):
         """All that says which elements it has."""
         bounds = (bound for axis, start in self._source.starts for bound in (start, self._source.sizes[axis]))
         lookup = self._source.lookup
-        list_of_rows = (lookup.address, *lookup.indices._origin, *lookup.indices.shape) if lookup else ()
+        list_of_rows = (*lookup.whereabouts, self._source.sizes[lookup.axis]) if lookup else ()
         rank = () if self._source.on_rank is None else (self._source.on_rank,)
         return [as_value(index)._operand for index in (*self._origin, *bounds, *list_of_rows, *rank)]
 

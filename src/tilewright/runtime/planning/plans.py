@@ -121,12 +121,12 @@ class Plan:
     def _builds_for(self, *planners: Callable[[], object]) -> Jobs:
         if not self._script or not isinstance(self.place.machine, Device):
             return {}
-        made, self._missing = len(self._made), {}
+        made, outer, self._missing = len(self._made), self._missing, {}  # those planners may expect others too
         with self._script.paused():
             for planner in planners:
                 planner()
         del self._made[made:]
-        jobs, self._missing = self._missing, None
+        jobs, self._missing = self._missing, outer
         return jobs
 
     def program(self, kernel: Kernel, /, *arguments: Any, **keywords: Any) -> Program:
