@@ -74,11 +74,11 @@ class Recording:
     @contextmanager
     def paused(self) -> Iterator[None]:
         """Inside it, symbols are plain numbers. Nothing that follows may depend on what is worked out there."""
-        self.is_open = False
+        was_open, self.is_open = self.is_open, False
         try:
             yield
         finally:
-            self.is_open = True
+            self.is_open = was_open
 
     def guard(self, outcome: T, template: str, *operands: object) -> T:
         text, reads = self.spelt(template, operands)

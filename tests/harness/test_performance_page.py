@@ -22,6 +22,7 @@ import pytest
 import torch
 from places import ROOT
 from torch.overrides import TorchFunctionMode
+from transformers import LlamaForCausalLM  # noqa: F401 (it cannot be imported while the GPU is pretended)
 from typer.testing import CliRunner
 
 import tilewright as tw
@@ -34,8 +35,14 @@ from tilewright.kernels.attention import benchmark as bench_attention, models_be
 from tilewright.kernels.gemm import benchmark as bench_matmul, ladder, ladder_benchmark
 from tilewright.kernels.linear_attention import benchmark as bench_linear_attention
 from tilewright.kernels.syrk import benchmark as bench_syrk
+from tilewright.models import benchmark as bench_models
 from tilewright.runtime.kernel import Kernel
 from tilewright.workloads import host_time, profiles, requests
+
+TINY_LLAMA = bench_models.LLAMA | {
+    "hidden_size": 64, "intermediate_size": 8, "num_attention_heads": 2, "num_key_value_heads": 1,
+    "num_hidden_layers": 1,
+}  # fmt: skip
 
 
 class OnDevice(TorchFunctionMode):
@@ -112,6 +119,9 @@ def pretend_the_rest(patch):
     patch.setattr(profiles, "early_matmul", torch.matmul)
     patch.setattr(profiles, "_PRODUCTS", 1)
     patch.setattr(profiles, "_ROUNDS", 1)
+    patch.setattr(bench_models, "LLAMA", TINY_LLAMA)
+    patch.setattr(bench_models, "_step", lambda *_: torch.empty(1, device="meta"))
+    patch.setattr(bench_models, "_seconds", lambda *_: 0.1)
     rival = SimpleNamespace(chunk_simple_gla=lambda q, k, v, g, scale: [q * k * v * g[..., None]])
     patch.setitem(sys.modules, "fla.ops.simple_gla", rival)
 
@@ -254,6 +264,17 @@ def test_the_gpu_is_held_until_a_turn_is_queued(monkeypatch):
     monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: SimpleNamespace(replay=lambda: queued.append("graph")))
     timing.device_seconds(torch, [abs], 1, line_up=lambda: queued.append("line up"))
     assert queued[-5:] == ["hold", "line up", "event", "graph", "event"]
+
+
+@pytest.mark.exhaustive
+def test_the_models_benchmark_compares_every_batch_with_stock(monkeypatch, tmp_path):
+    pretend_gpu(monkeypatch, 80)
+    monkeypatch.setattr(bench_models, "LLAMA", TINY_LLAMA)
+    monkeypatch.setattr(bench_models, "LENGTH", 40)
+    monkeypatch.setattr(bench_models, "in_turns", lambda turns, _: [1e-3] * len(turns))
+    with OnDevice("cpu"), tw.simulate("sm_80"):
+        (table,) = run_bench(tmp_path / "figures.json", "transformers")["transformers"]["tables"]
+    assert [0 < float(row[-1]) < 0.02 for row in table["rows"]] == [True] * 5
 
 
 @pytest.mark.parametrize(

@@ -85,6 +85,19 @@ def test_large_and_odd_head_sizes(machine, depth, width):
     )
 
 
+@sampled("sm_90")
+@pytest.mark.parametrize(("depth", "width"), [(192, 128), (192, 192), (256, 256)])
+def test_large_heads_over_several_tiles(machine, depth, width):
+    check(machine, *operands(150, 260, depth, width, heads=1), is_causal=True, align="bottom_right", deterministic=True)
+
+
+@sampled("sm_80", "sm_90")
+@pytest.mark.parametrize("window", [None, (100, 30)])
+def test_a_groups_queries_go_down_for_one_tile_of_keys_and_up_for_the_next(machine, window):
+    inputs = operands(390, 390, 128, heads=6, key_heads=2)
+    check(machine, *inputs, is_causal=window is None, window=window, enable_gqa=True)
+
+
 @sampled("sm_70", "sm_80", "sm_90", only_simulated=["sm_120"], quick=["sm_80"])
 def test_float32(machine):
     check(machine, *operands(70, 50, 32, dtype=torch.float32), is_causal=True)
@@ -142,7 +155,7 @@ def test_fp8_sums_do_not_drift_over_128k_keys():
         (torch.float16, {"q_scale": 2.0}, "`q_scale` is for fp8 operands"),
         (torch.float16, {"out_dtype": "float32"}, "out_dtype is for fp8 operands"),
         (torch.float8_e4m3fn, {"k_scale": -1.0}, "`k_scale` must be finite, and not negative"),
-        (torch.float8_e4m3fn, {"v_scale": torch.ones(3)}, "does not broadcast to 1 sequences of 2 heads"),
+        (torch.float8_e4m3fn, {"v_scale": torch.ones(3)}, "does not broadcast to its sequences and heads"),
         (torch.float8_e4m3fn, {"q_scale": torch.ones(2, requires_grad=True)}, "attention in fp8 has none"),
     ],
 )

@@ -61,7 +61,7 @@ def test_mla_reads_its_cache_once():
             ops.paged_attention(q, k, values, *tables)
         read.append(sum(line.global_bytes for line in run.profile.values()))
     assert read[1] - read[0] >= v.numel() * 2 * 0.99
-    assert read[0] < 1.2 * k.numel() * 2
+    assert read[0] < 1.05 * (k.nbytes + 2 * q.nbytes)
 
 
 @pytest.mark.gpu

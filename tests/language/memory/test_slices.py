@@ -1,3 +1,5 @@
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 from machines import on, poisoned, random
@@ -38,10 +40,34 @@ def test_a_slice_of_a_slice_stores_nothing_past_its_ends(machine):
         np.testing.assert_array_equal(out, expected)
 
 
-def test_only_the_tiles_that_cross_a_slices_ends_go_without_tma():
+@pytest.mark.parametrize(("writes_there", "by_tma"), [(False, 6), (True, 2)])
+def test_tma_reads_past_a_slices_ends_unless_the_kernel_writes_to_that_tensor(writes_there, by_tma):
+    x = random((4, 100, 64), np.float16)
     with tw.simulate("sm_90") as run:
-        stream_slice(random((2, 100, 64), np.float16), poisoned((192, 64), np.float16), 5, 75)
-    assert sum(count for opcode, count in run.instructions.items() if "bulk.tensor" in opcode) == 2
+        stream_slice(x, x.reshape(-1, 64)[208:] if writes_there else poisoned((192, 64), np.float16), 5, 75)
+    assert sum(count for opcode, count in run.instructions.items() if "bulk.tensor" in opcode) == by_tma
+
+
+@on("sm_90", "sm_100")
+@pytest.mark.parametrize(("shape", "dtype"), [((320, 16), np.float16), ((24, 96), np.float16), ((40, 64), np.float32)])
+@pytest.mark.parametrize("by_groups", [False, True])
+@pytest.mark.thinned
+def test_rows_past_both_ends_are_zeroed_in_every_box(machine, shape, dtype, by_groups):
+    @tw.kernel(warps=8)
+    def both_ways(x, bounds, out, transposed):
+        with tw.warpgroup_scope() if by_groups else nullcontext():
+            for i in tw.tasks(out.shape[0], among="groups" if by_groups else "blocks"):
+                tile = x[bounds[i, 0] : bounds[i, 1]].tile(shape, at=(-3, 0))
+                for rows, columns in tw.stream(lambda _: (tile, tile.T), 1, stages=1):
+                    tw.copy(out.tile(shape, (i, 0, 0)), rows)
+                    tw.copy(transposed.tile(shape[::-1], (i, 0, 0)), columns)
+
+    x, bounds = random((400, shape[1]), dtype), np.int32([[9, 10], [1, 21], [7, 7], [50, 390], [390, 400]] * 3)
+    out, transposed = poisoned((15, *shape), dtype), poisoned((15, *shape[::-1]), dtype)
+    machine(both_ways, x, bounds, out, transposed)
+    expected = [np.pad(x[start:stop], ((3, shape[0]), (0, 0)))[: shape[0]] for start, stop in bounds]
+    np.testing.assert_array_equal(out, expected)
+    np.testing.assert_array_equal(transposed.swapaxes(1, 2), expected)
 
 
 @on("sm_80", "sm_90")

@@ -1,10 +1,12 @@
 """Attention's backward pass: each task keeps a tile of keys and values, and streams the queries past it."""
 
+from dataclasses import replace
 from math import inf
 from typing import Any, NamedTuple
 
 import tilewright as tw
 from tilewright.kernels.attention.block_lists import MaskFunction
+from tilewright.kernels.attention.query_order import QueryOrder
 from tilewright.kernels.attention.scores import Rules, ScoreFunction, Scoring, precision_for
 from tilewright.kernels.attention.tile_scheduler import TileScheduler
 from tilewright.kernels.attention.varlen import Batch
@@ -23,6 +25,7 @@ class BackwardTiling(NamedTuple):
     query_split: tuple[int, int]  # and the queries' gradient
     stages: int = 2
     exchanges: int = 2  # tiles for the scores' gradient; one will do where each take syncs the block
+    overlaps: bool = False  # the exponentials with the second product, which takes a few more registers
 
 
 class Gradients(NamedTuple):
@@ -75,6 +78,7 @@ def attention_backward(
     copies: int | None = None,
     function: ScoreFunction | None = None,
     mask_function: MaskFunction | None = None,
+    is_grouped: bool = True,
     dynamic: bool = False,
     first_block: int = 0,
 ) -> None:
@@ -83,7 +87,8 @@ def attention_backward(
     With `splits`, that many share the queries that see each key, and `k`'s and `v`'s gradients have a head for each.
     Where `v` is some of the columns, only one launch `has_means`, and subtracts the weights' mean gradients.
     """
-    (m, n, depth, width), group, precision = tiling[:4], q.shape[1] // k.shape[1], precision_for(q.dtype)
+    (m, n, depth, width), precision = tiling[:4], precision_for(q.dtype)
+    group = q.shape[1] // k.shape[1] if is_grouped else 1
     scheduler = TileScheduler(k, batch.key_offsets, n, per_task, copies)
     exchanges, turn = tw.shared((n, m), q.dtype, count=tiling.exchanges), 0
     counts = scheduler.tasks(k.shape[1] if splits is None else k.shape[1] * splits)
@@ -97,27 +102,30 @@ def attention_backward(
             held = tw.stream(lambda _: (own_k.tile((n, depth), (j, 0)), own_v.tile((n, width), (j, 0))), 1, stages=1)
             d_key, d_value = (_InColumns.of(n, size, tiling.key_split) for size in (depth, width))
             key, value = held.take()
-            for head in range(key_head * group, (key_head + 1) * group):
-                scoring = Scoring(rules, function, queries, keys, head, batch.is_real(sequence), mask_function)
-                visits = scoring.query_tiles(j * n, (m, n))
-                if splits is not None:  # each head gives the odd tiles to another split
-                    visits = visits.every(splits, split + head)
-                own_q, own_d_out = queries.of(q, head), queries.of(d_out, head)
+            # With block lists, each head has tiles of its own.
+            for number_in_group in range(group if rules.blocks else 1):
+                first_head, share = key_head * group + number_in_group, None if splits is None else (splits, split)
+                of_first = Scoring(rules, function, queries, keys, first_head, batch.is_real(sequence), mask_function)
+                tiles = of_first.query_tiles(j * n, (m, n))
+                order = QueryOrder.of(tiles, first_head, 1 if rules.blocks else group, share, round_)
 
                 def rows_at(step: tw.Value) -> tuple[tw.GlobalTile, ...]:
-                    i = visits.tile_at(visits.position(step))[0]
-                    tiles = own_q.tile((m, depth), (i, 0)), own_d_out.tile((m, width), (i, 0))
-                    return *tiles, terms.tile(3 * m, queries.padded(head, m, i))
+                    head, i, _ = order.at(order.visit(step))
+                    pair = (queries.of(x, head).tile((m, side), (i, 0)) for x, side in ((q, depth), (d_out, width)))
+                    return *pair, terms.tile(3 * m, queries.padded(head, m, i))
 
-                rows = tw.stream(rows_at, visits.steps, stages=tiling.stages)
-                for position in range(visits.first, visits.position(visits.steps), visits.stride):
-                    i, is_masked = visits.tile_at(position)
+                rows = tw.stream(rows_at, order.visits.steps, stages=tiling.stages)
+                visit, stride = order.visit(0), order.stride
+                for _ in range(order.visits.steps):
+                    (head, i, is_masked), visit = order.at(visit), order.after(visit, stride)
+                    scoring = replace(of_first, head=head)
                     query, d_output, row_terms = rows.take()
                     # Held transposed, these end up in the registers that the next products take them from.
                     how: Any = {"warps": tiling.key_split[::-1], "transposed": True, "precision": precision}
                     products, d_weights = tw.dot(query, key.T, **how), tw.dot(d_output, value.T, **how)
+                    where = i * m, j * n, is_masked
                     weights, d_scores = _through_softmax(
-                        products, d_weights, row_terms, scoring, gradients, (i * m, j * n, is_masked), has_means
+                        products, d_weights, row_terms, scoring, gradients, where, has_means, tiling.overlaps
                     )
                     d_value.add(weights.astype(q.dtype).T, d_output)
                     d_scores, exchange = d_scores.astype(q.dtype), exchanges[turn]
@@ -151,6 +159,7 @@ def _through_softmax(
     gradients: Gradients,
     where: tuple[Index, Index, tw.Value | bool],
     has_means: tw.Value | None,
+    overlaps: bool,
 ) -> tuple[tw.Value, tw.Value]:
     """The weights that the forward pass used, and the gradient of the scaled products."""
     dropout, layout, (top, start, _) = scoring.rules.dropout, products.layout, where
@@ -163,9 +172,11 @@ def _through_softmax(
     scores, applied = scoring.changed(products, *where, gradients.inputs)
     if applied:
         scores = tw.where(reference == inf, 0, scores)  # a user's function need not be finite past the last query
-    # Hidden after the subtraction: a branch on the accumulator itself makes ptxas serialise the MMAs.
-    exponents = scoring.hidden(scores - reference, *where) * scoring.exponent
-    weights = used = tw.exp2(exponents - term(2) if scoring.rescales else exponents, fast=True)
+    # Hiding is a branch. One on the accumulator itself makes ptxas serialise the MMAs; and ptxas waits for the second
+    # product as soon as it is past the last branch.
+    exponents = (scores - reference if overlaps else scoring.hidden(scores - reference, *where)) * scoring.exponent
+    weights = tw.exp2(exponents - term(2) if scoring.rescales else exponents, fast=True)
+    weights = used = scoring.hidden(weights, *where, fill=0.0) if overlaps else weights
     d_weights, mean = +d_weights, term(1)  # loaded after the wait, when the references' registers are free
     mean = mean if has_means is None else tw.where(has_means, mean, 0)
     if dropout:

@@ -145,6 +145,7 @@ class BackwardPass:
                 *(splits if splits > 1 else None, start == 0 if len(starts) > 1 else None),
                 per_task=1 if call.deterministic else call.tiles_per_task,
                 copies=ORDERED_COPIES if call.deterministic else None,
+                is_grouped=bool(call.q.shape[1] != call.k.shape[1]),
                 **call.constants(),
                 **self._config.keywords(),
             )

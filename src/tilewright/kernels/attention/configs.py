@@ -10,6 +10,7 @@ from tilewright.kernels.attention.query_tiles import Tiling
 from tilewright.targets import Feature, Target
 
 LARGEST_HEAD = 512
+_MOST_HELD_COLUMNS = 416  # in registers: of the sums, the scores and the weights before them
 _BARRIER_BYTES, _RESERVED_BYTES = 256, 1024
 
 
@@ -81,6 +82,9 @@ def forward_configs(
     """
     depth, width = (padded_size(size, (32, 64, 96, 128, 192, 256, 384, 512)) for size in (depth, width))
     largest, relays = max(depth, width), relays_weights(target, dtype)
+    if dtype in dtypes.FP8 and largest <= 256 and target.has(Feature.WGMMA) and is_plain and not is_masked:
+        overlaps = width <= 128  # a step's sums then wait in registers beside the next scores
+        return [Forward(Tiling(128, 128, depth, width, 2 + (largest <= 128), overlaps, ping_pong=overlaps), 8)]
     if dtype.size != 2 or largest > 256:
         return [_general_forward(target, depth, width, dtype)]
     is_plain = is_plain and (target.has(Feature.WGMMA) or not is_masked)
@@ -95,7 +99,11 @@ def forward_configs(
     if target.has(Feature.WGMMA):
         if largest > 128 or not is_plain:
             n = 64 if is_plain or width <= 128 else 32
-            return [config(128, n, 8), config(64, n, 4, speed=0.7)]
+            longer = [
+                keys for keys in (128, 96, 80) if is_plain and not is_masked and width + 2 * keys <= _MOST_HELD_COLUMNS
+            ]
+            fitting = (keys for keys in longer if fits_shared(target, 256 * depth + 4 * keys * (depth + width), 1))
+            return [config(128, next(fitting, n), 8), config(64, n, 4, speed=0.7)]
         if is_masked:
             return [config(128, 128, 8), config(64, 128, 4, speed=0.7)]
         if largest > 64:
@@ -126,7 +134,7 @@ def forward_configs(
 
 
 def _backward_fits(target: Target, dtype: DType, each: Backward) -> bool:
-    m, n, depth, width, key_split, _, stages, exchanges = each.tiling
+    m, n, depth, width, key_split, _, stages, exchanges, _ = each.tiling
     relays = relays_weights(target, dtype) or key_split[1] > 1
     tiles = (n + stages * m) * (depth + width) + (exchanges + relays) * m * n
     return fits_shared(target, dtype.size * tiles + stages * 1024, each.blocks_per_sm)
@@ -161,13 +169,15 @@ def backward_config(
     def config(
         m: int, n: int, key_split: tuple[int, int], query_split: tuple[int, int], stages: int = 2, blocks: int = 1
     ) -> Backward:
-        return Backward(BackwardTiling(m, n, depth, width, key_split, query_split, stages, exchanges), blocks)
+        overlaps = target.has(Feature.WGMMA) and m == 64
+        return Backward(BackwardTiling(m, n, depth, width, key_split, query_split, stages, exchanges, overlaps), blocks)
 
     if target.has(Feature.TCGEN05) and largest <= 128:  # above that, two of the gradients fill tensor memory
         return config(128, 128, (8, 1), (8, 1)) if largest <= 64 and is_plain else config(64, 128, (8, 1), (4, 2))
     if target.has(Feature.WGMMA):
         if largest > 128 or (largest > 64 and not is_plain):
-            return config(64, 64, (4, 2), (4, 2), 1 if largest > 192 else 2)
+            exchanges = 1 if largest > 192 else 2  # which leaves room for a second stage; the weights' relay syncs
+            return config(64, 64, (4, 2), (4, 2))
         return (
             config(128, 128, (8, 1), (8, 1))
             if largest == 64 and is_plain and not is_masked

@@ -1,5 +1,6 @@
 """The forward pass in fp8. Tensor cores take its values only with the keys contiguous, so they are transposed."""
 
+from contextlib import nullcontext
 from math import nan
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from tilewright.kernels.attention.tile_scheduler import TileScheduler
 from tilewright.kernels.attention.varlen import Batch
 from tilewright.kernels.common.types import Index
 
-WEIGHT_GAIN = 256  # so that the largest weight is near e4m3's largest number, and few underflow
+WEIGHT_BITS = 8  # the largest weight is 2 ** 8, near e4m3's largest number, so that few underflow
 _WIDEST_PART = 128  # of a step's sums, which take registers beside the total
 
 
@@ -54,22 +55,64 @@ def transpose_values(v: tw.Tensor, transposed: tw.Tensor, batch: Batch, *, n: in
             tw.sync()
 
 
+def _values_at(tile: QueryTile, key_head: Index, step: tw.Value) -> tw.GlobalTile:
+    n, width = tile.tiling.n, tile.tiling.width
+    return tile.v.tile((width, n), (*tile.scoring.keys.padded(key_head, n, tile.key_tile(step)), 0, 0))
+
+
+def _step(
+    tile: QueryTile, softmax: OnlineSoftmax, products: tw.Value, step: Index
+) -> tuple[OnlineSoftmax, tw.Value, tw.Value]:
+    softmax, weights, factor = softmax.step(tile.scores(products, step), tile.exponent, slack=0, lift=WEIGHT_BITS)
+    return softmax, tile.after_dropout(weights, step), factor
+
+
+def _rounded(weights: tw.Value) -> tw.Value:
+    return _in_operand_order(weights).astype(tw.float8_e4m3fn)
+
+
+def _add_product(total: tw.Accumulator, factor: tw.Value, rounded: tw.Value, values: tw.SharedTile) -> None:
+    """The tensor cores' own sums have 13 bits, so they sum only one step."""
+    (m, width), n = total.shape, values.shape[1]
+    side = min(width, _WIDEST_PART)
+    for column in range(width // side):
+        part = total.tile((m, side), (0, column))
+        part.set(part * factor + tw.dot(rounded, values.tile((side, n), (column, 0)).T))
+
+
 def attend_in_fp8(total: tw.Accumulator, tile: QueryTile, key_head: Index) -> OnlineSoftmax:
-    """As `attend`, for transposed values. The tensor cores' own sums have 13 bits, so they sum only one step."""
-    m, n, _, width = tile.tiling[:4]
-    side, queries = min(width, _WIDEST_PART), tile.stream_queries()
-
-    def operands(step: tw.Value) -> tuple[tw.GlobalTile, tw.GlobalTile]:
-        place = tile.scoring.keys.padded(key_head, n, tile.key_tile(step))
-        return tile.keys_at(step), tile.v.tile((width, n), (*place, 0, 0))
-
-    pairs = tw.stream(operands, tile.steps, stages=tile.stages)
+    """As `attend`, for transposed values. The sums are `2 ** WEIGHT_BITS` times too large."""
+    queries = tile.stream_queries()
+    pairs = tw.stream(
+        lambda step: (tile.keys_at(step), _values_at(tile, key_head, step)), tile.steps, stages=tile.stages
+    )
     query, softmax = tile.take_queries(queries), OnlineSoftmax()
     for step, (key, value) in enumerate(pairs):
-        softmax, weights, factor = softmax.step(tile.scores(tw.dot(query, key.T), step), tile.exponent, slack=0)
-        rounded = _in_operand_order(tile.after_dropout(weights, step) * WEIGHT_GAIN).astype(tw.float8_e4m3fn)
-        for column in range(width // side):
-            part = total.tile((m, side), (0, column))
-            part.set(part * factor + tw.dot(rounded, value.tile((side, n), (column, 0)).T))
+        softmax, weights, factor = _step(tile, softmax, tw.dot(query, key.T), step)
+        _add_product(total, factor, _rounded(weights), value)
     tile.release_queries(queries)
-    return softmax
+    return softmax._replace(total=softmax.total * 2.0**-WEIGHT_BITS)
+
+
+def attend_overlapped_in_fp8(total: tw.Accumulator, tile: QueryTile, key_head: Index) -> OnlineSoftmax:
+    """The same, in the order of `attend_overlapped`."""
+    queries, turn = tile.stream_queries(), tw.in_turns if tile.tiling.ping_pong else nullcontext
+    keys = tw.stream(tile.keys_at, tile.steps, stages=tile.stages)
+    values = tw.stream(lambda step: _values_at(tile, key_head, step), tile.steps, stages=tile.stages)
+    query = tile.take_queries(queries)
+    softmax, weights, factor = _step(tile, OnlineSoftmax(), tw.dot(query, keys.take().T), 0)
+    keys.release()
+    rounded = _rounded(weights)
+    for step in range(1, tile.steps):
+        key, value = keys.take(), values.take()
+        with turn():
+            products, sums = tw.dot(query, key.T), tw.dot(rounded, value.T)
+        keys.release()
+        softmax, weights, next_factor = _step(tile, softmax, products, step)
+        values.release()
+        total.set(total * factor + sums)
+        rounded, factor = _rounded(weights), next_factor
+    tile.release_queries(queries)
+    _add_product(total, factor, rounded, values.take())
+    values.release()
+    return softmax._replace(total=softmax.total * 2.0**-WEIGHT_BITS)

@@ -17,16 +17,20 @@ class OnlineSoftmax(NamedTuple):
     total: tw.Value | float = 0.0
 
     def step(
-        self, scores: tw.Value, exponent: tw.Value | float, slack: int = _SLACK
+        self, scores: tw.Value, exponent: tw.Value | float, slack: int = _SLACK, lift: int = 0
     ) -> tuple["OnlineSoftmax", tw.Value, tw.Value]:
-        """The new state, the weights of these scores, and the factor for all that was summed before."""
+        """The new state, the weights of these scores, and the factor for all that was summed before.
+
+        With `lift`, the weights and their total are `2 ** lift` times as large, at no cost.
+        """
         largest = scores.max(1, keepdims=True)
         reference = tw.where((largest - self.reference) * exponent > slack, largest, self.reference)
         factor = tw.exp2((self.reference - reference) * exponent, fast=True)
         offset = reference * exponent
         if tw.any_in_warp(is_large := abs(offset) > _LARGE):
             scores -= tw.where(is_large, reference, 0)
-        weights = tw.exp2(scores * exponent - tw.where(is_large, 0, offset), fast=True)
+        offset = tw.where(is_large, 0, offset)
+        weights = tw.exp2(scores * exponent - (offset - lift if lift else offset), fast=True)
         return OnlineSoftmax(reference, self.total * factor + weights.sum(1, keepdims=True)), weights, factor
 
     def gain(self) -> tw.Value:

@@ -117,14 +117,16 @@ class Scoring:
     def mask_tile(self, mask: tw.Tensor, shape: tuple[int, ...], top: Index, start: Index) -> tw.GlobalTile:
         return mask.tile(shape, (self.queries.sequence, self.head, top // shape[0], start // shape[1]))
 
-    def hidden(self, scores: tw.Value, top: Index, start: Index, is_masked: tw.Value | bool) -> tw.Value:
-        """With minus infinity wherever the window, a boolean mask or a mask function hides the key."""
+    def hidden(
+        self, scores: tw.Value, top: Index, start: Index, is_masked: tw.Value | bool, fill: float = -inf
+    ) -> tw.Value:
+        """With `fill` wherever the window, a boolean mask or a mask function hides the key."""
         mask, function = self.rules.mask, self.mask_function
         if mask and not mask.dtype.is_float and is_masked:
-            scores = tw.where(tw.load(self.mask_tile(mask, scores.shape, top, start), like=scores), scores, -inf)
+            scores = tw.where(tw.load(self.mask_tile(mask, scores.shape, top, start), like=scores), scores, fill)
         if function and is_masked:
             seen = seen_by(function, scores, *self._indices(scores, top, start), *self.rules.inputs)
-            scores = tw.where(seen, scores, -inf)
+            scores = tw.where(seen, scores, fill)
         left, right, columns = self.rules.left, self.rules.right, scores.shape[1]
         first, rows = self.queries.tokens_in(top, scores.shape[0])
         position, room = first + self.shift - start, self.keys.length * self.is_real - start
@@ -140,7 +142,7 @@ class Scoring:
             seen = column < (room if right is None else tw.minimum(room, position + right + 1 + row))
             if left is not None:
                 seen &= column >= position - left + row
-            scores = tw.where(seen, scores, -inf)
+            scores = tw.where(seen, scores, fill)
         return scores
 
     def kept(self, like: tw.Value, top: Index, start: Index) -> tw.Value:

@@ -63,7 +63,8 @@ def _broadcast_shape(shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
 
 
 def common_layout(values: Sequence[Value]) -> ThreadLayout | None:
-    layouts = [value.layout for value in values if value.layout]
+    # A mask comes last, so that the data's neighbours stay neighbouring registers, which are narrowed in pairs.
+    layouts = [value.layout for value in sorted(values, key=lambda value: value.dtype is dtypes.bool_) if value.layout]
     if len(layouts) < 2:
         return layouts[0] if layouts else None
     shapes = [layout.shape for layout in layouts]

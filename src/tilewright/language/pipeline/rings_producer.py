@@ -38,7 +38,7 @@ from tilewright.language.core.branches import counting_to, either, when
 from tilewright.language.core.elementwise import cdiv, maximum
 from tilewright.language.core.trace import current
 from tilewright.language.core.values import Cell, Index, Value, as_value
-from tilewright.language.memory.copies import can_copy_async, copy, copy_in_slabs, start_copy_in_slabs
+from tilewright.language.memory.copies import can_copy_async, copy, start_copy_in_slabs
 from tilewright.language.memory.pages import Pages, page_by_page
 from tilewright.language.memory.shared import SharedTile, scope_endings
 from tilewright.language.memory.staged_stores import STAGING_BYTES_PER_WARP
@@ -48,6 +48,7 @@ from tilewright.language.mma.tcgen05_planned import PlannedMma, blocks_in_mmas, 
 from tilewright.language.mma.tensor_memory_handoff import await_all_mmas, commit_to, in_mma_warp
 from tilewright.language.pipeline.producers import RingPosition, in_producer, meet, producer_of, share_among_turns
 from tilewright.language.pipeline.rings import Ring
+from tilewright.language.pipeline.slice_ends import SliceEnds
 from tilewright.language.sync.barriers import Barrier, Barriers
 from tilewright.language.sync.scopes import (
     cluster_rank,
@@ -99,6 +100,7 @@ class ProducerRing(Ring):
         self._tma_tiles: list[tuple[int, GlobalTile]] = []  # each with its number in the stage
         self._full_arrivals, self._has_pieces, self._gathers = 0, False, False
         self.blocks_in_step = 1  # or the whole cluster, if the stream is multicast
+        self._slice_ends = SliceEnds(self._producer, lambda: not self.reads_own_writes)
         self.number = len(producer_rings())
         producer_rings().append(self)
         halved = trace.findings.halved_tiles
@@ -317,12 +319,15 @@ class ProducerRing(Ring):
         return replace(shared, shape=shape), replace(tile, shape=shape, _origin=tuple(origin))
 
     def _fill_by_tma(self, pairs: list[tuple[SharedTile, GlobalTile]], full: Barrier) -> None:
-        """TMA cannot stop at a slice's end, so the first warp copies the tiles that cross one."""
         trace, within = current(), [tile._is_within_slice() for _, tile in pairs]
-        crossing = [(pair, ~inside) for pair, inside in zip(pairs, within, strict=True) if isinstance(inside, Value)]
-        for (shared, tile), crosses in crossing:
-            with when(crosses & (warp_index() == 0)), trace.changed(scope=trace.at.scope._replace(warps=1)):
-                copy_in_slabs(shared, tile)
+        crossing = [(*pair, ~inside) for pair, inside in zip(pairs, within, strict=True) if isinstance(inside, Value)]
+
+        def bring_crossing() -> None:
+            with when(warp_index() == 0), trace.changed(scope=trace.at.scope._replace(warps=1)):
+                self._slice_ends.bring(crossing)
+
+        if crossing:
+            trace.later("lower_streams", bring_crossing)
 
         def issue() -> None:
             if self.serves_a_pair:
