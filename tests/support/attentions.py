@@ -104,7 +104,7 @@ def formula(
         batch, row, queries = (x[:, None] for x in _places(query_offsets, queries))
         key_batch, column, keys = _places(key_offsets, keys)
         seen = (batch == key_batch) & (batch >= 0)
-    head = torch.arange(scores.shape[-3])[:, None, None]
+    head = torch.arange(scores.shape[-3])[:, None, None] if scores.ndim > 2 else 0
     if score_function:  # one that uses only operators and indices runs in torch as it is
         scores = _IN_TORCH.get(score_function, score_function)(scores, batch, head, row, column, *score_inputs)
     if mask_function:
