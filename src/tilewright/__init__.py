@@ -133,7 +133,7 @@ from tilewright.language.memory.tma import (
 )
 from tilewright.language.mma.accumulators import Accumulator as Accumulator, accumulator as accumulator
 from tilewright.language.mma.block_scaled import as_scales as as_scales, scaled_mma as scaled_mma
-from tilewright.language.mma.mma import dot as dot, mma as mma, mma_wait as mma_wait
+from tilewright.language.mma.mma import dot as dot, mma as mma, mma_wait as mma_wait, operand_layout as operand_layout
 from tilewright.language.mma.tcgen05 import (
     tcgen05_commit as tcgen05_commit,
     tcgen05_copy as tcgen05_copy,

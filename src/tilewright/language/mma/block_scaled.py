@@ -18,7 +18,7 @@ from tilewright.language.frontend.merging import Divisors
 from tilewright.language.memory.shared import SharedTile
 from tilewright.language.memory.shared_access import read_shared
 from tilewright.language.mma.accumulators import Accumulator, warp_fragment
-from tilewright.language.mma.mma_sync import multiply_by_warps, operand_layout
+from tilewright.language.mma.mma_sync import layout_of_a, multiply_by_warps
 from tilewright.language.mma.tcgen05_planned import multiply_scaled_in_tensor_memory
 from tilewright.layouts.memory import MemoryLayout
 from tilewright.layouts.thread import positions, registers_at
@@ -119,7 +119,7 @@ def _scale_words(mma: ScaledMmaSync, total: Accumulator, scales: SharedTile, axi
     """For each instruction of a round, that word of the scales for its rows, or with `axis` 1 for its columns."""
     whole = total.layout.T if axis else total.layout
     repeats = whole.registers[len(warp_fragment(mma, "c").registers) :]
-    layout = operand_layout(whole, repeats, SCALE_FRAGMENTS[axis], SCALES_IN_WORD)
+    layout = layout_of_a(whole, repeats, SCALE_FRAGMENTS[axis], SCALES_IN_WORD)
     words = bitcast(read_shared(scales.tile(layout.shape, (0, word)), layout)._operand, dtypes.uint32)
     corners = positions(repeats, 2) * np.array([1, 0])
     return words.pick(register // SCALES_IN_WORD for register in registers_at(layout, corners))

@@ -4,22 +4,24 @@ from contextlib import nullcontext
 from typing import Literal
 
 from tilewright import dtypes
-from tilewright.dtypes import DType
+from tilewright.dtypes import DType, as_dtype
 from tilewright.errors import InvalidTypeError, InvalidValueError
 from tilewright.isa.groups import WaitGroups
 from tilewright.isa.machine import Unit
 from tilewright.isa.mma_sync import MmaSync, all_mma_sync
 from tilewright.language.core.complex_forms import also_complex
+from tilewright.language.core.indices import positive_int
 from tilewright.language.core.trace import current
-from tilewright.language.core.values import pin
+from tilewright.language.core.values import as_value, pin
 from tilewright.language.memory.copies import pending_groups
 from tilewright.language.memory.shared import SharedTile
 from tilewright.language.mma.accumulators import Accumulator, new_accumulator, warp_fragment
-from tilewright.language.mma.mma_sync import Matrix, multiply_by_fma, multiply_by_warps
+from tilewright.language.mma.mma_sync import Matrix, layout_of_a, multiply_by_fma, multiply_by_warps, whole_rows
 from tilewright.language.mma.tcgen05_planned import multiply_in_tensor_memory, suits_tcgen05, why_not_tcgen05
 from tilewright.language.mma.tf32 import may_read_shared, tf32_product
 from tilewright.language.mma.wgmma import multiply_by_warpgroups, why_not_wgmma
 from tilewright.layouts.memory import innermost_axis
+from tilewright.layouts.thread import ThreadLayout
 from tilewright.targets import Feature
 
 Precision = Literal["ieee", "tf32", "split"]
@@ -141,14 +143,35 @@ def _issue(
     if not instructions:
         _warn_if_another_type_is_faster(a.dtype)
         return multiply_by_fma(total, a, b)
+    return multiply_by_warps(_first_that_divides(instructions, depth, a.dtype), total, a, b)
+
+
+def _first_that_divides(instructions: list[MmaSync], depth: int, dtype: DType) -> MmaSync:
     for instruction in instructions:
         if depth % instruction.k == 0:
-            return multiply_by_warps(instruction, total, a, b)
+            return instruction
     step = min(instruction.k for instruction in instructions)
     raise InvalidValueError(
-        f"The depth of a {a.dtype} mma on {current().target} is a multiple of {step}; {depth} is not.",
+        f"The depth of a {dtype} mma on {current().target} is a multiple of {step}; {depth} is not.",
         f"A depth of {-(-depth // step) * step} works: tiles load zeros past a tensor's edge.",
     )
+
+
+def operand_layout(total: Accumulator, depth: int, dtype: object) -> ThreadLayout:
+    """The layout in which `mma` takes a 16-bit A from registers with no data moved; or B, if `total` is transposed."""
+    element = as_dtype(dtype)
+    if not isinstance(total, Accumulator) or element not in (dtypes.float16, dtypes.bfloat16):
+        raise InvalidTypeError(
+            f"operand_layout takes a tw.accumulator, and float16 or bfloat16; not {total!r} and {element}."
+        )
+    if total.transposed:
+        return operand_layout(Accumulator(total._registers, total.layout.T, False), depth, element).T
+    depth, in_registers = positive_int(depth, "depth"), as_value(0, element)
+    if not (instructions := _warp_instructions(total, in_registers, in_registers, "ieee")):
+        return whole_rows(total.layout, depth)
+    instruction = _first_that_divides(instructions, depth, element)
+    repeats = total.layout.registers[len(warp_fragment(instruction, "c").registers) :]
+    return layout_of_a(total.layout, repeats, warp_fragment(instruction, "a"), depth)
 
 
 @also_complex

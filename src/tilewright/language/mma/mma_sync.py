@@ -5,6 +5,7 @@ The operands' layouts are derived from the accumulator's, so a new instruction i
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from math import gcd
 from typing import Any
 
@@ -42,7 +43,7 @@ _DEEPEST_UNROLLED_PIECES = 64
 _DEEPEST_UNROLLED = 32  # FMAs; more only slows the compiler
 
 
-def operand_layout(total: ThreadLayout, repeats: Factors, fragment: ThreadLayout, depth: int) -> ThreadLayout:
+def layout_of_a(total: ThreadLayout, repeats: Factors, fragment: ThreadLayout, depth: int) -> ThreadLayout:
     """Where the warps must hold A. `repeats` are the accumulator's registers beyond one instruction's."""
     along_depth = Factor(depth // fragment.shape[1], 1, fragment.shape[1])
     registers = (*fragment.registers, along_depth, *(factor for factor in repeats if factor.axis == 0))
@@ -103,8 +104,8 @@ def multiply_by_warps(mma: MmaSync, total: Accumulator, a: Matrix, b: Matrix, *o
     if rows_are_contiguous and (a.dtype is not mma.a or a.dtype.size == 8) and depth % 16 == 0:
         step, run = 16, 4
     readers = (
-        _in_steps(a, lambda k: operand_layout(total.layout, repeats, fragments[0], k), step, run),
-        _in_steps(b.T, lambda k: operand_layout(total.layout.T, flipped, fragments[1], k), step, run),
+        _in_steps(a, lambda k: layout_of_a(total.layout, repeats, fragments[0], k), step, run),
+        _in_steps(b.T, lambda k: layout_of_a(total.layout.T, flipped, fragments[1], k), step, run),
     )
     corners = positions(repeats, 2)  # of each instruction's part of the accumulator
 
@@ -142,6 +143,12 @@ def multiply_by_warps(mma: MmaSync, total: Accumulator, a: Matrix, b: Matrix, *o
                 add_step(unrolled, pairs)
 
 
+def whole_rows(total: ThreadLayout, depth: int) -> ThreadLayout:
+    """Where FMAs take A from: each thread has all of the rows that it has sums of."""
+    rows = with_axes(total, [0, None])
+    return ThreadLayout((rows.shape[0], depth), (Factor(depth, 1, 1), *rows.registers), rows.lanes, rows.warps)
+
+
 def multiply_by_fma(total: Accumulator, a: Matrix, b: Matrix) -> None:
     """Each thread reads the rows of A and the columns of B that its own elements need."""
     depth, count = a.shape[1], total._registers.count
@@ -155,12 +162,10 @@ def multiply_by_fma(total: Accumulator, a: Matrix, b: Matrix) -> None:
                 total, a.tile((a.shape[0], unrolled), (0, part)), b.tile((unrolled, b.shape[1]), (part, 0))
             )
     step = gcd(depth, max(8 // a.dtype.size, 1))
-
-    def lines(layout: ThreadLayout) -> Callable[[int], ThreadLayout]:
-        rows = with_axes(layout, [0, None])
-        return lambda k: ThreadLayout((rows.shape[0], k), (Factor(k, 1, 1), *rows.registers), rows.lanes, rows.warps)
-
-    readers = _in_steps(a, lines(total.layout), step), _in_steps(b.T, lines(total.layout.T), step)
+    readers = (
+        _in_steps(a, partial(whole_rows, total.layout), step),
+        _in_steps(b.T, partial(whole_rows, total.layout.T), step),
+    )
 
     def line(operand: Value, axis: int, k: int) -> Value:
         assert operand.layout

@@ -19,7 +19,7 @@ from tilewright.language.memory.shared import SharedTile
 from tilewright.language.memory.shared_access import read_shared
 from tilewright.language.mma.accumulators import Accumulator
 from tilewright.language.mma.descriptors import descriptors, is_mn_major, is_readable, why_not_readable
-from tilewright.language.mma.mma_sync import Matrix, as_operand, b_through_shared, operand_layout
+from tilewright.language.mma.mma_sync import Matrix, as_operand, b_through_shared, layout_of_a
 from tilewright.language.mma.tf32 import for_tensor_cores
 from tilewright.language.sync.scopes import position_of, warp_index
 from tilewright.layouts.thread import Factor, ThreadLayout, register_positions, registers_at
@@ -82,7 +82,7 @@ def multiply_by_warpgroups(
 def _packed_a(total: ThreadLayout, a: Matrix, corners: list[tuple[int, int]]) -> Registers:
     """A in registers of its own, four words for each instruction, all made before the fence."""
     fragment = operand_fragment(16, DEPTH_BYTES // a.dtype.size, a.dtype)
-    layout = operand_layout(total, total.registers[2:], fragment, a.shape[1])
+    layout = layout_of_a(total, total.registers[2:], fragment, a.shape[1])
     held = for_tensor_cores(read_shared(a, layout) if isinstance(a, SharedTile) else as_operand(a, layout))
     wanted = np.array(corners)[:, None] + register_positions(fragment)
     return snapshot(bitcast(held._operand.pick(registers_at(layout, wanted.reshape(-1, 2))), dtypes.uint32))
