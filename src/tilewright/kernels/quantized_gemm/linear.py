@@ -1,0 +1,80 @@
+"""Packed weights in a `torch.nn.Module`."""
+
+from typing import Any
+
+import torch
+
+from tilewright.errors import InvalidTypeError
+from tilewright.kernels.quantized_gemm.op import quantized_matmul
+from tilewright.kernels.quantized_gemm.packed_views import ARRAYS
+from tilewright.kernels.quantized_gemm.packed_weights import PLAIN, PackedWeights
+from tilewright.kernels.quantized_gemm.packing import pack_weights
+
+_BUFFERS = tuple(f"_packed_{name}" for name in ARRAYS)
+
+
+class QuantizedLinear(torch.nn.Module):
+    """The packed arrays are buffers that are never saved. Its `state_dict` has the plain tensors instead."""
+
+    def __init__(self, packed: PackedWeights, bias: torch.Tensor | None = None) -> None:
+        super().__init__()
+        if not all(isinstance(each, torch.Tensor | None) for each in (*packed._arrays, bias)):
+            raise InvalidTypeError("A module holds torch tensors, and these weights or their bias are other arrays.")
+        self.out_features, self.in_features = packed.shape
+        self.batch_invariant = False
+        if not isinstance(bias, torch.nn.Parameter | None):
+            bias = torch.nn.Parameter(bias, bias.requires_grad)
+        self.register_parameter("bias", bias)
+        self._hold(packed)
+
+    def _hold(self, packed: PackedWeights) -> None:
+        self._described = packed._described
+        for name, array in zip(_BUFFERS, packed._arrays, strict=True):
+            self.register_buffer(name, array, persistent=False)
+
+    @property
+    def packed(self) -> PackedWeights:
+        return PackedWeights(tuple([self._buffers[name] for name in _BUFFERS]), self._described)
+
+    def forward(self, x: torch.Tensor) -> Any:
+        return quantized_matmul(x, self.packed, bias=self.bias, batch_invariant=self.batch_invariant)
+
+    def extra_repr(self) -> str:
+        return f"{self.packed!r}, bias={self.bias is not None}"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle has the weights as one object, which knows its order's revision."""
+        return super().__getstate__() | {"_pickled": self.packed}  # type: ignore[no-any-return, no-untyped-call]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        del state["_pickled"]
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        destination.update((prefix + name, array) for name, array in self.packed.unpack().items() if name in PLAIN)
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
+        metadata, _, missing, _, errors = others
+        held, keys = self.packed, {name: prefix + name for name in PLAIN if prefix + name in state_dict}
+        if absent := [prefix + name for name in PLAIN[:2] if name not in keys]:
+            missing += absent
+        elif (shape := tuple(state_dict[keys["codes"]].shape)) != held.shape:
+            errors.append(f"size mismatch for {keys['codes']}: it has shape {shape}, and the layer {held.shape}.")
+        else:
+            device = state_dict[keys["codes"]].device if metadata.get("assign_to_params_buffers") else held.device
+            plain = {name: state_dict[key].to(device) for name, key in keys.items()}
+            self._load(pack_weights(**plain, **held._settings), held)
+        rest = {key: value for key, value in state_dict.items() if key not in keys.values()}
+        super()._load_from_state_dict(rest, prefix, *others)
+
+    def _load(self, new: PackedWeights, held: PackedWeights) -> None:
+        """In place if it can be, as torch loads: a CUDA graph has the old addresses."""
+        pairs = list(zip(held._arrays, new._arrays, strict=True))
+        is_alike = new._described == held._described and new.device == held.device
+        if not (is_alike and all((old is None) == (array is None) for old, array in pairs)):
+            return self._hold(new)
+        for old, array in pairs:
+            if old is not None:
+                old.copy_(array)
+        return None

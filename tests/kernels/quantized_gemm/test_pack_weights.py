@@ -1,0 +1,170 @@
+"""Packing loses nothing, reads checkpoints as their own projects do, and names what is wrong with its input."""
+
+import pickle
+from collections import defaultdict
+from contextlib import nullcontext
+
+import numpy as np
+import pytest
+import torch
+from machines import on
+from places import DATA
+from quantized_weights import BF16, E8M0, FORMATS, exact_weights, product, random_weights
+from safetensors.torch import load_file
+
+import tilewright as tw
+from tilewright import ops
+from tilewright.kernels.quantized_gemm import packed_weights
+
+slow = pytest.mark.exhaustive
+LAYERS = defaultdict(dict)  # made by record_checkpoints.py
+for key, tensor in load_file(DATA / "checkpoints.safetensors").items():
+    layer, _, name = key.rpartition("/")
+    LAYERS[layer][name] = tensor
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    with tw.simulate("sm_80") if request.param == "cpu" else nullcontext():
+        yield request.param
+
+
+def pack_layer(name, **tensors):
+    method = name.partition("/")[0]
+    if method == "compressed-tensors":
+        return ops.pack_compressed_tensors(**tensors)
+    return ops.pack_awq(**tensors) if method == "awq" else ops.pack_gptq(**tensors, checkpoint_format=method)
+
+
+@pytest.mark.parametrize("name", sorted(LAYERS))
+def test_a_checkpoints_layer_is_what_its_project_unpacks(device, name):
+    tensors = {key: tensor.to(device) for key, tensor in LAYERS[name].items()}
+    theirs = tensors.pop("unpacked")
+    ours = pack_layer(name, **tensors).dequantize(theirs.dtype)
+    # They round NVFP4's scale over the global one, and then its product with a code.
+    torch.testing.assert_close(ours, theirs, atol=0, rtol=2**-7 if "NVFP4" in name else 0)
+
+
+def test_what_a_checkpoint_saves_needlessly_is_left_out(device):
+    tensors = {key: x.to(device) for key, x in LAYERS["gptq/symmetric"].items() if key != "unpacked"}
+    assert tensors.keys() >= {"qzeros", "g_idx"}
+    assert ops.pack_gptq(**tensors).unpack().keys() == {"codes", "scales", "format", "group_size"}
+
+
+def round_trip(**plain):
+    return tuple(ops.pack_weights(**plain).unpack()[name] for name in plain if name not in ("format", "group_size"))
+
+
+@on("sm_80")
+@pytest.mark.thinned
+@pytest.mark.parametrize(
+    ("form", "group", "scale_type"),
+    [*((form, 64, BF16) for form in FORMATS), ("int4", 48, np.float16), ("int8", 200, np.float32)],
+)
+def test_unpacking_gives_back_every_bit(machine, form, group, scale_type):
+    plain = random_weights(form, 70, 200, group, scale_type, zeros=form.startswith("int"), act_order=group < 200)
+    if form == "nvfp4":
+        plain["tensor_scale"] = np.linspace(1, 2, 70, dtype=np.float32)
+    else:
+        plain["scales"][0, -1] = 2.0**-24 if scale_type is np.float16 else 2.0**-127
+        plain["scales"][:2, 0] = 2.0**15 if scale_type is np.float16 else 2.0**127
+    given = [array for array in plain.values() if isinstance(array, np.ndarray)]
+    assert [(x.dtype, x.tobytes()) for x in machine(round_trip, **plain)] == [(x.dtype, x.tobytes()) for x in given]
+
+
+@slow
+@pytest.mark.parametrize("per", [32, 16])
+def test_what_quantize_gives_is_packed_as_it_is(device, per):
+    w = torch.randn(24, 128, device=device)
+    codes, scales, *of_tensor = ops.quantize(w, "e2m1", per=(1, per))
+    packed = ops.pack_weights(
+        codes, scales, format="nvfp4" if of_tensor else "mxfp4", tensor_scale=[*of_tensor, None][0]
+    )
+    assert (packed.dequantize(torch.half) - w).norm() < 0.15 * w.norm()
+
+
+@slow
+@on("sm_80")
+def test_one_scale_for_the_tensor_or_for_each_block(machine):
+    plain, x = random_weights("e4m3", 40, 256), np.eye(256, dtype=BF16)[::17]
+    blocks = plain["scales"][::32]
+    for scales, size, spread in (
+        (blocks, (32, 128), blocks.repeat(32, 0)[:40]),
+        (blocks[0, 0, ...], None, blocks[0, 0]),
+    ):
+        found = machine(product, x, **plain | {"scales": scales, "group_size": size})
+        exact = exact_weights(**plain | {"scales": np.broadcast_to(spread, (40, 2))})
+        np.testing.assert_array_equal(found, exact.T[::17].astype(BF16))
+
+
+def spoilt(name, at, value, dtype=None):
+    plain = random_weights("int4", 24, 128, 64, zeros=True, act_order=name == "group_index")
+    plain[name] = plain[name].astype(dtype or plain[name].dtype)
+    plain[name][at] = value
+    return plain
+
+
+BAD_VALUES = {
+    "row 7 of `codes`": ("codes", (7, 100), 16),
+    "row 3 of `codes`.*\n.*Add 8": ("codes", (3, 0), -1, np.int8),
+    "`zeros` has a value for row 5": ("zeros", (5, 1), -1, np.int32),
+    "`group_index` must give 64 columns to each of 2 groups": ("group_index", 9, 2**30),
+    "does not to group 1": ("group_index", slice(None), 0),
+}
+
+
+@on("sm_80")
+@pytest.mark.thinned
+@pytest.mark.parametrize("message", BAD_VALUES)
+def test_a_bad_value_is_named_or_unchecked_gives_nan(machine, message):
+    name, at, *_ = BAD_VALUES[message]
+    plain, x = spoilt(*BAD_VALUES[message]), np.ones((1, 128), BF16)
+    with pytest.raises(tw.Error, match=message):
+        machine(product, x, **plain)
+    is_nan = np.isnan(machine(product, x, **plain, check=False)[0].astype(float))
+    assert np.flatnonzero(is_nan).tolist() == (list(range(24)) if name == "group_index" else [at[0]])
+
+
+CODES, SCALES = np.zeros((24, 128), np.uint8), np.ones((24, 2), np.float16)
+WORDS = np.zeros((16, 32), np.int32)
+MISTAKES = {
+    "format is 'int4'.*not 'int3'": lambda: ops.pack_weights(CODES, SCALES, format="int3"),
+    "`codes` must be a matrix": lambda: ops.pack_weights(CODES[0], SCALES),
+    "`scales` must be a torch tensor": lambda: ops.pack_weights(CODES, 1.0),
+    "not int32.*\n.*pack_gptq": lambda: ops.pack_weights(WORDS, SCALES),
+    "In int4, `scales` is float16.*not float8_e8m0fnu": lambda: ops.pack_weights(CODES, SCALES.astype(E8M0)),
+    "In mxfp4, `scales` is float8_e8m0fnu": lambda: ops.pack_weights(CODES, SCALES, format="mxfp4"),
+    "24 rows and 2 groups.*need 24 and 8": lambda: ops.pack_weights(CODES, CODES[:, :2], format="nvfp4"),
+    "2 rows and 2 groups.*need 24 and 2": lambda: ops.pack_weights(CODES, SCALES[:2]),
+    "do not divide into 3 groups": lambda: ops.pack_weights(CODES, SCALES[:, [0, 0, 0]]),
+    "need 24 and 4": lambda: ops.pack_weights(CODES, SCALES, group_size=32),
+    "multiple of 16 columns.*not 8": lambda: ops.pack_weights(CODES[:, :16], SCALES),
+    "group_size is a whole number": lambda: ops.pack_weights(CODES, SCALES, group_size=0),
+    "mxfp4 is 32 columns": lambda: ops.pack_weights(CODES, CODES[:, :2], format="mxfp4", group_size=64),
+    r"`zeros` has shape \(24, 1\)": lambda: ops.pack_weights(CODES, SCALES, CODES[:, :1]),
+    "e4m3 has no zero points": lambda: ops.pack_weights(CODES, SCALES, CODES[:, :2], format="e4m3"),
+    "Only nvfp4 has a `tensor_scale`": lambda: ops.pack_weights(CODES, SCALES, tensor_scale=2.0),
+    "each of the 128 columns": lambda: ops.pack_weights(CODES, SCALES, group_index=WORDS[0]),
+    "`group_index` is int32 or int64": lambda: ops.pack_weights(CODES, SCALES, group_index=CODES[0]),
+    "3 bits for each": lambda: ops.pack_gptq(WORDS, WORDS[:2, :3], SCALES.T),
+    "`scales` has scales for 24 rows": lambda: ops.pack_gptq(WORDS, WORDS[:2, :4], SCALES.T),
+    "checkpoint_format is": lambda: ops.pack_gptq(WORDS, WORDS, SCALES, checkpoint_format="marlin"),
+    "AWQ's qweight is": lambda: ops.pack_awq(WORDS, WORDS[:2, :4], SCALES.T),
+    "needs its `weight_shape`": lambda: ops.pack_compressed_tensors(weight_packed=WORDS, weight_scale=SCALES),
+    "`weight` is int8 or float8_e4m3fn": lambda: ops.pack_compressed_tensors(weight=SCALES, weight_scale=SCALES),
+}
+
+
+@pytest.mark.parametrize("message", MISTAKES)
+def test_mistakes_are_named(message):
+    with tw.simulate("sm_80"), pytest.raises(tw.Error, match=message):
+        MISTAKES[message]()
+
+
+def test_a_pickle_of_another_order_is_refused(monkeypatch):
+    with tw.simulate("sm_80"):
+        pickled = pickle.dumps(ops.pack_weights(**random_weights("int4", 24, 128, 64)))
+    assert (pickle.loads(pickled).to("cpu").shape, pickle.loads(pickled).group_size) == ((24, 128), 64)
+    monkeypatch.setattr(packed_weights, "REVISION", 0)
+    with pytest.raises(tw.Error, match="another order"):
+        pickle.loads(pickled)
