@@ -20,7 +20,7 @@ def both_passes(op, x):
     if op == "softmax":
         return softmax_backward(ops.softmax(x), x, -1, x.dtype)
     centres, is_fused = op != "rms_norm", op == "fused"
-    settings, seed = (centres, x.shape[1:], 1e-5, 0.1 * is_fused), np.zeros(1, np.int64) if is_fused else None
+    settings, seed = (centres, 1e-5, 0.1 * is_fused, False, *x.shape[1:]), np.zeros(1, np.int64) if is_fused else None
     bias, residual = weight if centres else None, x if is_fused else None
     norm_forward(x, weight, bias, residual, seed, settings, False)
     *_, mean, gain = norm_forward(x, weight, bias, residual, seed, settings, True)

@@ -7,6 +7,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import tilewright as tw
@@ -17,6 +18,7 @@ from tilewright.harness.skipping import Skipped
 from tilewright.harness.tables import Table
 from tilewright.harness.timing import host_seconds
 from tilewright.harness.workers import workers_for
+from tilewright.kernels.common.invariance_benchmark import Trial, cost_table
 from tilewright.kernels.gemm.ladder_benchmark import bench_ladder
 from tilewright.kernels.gemm.op import matmul
 from tilewright.targets import Feature, as_target
@@ -36,6 +38,7 @@ OTHER_SHAPES = [
     ODD_N,
 ]
 _SPLIT_SHAPES = [LARGE_SHAPES[0], (1024, 1024, 1024), (4000, 3000, 5000), (512, 512, 65536)]
+_LAYERS = [(1024, 4096), (4096, 4096), (4096, 14336), (28672, 4096)]  # Llama-3-8B's, as n and k
 _OLDER_PROGRAMS = (("sm_80", "bfloat16"), ("sm_75", "float16"))
 
 
@@ -75,6 +78,17 @@ def bench_split_precision(torch: Any) -> Iterator[Table | Skipped]:
         return
     lines = [measure_matmul(torch, shape, "float32", precision="split") for shape in _SPLIT_SHAPES]
     yield table_of('float32 with `precision="split"`', "cuBLAS", lines, "`matmul`, float32 in pieces")
+
+
+def bench_batch_invariant(torch: Any) -> Iterator[Table]:
+    dtype = sixteen_bit_type(torch)
+
+    def inputs(m: int, n: int, k: int) -> tuple[Any, Any]:
+        return _normal(torch, dtype, m, k), _normal(torch, dtype, n, k).T
+
+    shapes = [(m, *layer) for layer in _LAYERS for m in (1, 16, 128, 4096)]
+    trials = [Trial(shape, dtype, partial(inputs, *shape), matmul, torch.mm) for shape in shapes]
+    yield cost_table(torch, "`matmul`", trials)
 
 
 def random_shapes(seed: int = 100, count: int = 100) -> list[Shape]:
@@ -218,4 +232,5 @@ BENCHMARKS = {
     "random_shapes": bench_random_shapes,
     "ladder": bench_ladder,
     "split_precision": bench_split_precision,
+    "batch_invariant_matmul": bench_batch_invariant,
 }

@@ -53,6 +53,11 @@ class Option(NamedTuple):
     waves: int = 0  # that split-K is to fill, if any
     is_tail: bool = False
 
+    @property
+    def splits_depth(self) -> bool:
+        """Nothing else about an option changes the order of a sum."""
+        return self.waves > 0 or self.config.splits > 1
+
 
 def _options(configs: tuple[Config, ...], tails: tuple[Config, ...]) -> Iterator[Option]:
     def split(config: Config, is_tail: bool) -> Iterator[Option]:
@@ -90,8 +95,11 @@ class Model:
         result: DType,
         arithmetic: Arithmetic = Arithmetic.PLAIN,
         count: Callable[[Any, Any], Any] = mul,
+        *,
+        splits_depth: bool = True,
     ) -> None:
-        self.configs, self.options, self.count = configs, list(_options(configs, tails)), count
+        self.configs, self.count = configs, count
+        self.options = [each for each in _options(configs, tails) if splits_depth or not each.splits_depth]
         self.first_tail = sum(not option.is_tail for option in self.options)
         entries, constants = [*self.options, Option(configs[0])], gpu.tuning.constants
         self.at_once = [_clusters_at_once(each.config, gpu) for each in entries]

@@ -51,6 +51,7 @@ def _activated(x: Any, factors: tuple[Any, ...], activation: str) -> Any:
 def matmul_in_steps(
     a: Any, b: Any, *, bias: Any = None, activation: Any = None, out_dtype: Any = None, out: Any = None,
     precision: Any = "ieee", epilogue: Any = None, epilogue_inputs: Any = (), schedule: Any = None,
+    batch_invariant: Any = False,
 ) -> Any:  # fmt: skip
     """Where that makes the backward pass quicker, the activation is a step of its own, which keeps its input.
 
@@ -61,6 +62,8 @@ def matmul_in_steps(
         refuse_gradients("matmul with an epilogue", {"a": a, "b": b, "bias": bias} | inputs)
     if not isinstance(activation, str) or activation not in ("gelu", "silu") or out is not None:
         return NotImplemented
+    if batch_invariant is not False:  # a row then has the same bits in training as in inference
+        return NotImplemented
     if getattr(a, "ndim", 0) > 0 and (a.itemsize > 2 or surely(a.shape[-1] > DEEPEST_RECOMPUTED)):
         settings = {"out_dtype": out_dtype, "precision": precision, "schedule": schedule}
         return _activated(_matmul(a, b, bias=bias, epilogue_inputs=epilogue_inputs, **settings), (), activation)
@@ -70,12 +73,15 @@ def matmul_in_steps(
 def matmul_saved(
     result: Any, a: Any, b: Any, *, bias: Any = None, activation: Any = None, out_dtype: Any = None, out: Any = None,
     precision: Any = "ieee", epilogue: Any = None, epilogue_inputs: Any = (), schedule: Any = None,
+    batch_invariant: Any = False,
 ) -> Any:  # fmt: skip
     if epilogue is not None:
         raise UnsupportedError("A tensor requires a gradient, and matmul with an epilogue has none.")
     if activation != "relu":
         return NotImplemented
-    return SimpleNamespace(a=a, b=b, bias=bias, result=result, activation=activation, precision=precision)
+    return SimpleNamespace(
+        a=a, b=b, bias=bias, result=result, activation=activation, precision=precision, batch_invariant=batch_invariant
+    )
 
 
 def matmul_backward(saved: Any, wanted: Any, gradient: Any) -> dict[str, Any]:
@@ -86,7 +92,7 @@ def matmul_backward(saved: Any, wanted: Any, gradient: Any) -> dict[str, Any]:
     left, right, gradient = a, b, gradient if gradient.dtype is a.dtype else gradient.to(a.dtype)
     if b.ndim == 2 and a.ndim > 1:  # a layer's, which needs few of the views below
         if wanted.a:
-            found["a"] = _product_like(a, gradient, b.mT, precision)
+            found["a"] = _product_like(a, gradient, b.mT, precision, saved.batch_invariant)
         if wanted.b:
             left, gradient = (a, gradient) if a.ndim == 2 else (a.flatten(0, -2), gradient.flatten(0, -2))
             found["b"] = _product_like(b, left.mT, gradient, precision)
@@ -97,7 +103,7 @@ def matmul_backward(saved: Any, wanted: Any, gradient: Any) -> dict[str, Any]:
         left, gradient = a.unsqueeze(0), gradient.unsqueeze(-2)
     batch = gradient.shape[:-2]
     if wanted.a:
-        found["a"] = _summed_product(gradient, right.mT, left, batch, precision).reshape(a.shape)
+        found["a"] = _summed_product(gradient, right.mT, left, batch, precision, saved.batch_invariant).reshape(a.shape)
     if wanted.b:
         found["b"] = _summed_product(left.mT, gradient, right, batch, precision).reshape(b.shape)
     return found
@@ -107,6 +113,7 @@ def _before_activation(saved: Any, gradient: Any) -> Any:
     if saved.activation == "relu":  # whose result is positive where its input is
         return _activated(saved.result, (gradient,), "relu")
     same = {"bias": saved.bias, "out_dtype": gradient.dtype, "precision": saved.precision}
+    same["batch_invariant"] = saved.batch_invariant
     if records_gradients():  # for a second derivative, which an epilogue lacks
         return _activated(_matmul(saved.a, saved.b, **same), (gradient,), saved.activation)
     slope = ACTIVATIONS[saved.activation].slope
@@ -140,15 +147,17 @@ def summed_to(like: Any, x: Any) -> Any:
     return _column_sums(terms, dtype).reshape(like.shape)
 
 
-def _product_like(like: Any, a: Any, b: Any, precision: str) -> Any:
-    """`a @ b` in `like`'s order in memory."""
+def _product_like(like: Any, a: Any, b: Any, precision: str, batch_invariant: bool = False) -> Any:
+    """`a @ b` in `like`'s order in memory, unless its rows must stay the rows of the product."""
+    if batch_invariant:
+        return _matmul(a, b, precision=precision, batch_invariant=True)
     *_, down, across = like.stride()
     if surely(down == 1) and surely(across != 1):
         return _matmul(b.mT, a.mT, precision=precision).mT
     return _matmul(a, b, precision=precision)
 
 
-def _summed_product(a: Any, b: Any, like: Any, batch: Any, precision: str) -> Any:
+def _summed_product(a: Any, b: Any, like: Any, batch: Any, precision: str, batch_invariant: bool = False) -> Any:
     """The batch axes that `like` was broadcast along become part of the depth."""
     summed = _broadcast_axes(like.shape[:-2], batch)
 
@@ -158,4 +167,4 @@ def _summed_product(a: Any, b: Any, like: Any, batch: Any, precision: str) -> An
 
     if summed:
         a, b = folded(a), folded(b.mT).mT
-    return _product_like(like, a, b, precision)
+    return _product_like(like, a, b, precision, batch_invariant)

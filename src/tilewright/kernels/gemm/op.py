@@ -32,6 +32,7 @@ class _Settings(NamedTuple):
     precision: Any = "ieee"
     epilogue: Any = None
     schedule: Any = None
+    batch_invariant: Any = False
 
 
 def _fake(a: Any, b: Any, bias: Any, out: Any, epilogue_inputs: Any, **settings: Any) -> Any:
@@ -65,6 +66,7 @@ def matmul(
     epilogue: ElementwiseFunction | None = None,
     epilogue_inputs: Sequence[Any] = (),
     schedule: Callable[..., Any] | None = None,
+    batch_invariant: bool = False,
 ) -> Any:
     """`epilogue(activation(a @ b + bias), *epilogue_inputs)`, with `a @ b` as `torch.matmul` does it.
 
@@ -72,6 +74,7 @@ def matmul(
     With "split" it is multiplied on tensor cores too, as accurately as by default.
     The result goes to `out`, or to a new array of `out_dtype`: by default the operands' type, and int32 for int8.
     `schedule(number, rows, columns)` gives the row and column of the tile that is computed `number`th.
+    With `batch_invariant`, a row's bits do not depend on how many rows there are, where it stands, or on the others.
     """
     given = {"a": a, "b": b, "bias": bias, "out": None}
     if type(epilogue_inputs) is not tuple or epilogue_inputs:
@@ -79,7 +82,9 @@ def matmul(
     if out is not None:
         given = apart_from(out, "out", given)
         given["out"] = out
-    results = run_planned("matmul", plan_matmul, given, activation, out_dtype, precision, epilogue, schedule)
+    results = run_planned(
+        "matmul", plan_matmul, given, activation, out_dtype, precision, epilogue, schedule, batch_invariant
+    )
     return results[0] if out is None else out
 
 
@@ -109,6 +114,7 @@ def plan_matmul(plan: Plan, given: dict[str, Any], *constants: Any) -> None:
         epilogues,
         schedule=Schedule() if settings.schedule is None else Schedule(settings.schedule),
         step=Step("tf32" if settings.precision == "tf32" and a.dtype is dtypes.float32 else "ieee"),
+        batch_invariant=settings.batch_invariant,
     )
     plan_product(plan, product, may_split=settings.precision == "split")
 
@@ -143,6 +149,7 @@ def _checked_result(given: dict[str, Any], settings: _Settings) -> tuple[tuple[i
 def _check_settings(settings: _Settings, operand: DType, inputs: int) -> None:
     check_choice("activation", settings.activation, (None, *ACTIVATIONS))
     check_choice("precision", settings.precision, ("ieee", "tf32", "split"))
+    check_choice("batch_invariant", settings.batch_invariant, (False, True))
     if not operand.is_float and settings.activation not in (None, "relu"):
         raise InvalidValueError(f"The only activation of an {operand} product is relu, not {settings.activation}.")
     check_precision(settings.precision, operand)

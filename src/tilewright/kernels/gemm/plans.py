@@ -49,6 +49,7 @@ class Product:
     step: Step = Step()
     epilogue: Epilogue = Epilogue()
     is_wanted: View | None = None  # as in `Work`
+    batch_invariant: bool = False  # whether every element must be summed in one order, whatever the sizes of `c`
 
     @classmethod
     def with_epilogues(
@@ -67,6 +68,7 @@ def plan_product(plan: Plan, product: Product, *, may_split: bool = False) -> No
         return
     product, (m, n) = _with_few_batch_axes(product), product.c.shape[-2:]
     is_large = min(m, n) >= _LEAST_SPLIT_SIDE and product.a.shape[-1] >= _LEAST_SPLIT_DEPTH
+    may_split = may_split and not product.batch_invariant  # one row's range decides for all whether pieces will do
     if may_split and is_large and product.a.dtype is dtypes.float32 and plan.place.target.has(Feature.BF16):
         for each in _in_pieces_or_not(plan, product):
             _plan_tiles(plan, each)
@@ -120,6 +122,7 @@ class _Needs(NamedTuple):
     is_aligned: bool
     has_long_epilogue: bool
     is_triangle: bool
+    is_batch_invariant: bool
 
 
 def model_of(plan: Plan, product: Product) -> Model:
@@ -129,6 +132,7 @@ def model_of(plan: Plan, product: Product) -> Model:
         arrays.type_of(a).aligned and arrays.type_of(b).aligned,
         _has_long_epilogue(product),
         isinstance(product.epilogue, TriangleEpilogue),
+        product.batch_invariant,
     )
     if isinstance(machine, Device):
         gpu = Gpu(target, machine.sms, machine.memory_rate, tuning_for(machine, target))
@@ -145,7 +149,7 @@ def _model(gpu: Gpu, operand: DType, result: DType, arithmetic: Arithmetic, need
     if needs.is_triangle:
         configs = tuple(config for config in configs if _suits_a_triangle(config, configs[0]))
         tails = tuple(config for config in tails if not config.transposed)
-    return Model(gpu, configs, tails, operand, result, arithmetic, count)
+    return Model(gpu, configs, tails, operand, result, arithmetic, count, splits_depth=not needs.is_batch_invariant)
 
 
 def _arithmetic(product: Product) -> Arithmetic:
@@ -216,13 +220,17 @@ def _with_few_batch_axes(product: Product) -> Product:
 
 def _with_fast_operands(plan: Plan, product: Product) -> Product:
     a, b, (m, n) = product.a, views.transposed(product.b), product.c.shape[-2:]
-    if prod(a.shape) * n < _WORTH_REPACKING:
-        return product
     # Tensor cores transpose only 16-bit elements as they read them.
     reads_shared = plan.place.target.has(Feature.WGMMA) or plan.place.target.has(Feature.TCGEN05)
     needs_rows = a.dtype.size == 1 or (product.step.precision == "tf32" and reads_shared)
-    fast_a = repacked(plan, a, needs_rows) if n > 16 else a
-    fast_b = fast_a if b == a else repacked(plan, b, needs_rows) if m > 16 else b
+    if product.batch_invariant and (a.dtype.size == 8 or product.step.precision == "tf32"):
+        # The order in memory picks tf32's instruction, and the order of float64's terms, so it may not depend on m.
+        fast_a, fast_b = repacked(plan, a, needs_rows=True), repacked(plan, b, needs_rows)
+    elif prod(a.shape) * n < _WORTH_REPACKING:
+        return product
+    else:
+        fast_a = repacked(plan, a, needs_rows) if n > 16 else a
+        fast_b = fast_a if b == a else repacked(plan, b, needs_rows) if m > 16 else b
     return replace(product, a=fast_a, b=views.transposed(fast_b))
 
 

@@ -9,7 +9,10 @@ from tilewright.harness.gpu import sixteen_bit_type
 from tilewright.harness.skipping import or_skipped, skips_in, trying_rival
 from tilewright.harness.tables import Ratios, Table, error_text, ratio_text, shape_text
 from tilewright.harness.timing import check_error, device_seconds
+from tilewright.kernels.common.invariance_benchmark import Trial, cost_table
 from tilewright.kernels.rows.formulas import ROW_OPS, calls, exact_passes, operands, passes
+from tilewright.kernels.rows.norm_op import layer_norm, rms_norm
+from tilewright.kernels.rows.softmax_op import softmax
 
 Shape = tuple[int, ...]
 # Each is several times any L2, so one set of inputs is enough.
@@ -83,4 +86,29 @@ def measure(torch: Any, op: str, shape: Shape, dtype: str, device: str = "cuda")
     return RowLine(shape, op, *speeds, 1e3 * backward, rival_backward / backward, error)
 
 
-BENCHMARKS = {op: partial(bench_rows, op=op) for op in (*ROW_OPS, "rotary")}
+def invariance_trials(torch: Any, rows: int, width: int, dtype: str, device: str = "cuda") -> Iterator[Trial]:
+    """Contiguous rows cost nothing. The others are copied."""
+
+    def inputs(padding: int = 0) -> list[Any]:
+        return [torch.randn(rows, width + padding, dtype=getattr(torch, dtype), device=device)[:, :width]]
+
+    for name, ours, settings in (
+        ("layer_norm", layer_norm, {"normalized_shape": (width,)}),
+        ("rms_norm", rms_norm, {"normalized_shape": (width,)}),
+        ("softmax", softmax, {"dim": -1}),
+    ):
+        functions = partial(ours, **settings), partial(getattr(torch.nn.functional, name), **settings)
+        yield Trial((rows, width), name, inputs, *functions)
+        yield Trial((rows, width), f"{name}, an odd stride", partial(inputs, 1), *functions)
+    yield Trial((rows, width), "softmax along axis 0", inputs, partial(softmax, dim=0), lambda x: x.softmax(0), 1)
+
+
+def bench_batch_invariant(torch: Any) -> Iterator[Table]:
+    trials = [trial for rows in (16, 8192) for trial in invariance_trials(torch, rows, 4096, sixteen_bit_type(torch))]
+    yield cost_table(torch, "The norms and `softmax`", trials)
+
+
+BENCHMARKS: dict[str, Callable[[Any], Iterator[Table]]] = {
+    **{op: partial(bench_rows, op=op) for op in (*ROW_OPS, "rotary")},
+    "batch_invariant_rows": bench_batch_invariant,
+}

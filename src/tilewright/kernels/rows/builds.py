@@ -14,14 +14,16 @@ from tilewright.kernels.rows.softmax_op import plan_softmax, plan_softmax_gradie
 def _norm(centres: bool, dtype: DType) -> Binary:
     x = matrix(dtype)
     given = {"input": x, "weight": x[0], "bias": x[0] if centres else None, "residual": None, "seed": None}
-    return compiled(plan_norm, given, (centres, None, 0.0, SIDE))
+    return compiled(plan_norm, given, (centres, None, 0.0, False, SIDE))
 
 
 def _norm_backward(centres: bool, dtype: DType) -> Binary:
     x, column = matrix(dtype), matrix(dtypes.promote(dtype, dtypes.float32), 1)
     given = {"total": x, "weight": x[0], "mean": column if centres else None, "gain": column, "seed": None}
     types = dtype, None, dtype, dtype if centres else None
-    return compiled(plan_norm_gradients, given | {"d_out": x, "d_total": None}, (centres, None, 0.0, SIDE), types)
+    return compiled(
+        plan_norm_gradients, given | {"d_out": x, "d_total": None}, (centres, None, 0.0, False, SIDE), types
+    )
 
 
 def _rotary(dtype: DType) -> Binary:

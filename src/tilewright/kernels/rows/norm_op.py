@@ -29,9 +29,15 @@ def layer_norm(
     *,
     residual: Any = None,
     dropout_p: float = 0.0,
+    batch_invariant: bool = False,
 ) -> Any:
-    """torch's `layer_norm`, of `dropout(input, dropout_p) + residual`. With a residual it gives `(result, sum)`."""
-    return _norm(True, input, normalized_shape, weight, bias, as_float("eps", eps), residual, dropout_p)
+    """torch's `layer_norm`, of `dropout(input, dropout_p) + residual`. With a residual it gives `(result, sum)`.
+
+    With `batch_invariant`, a row's bits depend on no other row, whatever the strides.
+    """
+    return _norm(
+        True, input, normalized_shape, weight, bias, as_float("eps", eps), residual, dropout_p, batch_invariant
+    )
 
 
 def rms_norm(
@@ -42,14 +48,20 @@ def rms_norm(
     *,
     residual: Any = None,
     dropout_p: float = 0.0,
+    batch_invariant: bool = False,
 ) -> Any:
-    """torch's `rms_norm`, of `dropout(input, dropout_p) + residual`. With a residual it gives `(result, sum)`."""
+    """torch's `rms_norm`, of `dropout(input, dropout_p) + residual`. With a residual it gives `(result, sum)`.
+
+    With `batch_invariant`, a row's bits depend on no other row, whatever the strides.
+    """
     if eps is not None and type(eps) is not float:
         eps = as_float("eps", eps)
-    return _norm(False, input, normalized_shape, weight, None, eps, residual, dropout_p)
+    return _norm(False, input, normalized_shape, weight, None, eps, residual, dropout_p, batch_invariant)
 
 
-def _norm(centres: bool, x: Any, shape: Any, weight: Any, bias: Any, eps: Any, residual: Any, dropout_p: Any) -> Any:
+def _norm(
+    centres: bool, x: Any, shape: Any, weight: Any, bias: Any, eps: Any, residual: Any, dropout_p: Any, invariant: Any
+) -> Any:
     if type(shape) is not tuple:
         shape = tuple(shape) if isinstance(shape, (tuple, list)) else (shape,)
     for size in shape:
@@ -64,7 +76,7 @@ def _norm(centres: bool, x: Any, shape: Any, weight: Any, bias: Any, eps: Any, r
                 keeps_statistics = True
                 break
     seed, forward = new_seed(x) if dropout_p > 0 else None, _layer_norm if centres else _rms_norm
-    results = forward(x, weight, bias, residual, seed, (centres, eps, dropout_p, *shape), keeps_statistics)
+    results = forward(x, weight, bias, residual, seed, (centres, eps, dropout_p, invariant, *shape), keeps_statistics)
     return results[0] if residual is None else results[:2]
 
 

@@ -14,11 +14,12 @@ from tilewright.kernels.common.repacking import padded_scratch, with_merged
 from tilewright.kernels.rows.configs import CONFIGS
 from tilewright.kernels.rows.norm_kernels import Inputs, Statistics, add_rows, norm_backward, norm_forward
 from tilewright.kernels.rows.plans import check_floats, row_launch, vector_length, working_type
-from tilewright.kernels.rows.views import as_rows
+from tilewright.kernels.rows.views import as_rows, like_dense_rows
 from tilewright.language.memory.vectors import widest_vectors
 from tilewright.layouts.memory import CHUNK
 from tilewright.layouts.thread import ThreadLayout, with_axes
 from tilewright.runtime.planning import views
+from tilewright.runtime.planning.arguments import check_choice
 from tilewright.runtime.planning.plans import Plan, View
 from tilewright.runtime.planning.specs import TensorSpec
 from tilewright.symbols import calculated
@@ -32,12 +33,13 @@ class Settings(NamedTuple):
     shape: tuple[int, ...]
     eps: float | None = None
     dropout_p: float = 0.0
+    batch_invariant: bool = False
 
     @classmethod
     def of(cls, flat: tuple[Any, ...]) -> "Settings":
         """The operators take them with the shape last, and in one tuple, which is quicker to look through."""
-        centres, eps, dropout_p, *shape = flat
-        return cls(centres, tuple(shape), eps, dropout_p)
+        centres, eps, dropout_p, batch_invariant, *shape = flat
+        return cls(centres, tuple(shape), eps, dropout_p, batch_invariant)
 
     @property
     def name(self) -> str:
@@ -56,6 +58,9 @@ def forward_specs(given: dict[str, Any], settings: Settings, keeps_statistics: b
             raise InvalidValueError(f"`{name}` must have shape {wanted}, not {each.shape}.")
     if not 0 <= settings.dropout_p <= 1:
         raise InvalidValueError(f"dropout_p is from 0 to 1, not {settings.dropout_p}.")
+    check_choice("batch_invariant", settings.batch_invariant, (False, True))
+    if settings.batch_invariant and given["seed"]:
+        raise InvalidValueError("Dropout's mask depends on a row's place, so it cannot be batch_invariant.")
     total = TensorSpec(x.shape, dtypes.promote(x.dtype, (residual or x).dtype))
     statistics = TensorSpec((*x.shape[: -len(shape)], *[1] * len(shape)), working_type(x, residual))
     return [
@@ -94,6 +99,8 @@ def plan_norm(plan: Plan, given: dict[str, Any], constants: tuple[Any, ...], kee
     if 0 in given["input"].shape:
         return
     out, total, mean, gain, x, residual = _rows(plan, given, settings, *results, given["input"], given["residual"])
+    if settings.batch_invariant:
+        x, residual = like_dense_rows(plan, [x, residual])
     config = CONFIGS["norm_with_dropout" if given["seed"] else "norm_with_residual" if residual else "norm"]
     launch = row_launch(plan, config, [out, total, x, residual])
     working = launch.tiling.working
@@ -133,6 +140,8 @@ def _plan_pass(
     plan: Plan, given: dict[str, Any], settings: Settings, tensors: list[Any], statistics: Statistics, wanted: list[Any]
 ) -> list[Any]:
     """Gives the weight's and the bias's gradients, where those are `wanted`, in parts to be added up."""
+    if settings.batch_invariant:
+        tensors = [*tensors[:2], *like_dense_rows(plan, tensors[2:])]
     d_x, d_residual, total, d_out, d_total = tensors
     weight, working, width = _vector(plan, given["weight"]), given["gain"].dtype, total.shape[-1]
     dropout = given["seed"] and dropout_rule(given["seed"], settings.dropout_p, working)

@@ -5,6 +5,7 @@ from math import prod
 from typing import Any
 
 from tilewright.kernels.common.repacking import repacked, with_merged
+from tilewright.layouts.memory import CHUNK
 from tilewright.runtime import arrays
 from tilewright.runtime.planning import views
 from tilewright.runtime.planning.plans import Plan, View
@@ -30,6 +31,19 @@ def as_rows(plan: Plan, tensors: Sequence[View | None], axes: range, *, flat: bo
         found = [views.transposed(_moved_last(each, sizes.index(max(sizes)))) for each in found]
     remaining = (_coalesced(plan, each, found[0]) for each in found)
     return [each and next(remaining) for each in tensors]
+
+
+def like_dense_rows(plan: Plan, inputs: Sequence[View | None]) -> list[Any]:
+    """For what `as_rows` gave. Copies those that would be cut into other tiles than a new array of their shape.
+
+    The tiles, which fix the order of a row's sums, then depend only on its width and types.
+    """
+
+    def settled(rows: View) -> View:
+        may_be_aligned = rows.shape[-1] * rows.dtype.size % CHUNK == 0
+        return repacked(plan, rows, needs_rows=True) if may_be_aligned or rows.strides[-1] != 1 else rows
+
+    return [each and settled(each) for each in inputs]
 
 
 def _moved_last(tensor: View, axis: int) -> View:
