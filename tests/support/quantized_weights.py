@@ -5,7 +5,6 @@ import numpy as np
 from machines import random
 
 from tilewright import ops
-from tilewright.dtypes import as_dtype
 from tilewright.kernels.quantized_gemm import formats
 from tilewright.kernels.quantized_gemm.costs import Model
 from tilewright.kernels.quantized_gemm.packed_views import ARRAYS, PackedViews
@@ -54,8 +53,8 @@ def product(x, bias=None, batch_invariant=False, **plain):
     return ops.quantized_matmul(x, ops.pack_weights(**plain), bias=bias, batch_invariant=batch_invariant)
 
 
-def launches(target, dtype):
-    return Model(as_target(target), 132, None, as_dtype(dtype), formats.FORMATS["int4"]).launches
+def launches(target):
+    return Model(as_target(target), 132, None, formats.FORMATS["int4"]).launches
 
 
 def _plan_choice(plan, given, described, choice):

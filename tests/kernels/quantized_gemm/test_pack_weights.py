@@ -17,6 +17,7 @@ from tilewright import ops
 from tilewright.kernels.quantized_gemm import packed_weights
 
 slow = pytest.mark.exhaustive
+QUICK = "awq/four bits", "gptq/zero points of 0", "compressed-tensors/W4A16_ASYM", "compressed-tensors/NVFP4A16"
 LAYERS = defaultdict(dict)  # made by record_checkpoints.py
 for key, tensor in load_file(DATA / "checkpoints.safetensors").items():
     layer, _, name = key.rpartition("/")
@@ -36,7 +37,7 @@ def pack_layer(name, **tensors):
     return ops.pack_awq(**tensors) if method == "awq" else ops.pack_gptq(**tensors, checkpoint_format=method)
 
 
-@pytest.mark.parametrize("name", sorted(LAYERS))
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[] if name in QUICK else slow) for name in sorted(LAYERS)])
 def test_a_checkpoints_layer_is_what_its_project_unpacks(device, name):
     tensors = {key: tensor.to(device) for key, tensor in LAYERS[name].items()}
     theirs = tensors.pop("unpacked")
@@ -45,6 +46,7 @@ def test_a_checkpoints_layer_is_what_its_project_unpacks(device, name):
     torch.testing.assert_close(ours, theirs, atol=0, rtol=2**-7 if "NVFP4" in name else 0)
 
 
+@slow
 def test_what_a_checkpoint_saves_needlessly_is_left_out(device):
     tensors = {key: x.to(device) for key, x in LAYERS["gptq/symmetric"].items() if key != "unpacked"}
     assert tensors.keys() >= {"qzeros", "g_idx"}
@@ -56,10 +58,13 @@ def round_trip(**plain):
 
 
 @on("sm_80")
-@pytest.mark.thinned
 @pytest.mark.parametrize(
     ("form", "group", "scale_type"),
-    [*((form, 64, BF16) for form in FORMATS), ("int4", 48, np.float16), ("int8", 200, np.float32)],
+    [
+        ("int4", 48, np.float16),
+        pytest.param("int8", 200, np.float32, marks=slow),
+        *(pytest.param(form, 64, BF16, marks=slow) for form in FORMATS),
+    ],
 )
 def test_unpacking_gives_back_every_bit(machine, form, group, scale_type):
     plain = random_weights(form, 70, 200, group, scale_type, zeros=form.startswith("int"), act_order=group < 200)

@@ -8,14 +8,12 @@ from quantized_weights import BF16, E4M3, E8M0, FORMATS, exact_weights, launches
 
 import tilewright as tw
 from tilewright import ops
-from tilewright.dtypes import as_dtype
 from tilewright.kernels.quantized_gemm.costs import Choice, Launch, Model, pick
 from tilewright.kernels.quantized_gemm.dequantize import Encoding
 from tilewright.kernels.quantized_gemm.formats import FORMATS as ALL_FORMATS, Weights
 from tilewright.kernels.quantized_gemm.main_loop import Columns, MainLoop
 from tilewright.targets import as_target
 
-pytestmark = pytest.mark.filterwarnings("ignore:(?s).*has no bfloat16 arithmetic")
 slow, TOLERANCE = pytest.mark.exhaustive, {np.float16: 6e-4, BF16: 5e-3}
 
 
@@ -44,6 +42,16 @@ def test_each_target(machine):
     check(machine, random((2, 3, 208), np.float16), plain, random(72, np.float16))
 
 
+@on("sm_75")
+def test_bfloat16_keeps_its_range_on_tensor_cores_that_have_only_float16(machine):
+    plain, sizes = random_weights("int4", 24, 512), np.float32([1e-30, 1, 1e30, 0, 1])[:, None]
+    x = (random((5, 512)) * sizes).astype(BF16)
+    exact, x[4, 7] = x.astype(float) @ exact_weights(**plain).T, np.nan
+    found = machine(product, x, **plain).astype(float)
+    assert max(relative_error(found[row], exact[row]) for row in range(3)) < TOLERANCE[BF16]
+    assert (found[3] == 0).all() and np.isnan(found[4]).all()
+
+
 @slow
 @on("sm_61", "sm_70", "sm_75", "sm_86", "sm_90", "sm_100", "sm_120")
 @pytest.mark.parametrize("dtype", [BF16, np.float16])
@@ -70,8 +78,8 @@ def test_groups_zero_points_act_order_and_scales_of_another_type(machine, form, 
     check(machine, random((5, 400), dtype), plain)
 
 
+@slow
 @on("sm_80")
-@pytest.mark.thinned
 @pytest.mark.parametrize("zero_type", [np.float16, np.float32, np.int64])
 def test_zero_points_of_other_types(machine, zero_type):
     plain = random_weights("int4", 24, 128, 64, np.float16, zeros=True)
@@ -90,9 +98,10 @@ def test_signed_codes(machine, zeros):
     np.testing.assert_array_equal(found.T, codes.astype(int) - (0 if zeros is None else zeros))
 
 
+@slow
 @on("sm_80")
-@pytest.mark.parametrize("dtype", [np.float16, pytest.param(BF16, marks=slow)])
-@pytest.mark.parametrize("form", ["mxfp4", pytest.param("int4", marks=slow), pytest.param("e4m3", marks=slow)])
+@pytest.mark.parametrize("dtype", [np.float16, BF16])
+@pytest.mark.parametrize("form", ["mxfp4", "int4", "e4m3"])
 def test_weights_need_not_fit_the_activations_type(machine, form, dtype):
     for weights_exponent, x_exponent in ((-24, 10), (16, -20)) if dtype is np.float16 else ((-110, 100), (100, -110)):
         plain = random_weights(form, 24, 256, scale_type=np.float32)
@@ -133,8 +142,8 @@ VIEWS = {
 }
 
 
+@slow
 @on("sm_90")
-@pytest.mark.thinned
 @pytest.mark.parametrize("view", VIEWS)
 def test_any_strides(machine, view):
     plain = random_weights("int4", 24, 80, 16)
@@ -149,6 +158,7 @@ def test_any_sizes(machine, m, n, k):
     check(machine, random((m, k), np.float16), random_weights("int4", n, k, 32, np.float16), random(n, np.float16))
 
 
+@slow
 @on("sm_80")
 @pytest.mark.parametrize(("m", "n", "k"), [(0, 24, 128), (3, 0, 128), (3, 24, 0)])
 def test_empty_axes(machine, m, n, k):
@@ -159,14 +169,14 @@ def test_empty_axes(machine, m, n, k):
 
 def each_launch():
     for target in ("sm_60", "sm_70", "sm_75", "sm_80", "sm_90", "sm_100", "sm_120"):
-        for launch in launches(target, np.float16):
+        for launch in launches(target):
             if launch.splits <= 2:
-                marks = [] if (target, *launch.config[:2], launch.splits) == ("sm_90", 256, 128, 1) else [slow]
                 for each in on(target).args[1]:
                     name = f"{each.id}-{'-'.join(map(str, (*launch.config, *launch[1:])))}"
-                    yield pytest.param(*each.values, launch, marks=[*marks, *each.marks], id=name)
+                    yield pytest.param(*each.values, launch, marks=each.marks, id=name)
 
 
+@slow
 @pytest.mark.parametrize(("machine", "launch"), list(each_launch()))
 def test_each_tile(machine, launch):
     m, n, k = launch.config.m + 3, launch.config.n + 8, 256 * launch.splits * launch.config.splits - 48
@@ -176,21 +186,22 @@ def test_each_tile(machine, launch):
 
 
 def _first(target, **fields):
-    return next(each.config for each in launches(target, BF16) if each.config._replace(**fields) == each.config)
+    return next(each.config for each in launches(target) if each.config._replace(**fields) == each.config)
 
 
 @on("sm_90")
 def test_splits_add_up_alike_in_a_cluster_through_memory_and_in_turn(machine):
     """So a stand-in gives the bits of the kernel that it stands for, and a batch-invariant product may use any."""
-    plain, x = random_weights("int4", 72, 512, scale_type=np.float32, group=512), random((5, 512), BF16)
+    plain, x = random_weights("int4", 40, 512, scale_type=np.float32, group=512), random((1, 512), BF16) ** 5
     ways = [
         Launch(_first("sm_90", m=8, n=64, splits=2)),
-        Launch(_first("sm_90", m=32, n=128, splits=1), 2),
+        Launch(_first("sm_90", m=32, n=64, splits=2)._replace(splits=1), 2),
         Launch(_first("sm_90"), 2, is_serial=True),
     ]
-    bias = random(72, np.float32)
+    exact = (x.astype(float) @ exact_weights(**plain).T)[0]
+    bias = -exact.astype(np.float32)  # which leaves only the last bits of the float32 sums
     first, *others = (machine(product_by, Choice(None, 0, *way), x, bias, **plain) for way in ways)
-    assert relative_error(first, x.astype(float) @ exact_weights(**plain).T + bias) < 3e-3
+    assert 0 < np.linalg.norm(first.astype(float)) < 1e-5 * np.linalg.norm(exact)
     assert [other.tobytes() for other in others] == [first.tobytes()] * 2
 
 
@@ -204,7 +215,7 @@ def test_the_last_rows_of_the_weights_may_get_a_launch_of_their_own(machine):
 
 @pytest.mark.parametrize("target", ["sm_70", "sm_80", "sm_90", "sm_100"])
 def test_an_invariant_products_splits_do_not_depend_on_its_rows(target):
-    model = Model(as_target(target), 132, None, as_dtype(np.float16), ALL_FORMATS["int4"])
+    model = Model(as_target(target), 132, None, ALL_FORMATS["int4"])
     for n, k in ((1024, 4096), (4096, 14336), (28672, 8192), (64, 100_000), (100, 30)):
         choices = [pick(model, m, n, k, True) for m in (1, 9, 17, 64, 200, 1000, 4096, 100_000)]
         assert len({each.splits * each.config.splits for each in choices}) == 1
@@ -216,7 +227,7 @@ def test_an_invariant_products_splits_do_not_depend_on_its_rows(target):
 @pytest.mark.parametrize(
     ("target", "sms", "n", "k", "counts"),
     [
-        *((target, 8, 64, 1024, (1, 9, 40, 300)) for target in ("sm_70", "sm_80", "sm_90", "sm_100", "sm_120")),
+        *((target, 4, 64, 4096, (1, 20, 260)) for target in ("sm_70", "sm_80", "sm_90", "sm_100", "sm_120")),
         *(
             pytest.param(None, None, n, k, (1, 9, 17, 40, 100, 300, 2000), marks=pytest.mark.gpu)
             for n, k in ((1024, 4096), (4096, 14336), (28672, 1024))
@@ -224,16 +235,19 @@ def test_an_invariant_products_splits_do_not_depend_on_its_rows(target):
     ],
 )
 def test_a_rows_bits_do_not_depend_on_the_batch(target, sms, n, k, counts):
-    device, rows = "cpu" if target else "cuda", []
+    device = "cpu" if target else "cuda"
     codes, scales = torch.randint(16, (n, k), dtype=torch.uint8), torch.rand(n, k // 128).half() / 50
-    row, bias = torch.randn(k).half(), torch.randn(n).to(device)
+    row, found = torch.randn(k).half().to(device), {False: set(), True: set()}
     with tw.simulate(target, sms=sms, exact=True) if target else torch.no_grad():
         packed = ops.pack_weights(codes.to(device), scales.to(device))
-        for m in counts:
-            x = torch.randn(m, k).half()
+        bias = -(packed.dequantize(torch.half).double() @ row.double()).float()  # which leaves the sums' last bits
+        for m, is_invariant in [*((m, True) for m in counts), (counts[0], False), (counts[-1], False)]:
+            x = torch.randn(m, k, device=device).half()
             x[m // 2] = row
-            rows.append(ops.quantized_matmul(x.to(device), packed, bias=bias, batch_invariant=True)[m // 2])
-    assert all(torch.equal(each, rows[0]) for each in rows)
+            out = ops.quantized_matmul(x, packed, bias=bias, batch_invariant=is_invariant)
+            found[is_invariant].add(tuple(out[m // 2].tolist()))
+    assert len(found[True]) == 1
+    assert len(found[False]) == 2 or not target
 
 
 def test_the_main_loop_serves_another_kernel():
@@ -253,7 +267,7 @@ def test_the_main_loop_serves_another_kernel():
         loop = MainLoop(Encoding(ALL_FORMATS["int4"], 64), 8, 64, 64)
         by_one_expert(x, weights, factors.view(np.float32), np.int32([1]), out, loop=loop)
     assert relative_error(out, x.astype(float) @ exact_weights(**plain)[64:].astype(BF16).astype(float).T) < 1e-6
-    assert run.bank_conflicts == 0
+    assert {each.bank_conflicts for line, each in run.profile.items() if line.startswith("dequantize.py")} == {0}
 
 
 def test_mistakes_are_named():

@@ -19,7 +19,7 @@ QUICK = {("sm_90", "int4", 8, 128), ("sm_70", "int4", 16, 64)}
 
 def cases():
     for target in set(BUILDABLE) & {"sm_60", "sm_70", "sm_75", "sm_80", "sm_89", "sm_90", "sm_100", "sm_120"}:
-        for launch in launches(target, np.float16):
+        for launch in launches(target):
             for kind in KINDS if launch.splits == 1 else ["int4"] * (launch.splits == 2):
                 is_quick = (target, kind, *launch.config[:2]) in QUICK and launch.splits == launch.config.splits == 1
                 name = "-".join(map(str, (target, kind, *launch.config, *launch[1:])))

@@ -22,7 +22,6 @@ N, K = 24, 256
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=gpu)])
 def device(request):
     torch.manual_seed(0)
-    torch.compiler.reset()
     with tw.simulate("sm_80") if request.param == "cpu" else nullcontext():
         yield request.param
 
@@ -49,7 +48,8 @@ def assert_near(found, exact):
 
 @pytest.mark.parametrize(
     ("form", "act_order"),
-    [("int4", True), *(pytest.param(form, False, marks=slow) for form in ("int8", "e4m3", "mxfp4", "nvfp4"))],
+    [("int4", False), *(pytest.param(form, True, marks=slow) for form in ("int4", "int8", "e4m3"))]
+    + [pytest.param(form, False, marks=slow) for form in ("mxfp4", "nvfp4")],
 )
 def test_gradients(device, form, act_order):
     (packed, exact), x, bias = weights(device, form, act_order=act_order), learnt(device, 2, 3, K), learnt(device, N)
@@ -79,6 +79,18 @@ def test_the_gradient_of_large_weights_goes_by_parts(device, monkeypatch):
     assert_near(torch.autograd.grad(ops.quantized_matmul(x, packed), x, d_out), [d_out.double() @ exact])
 
 
+@slow
+def test_an_invariant_rows_gradient_does_not_depend_on_the_batch(device):
+    """The second half of the weights cancels the first, and leaves only the sums' rounding."""
+    codes, scales = torch.randint(16, (2048, 64), dtype=torch.uint8, device=device), learnt(device, 2048, 1)
+    packed = ops.pack_weights(codes.repeat(2, 1), torch.cat([scales, -scales]).detach())
+    d_out, found = learnt(device, 300, 2048).detach().repeat(1, 2), []
+    for m in (1, 300):
+        x = learnt(device, m, 64)
+        found += torch.autograd.grad(ops.quantized_matmul(x, packed, batch_invariant=True), x, d_out[:m])
+    assert found[0].any() and torch.equal(found[0], found[1][:1])
+
+
 def test_the_input_is_not_kept_and_the_weights_have_no_gradient(device):
     hidden = 2 * learnt(device, 3, K)
     out, storage = ops.quantized_matmul(hidden, weights(device)[0]), weakref.ref(hidden.untyped_storage())
@@ -97,8 +109,10 @@ def test_autocast_flops_and_tensors_with_no_data(device):
     assert counter.get_total_flops() == 2 * (2 * 3 * N * K)
 
 
-@pytest.mark.parametrize("dynamic", [pytest.param(False, marks=slow), True])
+@slow
+@pytest.mark.parametrize("dynamic", [False, True])
 def test_compiles_whole(device, dynamic):
+    torch.compiler.reset()
     packed = weights(device)[0]
     layer = packed.as_linear(learnt(device, N))
 
@@ -117,11 +131,11 @@ def test_compiles_whole(device, dynamic):
 
 
 @slow
-def test_packing_compiles_too(device):
+def test_packing_compiles_too_and_rows_may_depend_on_data(device):
     def model(x, *plain):
-        return ops.quantized_matmul(x, ops.pack_weights(*plain))
+        return ops.quantized_matmul(x[x[:, 0] > 0], ops.pack_weights(*plain))
 
-    given = learnt(device, 3, K), *random_weights(torch, "int4", N, K, torch.half, device, has_zeros=True)
+    given = learnt(device, 9, K), *random_weights(torch, "int4", N, K, torch.half, device, has_zeros=True)
     assert torch.equal(torch.compile(model, fullgraph=True, backend="aot_eager")(*given), model(*given))
 
 

@@ -2,8 +2,6 @@
 
 from typing import Any, NamedTuple
 
-from tilewright import dtypes
-from tilewright.dtypes import DType
 from tilewright.kernels.gemm.cluster_split import ClusterSplit, owner_count
 from tilewright.kernels.quantized_gemm.dequantize import Encoding
 from tilewright.kernels.quantized_gemm.formats import SLAB
@@ -108,8 +106,8 @@ class Rates(NamedTuple):
     issuing: float  # instructions of one thread
 
 
-def tiles_for(target: Target, dtype: DType) -> tuple[tuple[Config, ...], Rates]:
-    if not target.has(Feature.MMA_VOLTA if dtype is dtypes.float16 else Feature.MMA_AMPERE):
+def tiles_for(target: Target) -> tuple[tuple[Config, ...], Rates]:
+    if not target.has(Feature.MMA_VOLTA):
         return _FMA, Rates(1e5, 1e5)
     if target.has(Feature.WGMMA):
         return _WGMMA, Rates(3.6e6, 1.6e5)

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilewright.dtypes import DType
 from tilewright.kernels.gemm.configs import l2_rate
 from tilewright.kernels.gemm.split_k import ADDED_TILE
 from tilewright.kernels.quantized_gemm.configs import Config, tiles_for
@@ -19,7 +18,7 @@ from tilewright.targets import Target
 
 _SPLITS_THROUGH_MEMORY = 2, 3, 4, 6, 8, 12, 16
 _MOST_SCRATCH_BYTES = 64 * 2**20
-_INSTRUCTIONS = {"int4": 2.2, "int8": 3.0, "e4m3": 3.2, "mxfp4": 3.1, "nvfp4": 3.7}  # for a weight, in a whole loop
+_INSTRUCTIONS = {"int4": 2.2, "int8": 3.0, "e4m3": 3.2, "mxfp4": 3.0, "nvfp4": 3.3}  # for a weight, in a whole loop
 _MEMORY_RATE, _MEMORY_SHARE = 25_400, 0.88  # an H100's bytes for each SM, and the share of a peak that is reached
 _LAUNCH, _TASK, _IN_CLUSTER = 2.0, 0.6, 0.5
 _USUAL_ROWS = 16  # a batch-invariant product splits its depth as is best for so many
@@ -44,8 +43,8 @@ class Choice(NamedTuple):
 class Model:
     """All that does not depend on a product's sizes. Each array has an entry for each launch."""
 
-    def __init__(self, target: Target, sms: int, memory_rate: float | None, dtype: DType, form: Format) -> None:
-        self.configs, self.rates = tiles_for(target, dtype)
+    def __init__(self, target: Target, sms: int, memory_rate: float | None, form: Format) -> None:
+        self.configs, self.rates = tiles_for(target)
         self.sms, self.form, self.l2_rate = sms, form, l2_rate(target)
         self.memory_rate = (memory_rate or _MEMORY_RATE * sms) * _MEMORY_SHARE
         divisible = [each for each in self.configs if each.splits == 1 and each.m % ADDED_TILE[0] == 0]
@@ -70,7 +69,8 @@ class Model:
 
         multiplying = height * width * depth / self.rates.multiplying
         widening = width * depth * _INSTRUCTIONS[self.form.name] / self.rates.issuing
-        busy = in_each_sm * np.maximum(1.05 * multiplying, 0.75 * multiplying + widening)
+        # The two overlap only in part, as the figures of showcase/four_bit.py suggest.
+        busy = in_each_sm * np.maximum(multiplying + 0.25 * widening, 0.75 * multiplying + widening)
         one_warp = waves * (multiplying + 2 * widening) * 4 / warps  # does one thing at a time
         loading = in_each_sm * (width * self.form.bits / 8 + 2 * height / sharers) * depth / self.l2_rate
         moving = (n * k * self.form.bits / 8 + 2 * m * (n + k)) / self.memory_rate

@@ -7,7 +7,6 @@ from tilewright.kernels.gemm.split_k import Work
 from tilewright.kernels.gemm.tile_scheduler import Schedule, in_bands
 from tilewright.kernels.quantized_gemm.formats import Weights
 from tilewright.kernels.quantized_gemm.main_loop import Columns, MainLoop
-from tilewright.layouts import ThreadLayout
 
 
 def _in_low_bands(number: tw.Value, rows: tw.Value, columns: tw.Value) -> tuple[tw.Value, tw.Value]:
@@ -62,13 +61,3 @@ def quantized_gemm(
             in_cluster.add_and_store(out, place, total, inputs, epilogue, task, work.is_blocks_last(task))
         else:
             epilogue.store(out, place, total, inputs)
-
-
-@tw.kernel(warps=4)
-def permute_columns(source: tw.Tensor, order: tw.Tensor, out: tw.Tensor, *, undoes: bool = False) -> None:
-    """`out = source[:, order]`, or `out[:, order] = source`."""
-    shape = 8, 128
-    for place in tw.tasks(out.grid(*shape), band=1):
-        taken, given = (source, out[:, order]) if undoes else (source[:, order], out)
-        values = tw.load(taken.tile(shape, place), like=ThreadLayout.spread(shape, 4, vector=1))
-        tw.store(given.tile(shape, place), values)

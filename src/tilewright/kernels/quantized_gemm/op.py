@@ -120,4 +120,5 @@ def _plan_backward(plan: Plan, given: dict[str, Any], described: tuple[Any, ...]
     gradient = given["gradient"]
     out = plan.result(_gradient_shape(gradient, described), gradient.dtype)
     if 0 not in out.shape:
-        plan_input_gradient(plan, as_matrix(plan, gradient), PackedViews.of(given, described), as_matrix(plan, out))
+        weights = PackedViews.of(given, described)
+        plan_input_gradient(plan, as_matrix(plan, gradient), weights, as_matrix(plan, out), is_invariant)

@@ -7,8 +7,8 @@ from tilewright import dtypes
 from tilewright.dtypes import as_dtype
 from tilewright.errors import InvalidTypeError, InvalidValueError
 from tilewright.kernels.common.repacking import padded_scratch
+from tilewright.kernels.quantized_gemm.activations import permute_columns
 from tilewright.kernels.quantized_gemm.formats import REVISION
-from tilewright.kernels.quantized_gemm.kernel import permute_columns
 from tilewright.kernels.quantized_gemm.pack_kernels import list_groups, unpack_codes, unpack_groups
 from tilewright.kernels.quantized_gemm.packed_views import ARRAYS, Description, PackedViews
 from tilewright.kernels.quantized_gemm.plans import plan_dequantized

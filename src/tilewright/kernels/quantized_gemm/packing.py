@@ -186,7 +186,7 @@ def _checked_tensor_scale(name: str, form: Format, scale: Any, n: int) -> Any:
 
 def _can_be_read(findings: Any) -> bool:
     if not arrays.is_torch(findings):
-        return True
+        return hasattr(findings, "tolist")  # as those of NumPy, CuPy and JAX have
     torch = sys.modules["torch"]
     if torch.compiler.is_compiling() or type(findings) is not torch.Tensor or findings.is_meta:
         return False

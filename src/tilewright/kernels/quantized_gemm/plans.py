@@ -9,16 +9,18 @@ from tilewright.kernels.common.repacking import fill, padded_scratch, repacked, 
 from tilewright.kernels.gemm.epilogues import Epilogue
 from tilewright.kernels.gemm.plans import Product, plan_product
 from tilewright.kernels.gemm.split_k import Work, add_partial_sums
+from tilewright.kernels.quantized_gemm.activations import narrow_rows, permute_columns
 from tilewright.kernels.quantized_gemm.configs import Config
 from tilewright.kernels.quantized_gemm.costs import Choice, Launch, Model, pick
 from tilewright.kernels.quantized_gemm.dequantize import dequantize_columns
-from tilewright.kernels.quantized_gemm.kernel import SCHEDULE, permute_columns, quantized_gemm, scaled
+from tilewright.kernels.quantized_gemm.kernel import SCHEDULE, quantized_gemm, scaled
 from tilewright.kernels.quantized_gemm.main_loop import SPLIT_UNIT
 from tilewright.kernels.quantized_gemm.packed_views import PackedViews
 from tilewright.language.core.elementwise import cdiv
 from tilewright.runtime.planning import views
 from tilewright.runtime.planning.plans import Plan, View
 from tilewright.symbols import calculated, larger
+from tilewright.targets import Feature
 
 _MOST_WIDENED_BYTES = 64 * 2**20
 _model = lru_cache(256)(Model)
@@ -30,10 +32,11 @@ class QuantizedProduct:
     weights: PackedViews
     bias: View | None  # [1, n]
     out: View
+    over_gains: View | None = None  # [m, 1], if the rows of `x` have factors of their own besides
 
     def columns(self, start: int, stop: int) -> "QuantizedProduct":
         bias, out = self.bias and views.columns(self.bias, start, stop), views.columns(self.out, start, stop)
-        return QuantizedProduct(self.x, self.weights.rows(start, stop), bias, out)
+        return replace(self, weights=self.weights.rows(start, stop), bias=bias, out=out)
 
 
 def as_matrix(plan: Plan, x: View) -> View:
@@ -44,21 +47,30 @@ def as_matrix(plan: Plan, x: View) -> View:
 def _model_of(plan: Plan, product: QuantizedProduct) -> Model:
     target, machine, form = plan.place.target, plan.place.machine, product.weights.description.encoding.format
     memory_rate = machine.memory_rate if isinstance(machine, Device) else None
-    return _model(target, plan.place.sms, memory_rate, product.x.dtype, form)
+    return _model(target, plan.place.sms, memory_rate, form)
 
 
 def plan_quantized_product(plan: Plan, product: QuantizedProduct, is_invariant: bool) -> None:
-    x, (m, n), k = product.x, product.out.shape, product.x.shape[1]
+    (m, n), k = product.out.shape, product.x.shape[1]
     if k == 0:
         return fill(plan, product.out, product.bias and product.bias.broadcast_to((m, n)))
-    if product.weights.order:
-        plan.launch(permute_columns, x, product.weights.order, x := padded_scratch(plan, x.shape, x.dtype))
-    product = replace(product, x=repacked(plan, x, needs_rows=True))
+    product = _with_fast_activations(plan, product)
     model, launch = _model_of(plan, product), partial(launch_choice, plan, product)
     choice = calculated(pick, model, m, n, k, is_invariant)
     if plan.place.rehearsal:
         plan.expect(*(partial(launch_tiles, plan, product, each) for each in model.launches))
     return plan.prefer(partial(launch, choice), partial(launch, choice, stand_in=model.configs[0]))
+
+
+def _with_fast_activations(plan: Plan, product: QuantizedProduct) -> QuantizedProduct:
+    x, weights, target = product.x, product.weights, plan.place.target
+    if weights.order:
+        plan.launch(permute_columns, x, weights.order, x := padded_scratch(plan, x.shape, x.dtype))
+    if x.dtype is dtypes.float16 or target.has(Feature.BF16) or not target.has(Feature.MMA_VOLTA):
+        return replace(product, x=repacked(plan, x, needs_rows=True))
+    narrow, over_gains = padded_scratch(plan, x.shape, dtypes.float16), plan.scratch((x.shape[0], 1), dtypes.float32)
+    plan.launch(narrow_rows, x, narrow, over_gains, 1 / weights.description.encoding.gain(narrow.dtype))
+    return replace(product, x=narrow, over_gains=views.element_by_element(over_gains))
 
 
 def launch_choice(plan: Plan, product: QuantizedProduct, choice: Choice, stand_in: Config | None = None) -> None:
@@ -72,9 +84,10 @@ def launch_choice(plan: Plan, product: QuantizedProduct, choice: Choice, stand_i
 def launch_tiles(plan: Plan, product: QuantizedProduct, launch: Launch) -> None:
     (config, splits, is_serial), x, weights, out = launch, product.x, product.weights, product.out
     encoding, group = weights.description.encoding, config.group
-    inputs = weights.product_factors, 1 / encoding.gain(x.dtype), *[product.bias] * bool(product.bias)
-    varies = tuple((False, isinstance(each, View)) for each in inputs)
-    epilogue = Epilogue(((scaled, len(inputs)),), varies)
+    over_gain = product.over_gains or 1 / encoding.gain(x.dtype)
+    inputs = weights.product_factors, over_gain, *[product.bias] * bool(product.bias)
+    varies = (False, True), (bool(product.over_gains), False), (False, True)
+    epilogue = Epilogue(((scaled, len(inputs)),), varies[: len(inputs)])
     groups = cdiv(out.shape[0], group[0]) * cdiv(out.shape[1], group[1])
     through_memory = not is_serial and splits > 1
     sums = plan.scratch((groups, splits * group[0], group[1]), dtypes.float32) if through_memory else None
@@ -96,7 +109,7 @@ def plan_dequantized(plan: Plan, weights: PackedViews, out: View, first: int = 0
     plan.launch(dequantize_columns, weights.streamed, weights.product_factors, out, first, encoding=encoding)
 
 
-def plan_input_gradient(plan: Plan, gradient: View, weights: PackedViews, out: View) -> None:
+def plan_input_gradient(plan: Plan, gradient: View, weights: PackedViews, out: View, is_invariant: bool) -> None:
     """`gradient @ weights`. The packed order runs along the other axis, so a few columns at a time are widened."""
     n, k = gradient.shape[1], out.shape[1]
     if n == 0:
@@ -110,7 +123,7 @@ def plan_input_gradient(plan: Plan, gradient: View, weights: PackedViews, out: V
     for first in (number * each for number in range(count)):
         part = views.columns(in_order, first, first + each)
         plan_dequantized(plan, weights, columns := views.columns(widened, 0, part.shape[1]), first)
-        plan_product(plan, Product(gradient, columns, part))
+        plan_product(plan, Product(gradient, columns, part, batch_invariant=is_invariant))
     if weights.order:
         plan.launch(permute_columns, in_order, weights.order, out, undoes=True)
     return None
