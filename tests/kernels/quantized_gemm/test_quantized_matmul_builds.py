@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 from building import BUILDABLE, compiled, launched
-from quantized_weights import BF16, launches, product_by, random_weights
+from quantized_weights import BF16, FORMATS, launches, product_by, random_weights
 
 import tilewright as tw
+from tilewright import ops
 from tilewright.kernels.quantized_gemm.costs import Choice
 
 KINDS = {
@@ -35,3 +36,21 @@ def test_no_notes_and_few_spills(target, kind, launch):
     (binary,) = compiled([program for program in programs if "quantized_gemm" in program.name])
     assert binary.notes == []
     assert binary.spill_bytes <= (0 if kind == "int4" else 64)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    "target", [name for name in ("sm_60", "sm_70", "sm_75", "sm_90", "sm_120") if name in BUILDABLE]
+)
+@pytest.mark.parametrize("form", FORMATS)
+def test_the_kernels_around_the_product(target, form):
+    plain = random_weights(form, 128, 512, zeros=form.startswith("int"), act_order=True)
+    with launched() as programs, tw.simulate(target):
+        packed = ops.pack_weights(**plain, check=False)
+        packed.unpack(), packed.dequantize(BF16)
+        ops.pack_gptq(np.empty((64, 8), np.int32), np.empty((4, 1), np.int32), np.empty((4, 8), BF16), check=False)
+        if target != "sm_60":
+            ops.quantized_matmul(np.empty((3000, 512), BF16), packed, bias=np.empty(128, BF16))
+    binaries = compiled(programs)
+    assert len(binaries) >= 9
+    assert [(binary.spill_bytes, binary.notes) for binary in binaries] == [(0, [])] * len(binaries)

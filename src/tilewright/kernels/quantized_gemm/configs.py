@@ -89,13 +89,15 @@ _AMPERE = (
     Config(64, 256, 64, 8),
     *(Config(m, n, 128, 4, 2) for m in (32, 16) for n in (128, 64)),
 )
-_BEFORE_AMPERE = (
+_TURING = (
     Config(64, 128, 64, 8),
     Config(128, 256, 64, 8),
     Config(64, 256, 64, 8),
     Config(32, 128, 64, 4, 2),
     *(Config(16, n, 128, 4, 2) for n in (128, 64)),
 )
+# Volta's threads hold twice as much of the weights, so its tallest tile would spill.
+_VOLTA = tuple(config._replace(m=min(config.m, 96)) for config in _TURING)
 _FMA = Config(32, 128, 64, 4, depth=16), Config(16, 64, 64, 4, 2, depth=16)
 
 
@@ -113,4 +115,6 @@ def tiles_for(target: Target) -> tuple[tuple[Config, ...], Rates]:
         return _WGMMA, Rates(3.6e6, 1.6e5)
     if target.has(Feature.TCGEN05):
         return _TCGEN05, Rates(7e6, 1.6e5)
-    return (_AMPERE, Rates(1.3e6, 1.4e5)) if target.has(Feature.CP_ASYNC) else (_BEFORE_AMPERE, Rates(6e5, 1.2e5))
+    if target.has(Feature.CP_ASYNC):
+        return _AMPERE, Rates(1.3e6, 1.4e5)
+    return (_TURING, Rates(6e5, 1.2e5)) if target.has(Feature.MMA_TURING) else (_VOLTA, Rates(6e5, 7e4))
