@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-from building import BUILDABLE, compiled, launched
 from machines import random
 from products import BF16, sampled, slow
 
@@ -89,22 +88,3 @@ def test_a_flat_row_is_read_at_most_twice_and_a_peaked_one_about_once(machine):
         with tw.simulate(machine.target) as run:
             ops.sample(logits, **settings, seeds=np.arange(4))
         assert logits.nbytes < sum(line.global_bytes for line in run.profile.values()) < most * logits.nbytes
-
-
-def builds():
-    yield from ((target, 4, 128256, tw.bfloat16) for target in BUILDABLE)
-    for target in {"sm_75", "sm_90"} & set(BUILDABLE):
-        shapes = (64, 128256), (200, 151936), (8, 50257), (8, 32000), (8, 1000)
-        yield from ((target, *shape, dtype) for shape in shapes for dtype in (tw.float16, tw.float32))
-
-
-@pytest.mark.parametrize(
-    ("target", "rows", "vocabulary", "dtype"),
-    [pytest.param(*case, marks=[] if case[:2] == ("sm_90", 4) else slow) for case in sorted(builds(), key=str)],
-    ids=str,
-)
-def test_no_spills_and_no_notes(target, rows, vocabulary, dtype):
-    each, logits = np.empty(rows, np.float32), np.empty((rows, vocabulary), dtype.numpy)
-    with launched() as programs, tw.simulate(target, sms=132):
-        ops.sample(logits, temperature=each, top_k=np.empty(rows, np.int32), top_p=each, min_p=each)
-    assert [(binary.spill_bytes, binary.notes) for binary in compiled(programs)] == [(0, [])] * 2

@@ -28,15 +28,15 @@ def measure(torch: Any, trial: Trial) -> list[float]:
     together, exact = invariant(rows, *others), trial.exact(*(each.double() for each in sets[0]))
     check_error(float((together - exact).norm() / exact.norm()), 2 * torch.finfo(together.dtype).eps, what)
     alone = invariant(rows.narrow(trial.row_axis, -1, 1).contiguous(), *others)
-    if not torch.equal(alone, together.narrow(trial.row_axis, -1, 1)):
-        raise CudaError(f"{what} is not batch invariant: its last row has other bits alone.")
+    if changed := round(float((alone != together.narrow(trial.row_axis, -1, 1)).sum())):
+        raise CudaError(f"{what} is not batch invariant: {changed} elements of its last row have other bits alone.")
     del together, exact
     return device_seconds(torch, [lambda i: invariant(*sets[i]), lambda i: trial.function(*sets[i])], _CALLS)
 
 
 def cost_table(torch: Any, op: str, trials: Iterable[Trial]) -> Table:
     lines = [(each, or_skipped(torch, each.shape, each.case, partial(measure, torch, each))) for each in trials]
-    timed = [(trial, *seconds) for trial, seconds in lines if isinstance(seconds, list)]
+    timed = [(trial, seconds[0], seconds[1]) for trial, seconds in lines if isinstance(seconds, list)]
     rows = [
         [shape_text(trial.shape), trial.case, speed_text(1e6 * own), speed_text(1e6 * usual), ratio_text(usual / own)]
         for trial, own, usual in timed

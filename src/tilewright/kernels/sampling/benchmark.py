@@ -60,20 +60,12 @@ def _rivals(torch: Any) -> dict[str, Callable[..., Any]]:
     return found | {"torch": lambda logits, call, **settings: by_torch(torch, logits, **settings)}
 
 
-def _check(torch: Any, logits: Any, work: Work) -> None:
-    tokens, logits = sample(logits, **work.settings)[-_CHECKED_ROWS:], logits[-_CHECKED_ROWS:]
-    if work.settings.get("temperature") == 0:
-        fault = None if torch.equal(tokens, logits.argmax(-1)) else "It is not the argmax."
-    else:
-        fault = fault_in(torch, tokens, logits, **work.settings)
-    if fault:
-        raise CudaError(f"sample at {work.shape}, {work.case}, is wrong. {fault}")
-
-
 def measure(torch: Any, work: Work, dtype: str, device: str = "cuda") -> SampleLine:
     """Every call has the same logits, which so stay in the L2 if they fit, as they do after a model's last product."""
     logits, rivals = (work.spread * torch.randn(work.shape, device=device)).to(getattr(torch, dtype)), _rivals(torch)
-    _check(torch, logits, work)
+    tokens = sample(logits, **work.settings)
+    if fault := fault_in(torch, tokens[-_CHECKED_ROWS:], logits[-_CHECKED_ROWS:], **work.settings):
+        raise CudaError(f"sample at {work.shape}, {work.case}, is wrong. {fault}")
     turns = [partial(rival, logits, **work.settings) for rival in rivals.values()]
     with trying_rival(torch):
         for turn in turns:

@@ -16,7 +16,7 @@ class DrawConfig(NamedTuple):
     warps: int  # each draws one candidate
     blocks_per_sm: int
     clusters: tuple[int, ...] = ()  # sizes that may share top-p's pass over a row, the largest first
-    loads: int = 8  # runs that a warp loads at once
+    loads: int = 4  # runs that a warp loads at once
     pivots: int = 3  # candidates that top-p judges in one pass
     bins_per_thread: int = 4  # in top-k's histogram
 

@@ -32,19 +32,25 @@ def probabilities(
     return torch.empty_like(weights).scatter_(-1, order, weights / weights.sum(-1, keepdim=True))
 
 
+def _count(flags: Any) -> int:
+    return round(float(flags.sum()))
+
+
 def fault_in(torch: Any, tokens: Any, logits: Any, **settings: Any) -> str | None:
     """Why these are not a draw from each row, if that can be seen.
 
     A token's place in its row's cumulative distribution is uniform, which Kolmogorov and Smirnov's distance tests.
     """
-    if not ((tokens >= 0) & (tokens < logits.shape[-1])).all():
+    if _count((tokens < 0) | (tokens >= logits.shape[-1])):
         return "A token is not in the vocabulary."
+    if isinstance(temperature := settings.get("temperature"), int | float) and temperature == 0:
+        return "A token is not the argmax." if _count(tokens != logits.argmax(-1)) else None
     top_p, min_p = settings.get("top_p", 1.0), settings.get("min_p", 0.0)
     loose = settings | {"top_p": top_p + _ROUNDING, "min_p": min_p * (1 - _ROUNDING)}
     exact, drawn = probabilities(torch, logits, **loose), tokens[:, None]
     own = exact.gather(-1, drawn)
-    if not own.all():
-        return f"The tokens of {int((own == 0).sum())} rows should have been filtered out."
+    if count := _count(own == 0):
+        return f"The tokens of {count} rows should have been filtered out."
     jitter = torch.rand(len(own), dtype=torch.float64, generator=torch.Generator().manual_seed(0)).to(own.device)
     is_earlier = torch.arange(logits.shape[-1], device=own.device) < drawn
     for order, is_before in (("index", is_earlier), ("probability", (exact > own) | (exact == own) & is_earlier)):
