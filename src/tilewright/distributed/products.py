@@ -34,7 +34,7 @@ def _gradients(saved: Any, wanted: Any, gradient: Any) -> dict[str, Any]:
     a, b, group = saved.a, saved.b, saved.group
 
     def local(a: Any, gradient: Any, *, of_a: bool) -> dict[str, Any]:
-        operands = SimpleNamespace(a=a, b=b, activation=None, precision="ieee")
+        operands = SimpleNamespace(a=a, b=b, activation=None, precision="ieee", batch_invariant=False)
         return matmul_backward(operands, SimpleNamespace(a=of_a, b=wanted.b, bias=False), gradient)
 
     if saved.name == GATHER:
