@@ -123,7 +123,30 @@ class WidenToFloat16(Instruction):
         )
 
     def execute(self, machine: Machine | None, *inputs: Array) -> Array:
-        return reinterpret(reinterpret(inputs[0], self.source.numpy).astype(np.float16), np.uint32)
+        return _as_float16(inputs[0], self.source)
+
+
+@dataclass(frozen=True)
+class WidenPair(Instruction):
+    """Two fp8 to a word of float16, exactly."""
+
+    source: DType
+    traits = Traits(pure=True, needs=Feature.FP8)
+
+    @property
+    def opcode(self) -> str:
+        return f"cvt.rn.f16x2.{self.source.short}x2"
+
+    def cuda(self, outputs: Operands, inputs: Operands) -> str:
+        asm = Asm()
+        return asm.statement(f"{self.opcode} {asm.write('r', outputs[0])}, {asm.read('h', inputs[0])};", pure=True)
+
+    def execute(self, machine: Machine | None, *inputs: Array) -> Array:
+        return _as_float16(inputs[0], self.source)
+
+
+def _as_float16(packed: Array, source: DType) -> Array:
+    return reinterpret(reinterpret(packed, source.numpy).astype(np.float16), np.uint32)
 
 
 _ROUND_BF16 = """__device__ inline unsigned short to_bf16(float value) {

@@ -61,8 +61,7 @@ class PagedTile(QueryTile):
         return (self.keys_at(step),) if self.paging.shares_values else (self.keys_at(step), self.values_at(step))
 
     def operands(self, stage: tuple[tw.SharedTile, ...], step: Index) -> tuple[tw.SharedTile, tw.SharedTile]:
-        both = stage[0], self.cleaned(stage[-1][:, : self.tiling.width], step)
-        return tuple(x if x.dtype is self.q.dtype else x.astype(self.q.dtype) for x in both)  # type: ignore[return-value]
+        return stage[0], self.cleaned(stage[-1][:, : self.tiling.width], step)
 
     def cleaned(self, values: tw.SharedTile, step: Index) -> tw.SharedTile:
         """TMA brings whole runs, unused slots and all."""

@@ -3,8 +3,18 @@
 from tilewright import dtypes
 from tilewright.dtypes import DType
 from tilewright.ir.values import Operand, Registers
-from tilewright.isa.convert import Bitcast, Cast, Narrow, NarrowToPowerOfTwo, Widen, WidenToFloat16, pair_conversion
+from tilewright.isa.convert import (
+    Bitcast,
+    Cast,
+    Narrow,
+    NarrowToPowerOfTwo,
+    Widen,
+    WidenPair,
+    WidenToFloat16,
+    pair_conversion,
+)
 from tilewright.language.core.trace import current
+from tilewright.targets import Feature
 
 
 def convert(operand: Operand, result: DType) -> Operand:
@@ -13,6 +23,11 @@ def convert(operand: Operand, result: DType) -> Operand:
     if source is result:
         return operand
     dtypes.refuse_packed(source, result)
+    if source in dtypes.FP8 and result is dtypes.bfloat16 and count % 4 == 0:
+        return convert(convert(operand, dtypes.float16), result)
+    if source in dtypes.FP8 and result is dtypes.float16 and count % 2 == 0 and trace.target.has(Feature.FP8):
+        pairs = bitcast(operand, dtypes.uint16)
+        return bitcast(trace.compute(WidenPair(source), dtypes.uint32, count // 2, pairs, repeat=count // 2), result)
     if source in dtypes.FP8 and result is dtypes.float16 and count % 4 == 0:
         words = bitcast(operand, dtypes.uint32)
         return bitcast(
@@ -38,8 +53,8 @@ def bitcast(operand: Operand, result: DType) -> Operand:
         return operand
     if dtypes.bool_ in (source, result):
         return convert(operand, result) if source.size == result.size else _through_bytes(operand, result)
-    if isinstance(operand, Registers) and (words := _words_it_came_from(operand, result)):
-        return words
+    if isinstance(operand, Registers) and (runs := _runs_it_came_from(operand, result)):
+        return bitcast(runs, result)
     total = operand.count * source.size
     repeat = total // max(source.size, result.size)
     return current().compute(Bitcast(source, result), result, total // result.size, operand, repeat=repeat)
@@ -49,14 +64,18 @@ def _through_bytes(operand: Operand, result: DType) -> Operand:
     return bitcast(bitcast(operand, dtypes.uint8), result)
 
 
-def _words_it_came_from(elements: Registers, word: DType) -> Operand | None:
-    """Packing what was just unpacked needs no instruction."""
-    made_by, packed = elements.variable.definition, word.size // elements.dtype.size
-    if not made_by or made_by.instruction != Bitcast(word, elements.dtype) or packed < 2:
+def _runs_it_came_from(elements: Registers, word: DType) -> Operand | None:
+    """What was just unpacked need not be packed element by element. Gives whole words, or the longest parts of them."""
+    made_by = elements.variable.definition
+    if not made_by or not isinstance(unpacking := made_by.instruction, Bitcast) or word.size <= elements.dtype.size:
+        return None
+    unit = word if unpacking.source is word else dtypes.UNSIGNED[min(unpacking.source.size, word.size)]
+    packed = unit.size // elements.dtype.size
+    if packed < 2:
         return None
     firsts = elements.indices[::packed]
     if any(first % packed for first in firsts) or elements.indices != tuple(
         f + i for f in firsts for i in range(packed)
     ):
         return None
-    return made_by.inputs[0].pick(first // packed for first in firsts)
+    return bitcast(made_by.inputs[0], unit).pick(first // packed for first in firsts)

@@ -14,7 +14,9 @@ from tilewright.language.core.indices import positive_int
 from tilewright.language.core.trace import current
 from tilewright.language.core.values import as_value, pin
 from tilewright.language.memory.copies import pending_groups
+from tilewright.language.memory.load_store import to_scratch
 from tilewright.language.memory.shared import SharedTile
+from tilewright.language.memory.shared_access import read_shared
 from tilewright.language.mma.accumulators import Accumulator, new_accumulator, warp_fragment
 from tilewright.language.mma.mma_sync import Matrix, layout_of_a, multiply_by_fma, multiply_by_warps, whole_rows
 from tilewright.language.mma.tcgen05_planned import multiply_in_tensor_memory, suits_tcgen05, why_not_tcgen05
@@ -30,6 +32,24 @@ _DEEPEST_FLOAT64 = 8  # a deeper instruction is no faster, and its operands crow
 
 def _accumulator_type(operand: DType) -> DType:
     return dtypes.int32 if not operand.is_float else dtypes.float64 if operand.size == 8 else dtypes.float32
+
+
+def _widens(narrow: DType, other: DType) -> bool:
+    return narrow in dtypes.FP8 and other in (dtypes.float16, dtypes.bfloat16)
+
+
+def _of_one_type(total: Accumulator, a: Matrix, b: Matrix) -> tuple[Matrix, Matrix]:
+    """Each fp8 number is widened once. A shared B stays as it is if only one warp needs each, to do so as it reads."""
+    if _widens(a.dtype, b.dtype):
+        held = read_shared(a, operand_layout(total, a.shape[1], b.dtype)) if isinstance(a, SharedTile) else a
+        return held.astype(b.dtype), b
+    if not _widens(b.dtype, a.dtype):
+        return a, b
+    if not isinstance(b, SharedTile):
+        return a, b.astype(a.dtype)
+    if all(factor.axis == 1 for factor in total.layout.warps):
+        return a, b
+    return a, to_scratch(b.astype(a.dtype)) if innermost_axis(b._memory) else to_scratch(b.T.astype(a.dtype)).T
 
 
 def _check_operands(a: Matrix, b: Matrix) -> None:
@@ -56,7 +76,7 @@ def _check(total: Accumulator, a: Matrix, b: Matrix, precision: Precision) -> No
             f'precision is "ieee", or for float32 "tf32" or "split"; got {precision!r} for {a.dtype}.'
         )
     may_mix = a.dtype.size == b.dtype.size == 1 and a.dtype.is_float == b.dtype.is_float
-    if a.dtype is not b.dtype and not may_mix:
+    if a.dtype is not b.dtype and not (may_mix or _widens(a.dtype, b.dtype) or _widens(b.dtype, a.dtype)):
         raise InvalidTypeError(f"mma cannot multiply {a.dtype} by {b.dtype}.", "Convert one with astype.")
     if total.dtype is not _accumulator_type(a.dtype):
         raise InvalidTypeError(f"{a.dtype} products add up in {_accumulator_type(a.dtype)}, not {total.dtype}.")
@@ -67,6 +87,7 @@ def _warp_instructions(total: Accumulator, a: Matrix, b: Matrix, precision: Prec
     target, lanes = current().target, total.layout.lanes
     # float16 holds every fp8 value exactly.
     types = (dtypes.float16,) * 2 if a.dtype in dtypes.FP8 and not target.has(Feature.MMA_FP8) else (a.dtype, b.dtype)
+    types = (a.dtype,) * 2 if _widens(b.dtype, a.dtype) else types
     types = (dtypes.bfloat16,) * 2 if precision == "split" else types
     # Volta's instruction reads an operand along whichever axis is contiguous.
     orders = [
@@ -98,6 +119,7 @@ def mma(
 ) -> None:
     """`total += a @ b`, or with `overwrite` `total = a @ b`. Operands are shared or register tiles, or their `.T`.
 
+    An fp8 operand beside a 16-bit one is widened to that type.
     float32 goes to the tensor cores, rounded to tf32, only with `precision="tf32"`; or as three bfloat16 pieces, and
     so with all its bits, with "split".
     Where the instruction is asynchronous, the waits are placed for you; for wgmma with `manual`, by `tw.mma_wait`.
@@ -119,6 +141,7 @@ def _multiply(
         return
     if total.transposed:
         total, a, b = Accumulator(total._registers, total.layout.T, False), b.T, a.T
+    a, b = _of_one_type(total, a, b)
     with tf32_product(a, b) if precision == "tf32" else nullcontext():
         _issue(total, a, b, precision, overwrite=overwrite, manual=manual, is_new=is_new)
 

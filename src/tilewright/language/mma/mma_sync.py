@@ -101,7 +101,7 @@ def multiply_by_warps(mma: MmaSync, total: Accumulator, a: Matrix, b: Matrix, *o
     step, run = max(mma.k, gcd(depth, CHUNK // a.dtype.size)), 1
     # A sum may be taken in any order, if both operands agree. This one suits ldmatrix, and float64's banks.
     rows_are_contiguous = all(isinstance(x, SharedTile) and innermost_axis(x._memory) == 1 for x in (a, b.T))
-    if rows_are_contiguous and (a.dtype is not mma.a or a.dtype.size == 8) and depth % 16 == 0:
+    if rows_are_contiguous and ((a.dtype, b.dtype) != (mma.a, mma.b) or a.dtype.size == 8) and depth % 16 == 0:
         step, run = 16, 4
     readers = (
         _in_steps(a, lambda k: layout_of_a(total.layout, repeats, fragments[0], k), step, run),
