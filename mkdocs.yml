@@ -53,6 +53,7 @@ nav:
       - ops/changing-shapes.md
       - ops/matmul.md
       - ops/quantized.md
+      - ops/quantized-weights.md
       - ops/attention.md
       - ops/paged-attention.md
       - ops/transformers.md

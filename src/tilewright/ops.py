@@ -9,6 +9,10 @@ from tilewright.kernels.linear_attention.op import linear_attention
 from tilewright.kernels.paged_attention.append_op import append_paged_kv
 from tilewright.kernels.paged_attention.op import paged_attention
 from tilewright.kernels.quantize.op import quantize
+from tilewright.kernels.quantized_gemm.checkpoints import pack_awq, pack_compressed_tensors, pack_gptq
+from tilewright.kernels.quantized_gemm.op import quantized_matmul
+from tilewright.kernels.quantized_gemm.packed_weights import PackedWeights
+from tilewright.kernels.quantized_gemm.packing import pack_weights
 from tilewright.kernels.rows.norm_op import layer_norm, rms_norm
 from tilewright.kernels.rows.rotary_op import rotary
 from tilewright.kernels.rows.softmax_op import softmax
@@ -17,6 +21,7 @@ from tilewright.kernels.syrk.op import syrk
 from tilewright.models.attention_backend import register_with_transformers
 
 __all__ = [
+    "PackedWeights",
     "append_paged_kv",
     "attention",
     "block_mask",
@@ -24,9 +29,14 @@ __all__ = [
     "layer_norm",
     "linear_attention",
     "matmul",
+    "pack_awq",
+    "pack_compressed_tensors",
+    "pack_gptq",
+    "pack_weights",
     "paged_attention",
     "precompile",
     "quantize",
+    "quantized_matmul",
     "register_with_transformers",
     "rms_norm",
     "rotary",

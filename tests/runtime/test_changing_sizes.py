@@ -57,6 +57,9 @@ CALLS = {
     "layer_norm": lambda n: ops.layer_norm(half(2, n, 64), 64, half(64), residual=half(2, n, 64), dropout_p=1 / n),
     "softmax": lambda n: ops.softmax(half(n, 100), -1),
     "rotary": lambda n: ops.rotary(half(1, 2, n, 64), half(n, 32), half(n, 32)),
+    "paged_attention": lambda n: ops.paged_attention(
+        half(n, 8, 64), *[half(n, 16, 2, 64)] * 2, np.zeros((n, 20 + n), np.int32), np.zeros(n, np.int32), scale=1 / n
+    ),
     "linear_attention": lambda n: ops.linear_attention(*[half(1, 2, n, 32)] * 3),
     "fft_conv": lambda n: ops.fft_conv(half(n, 2, 64), half(2, 64)),
 }

@@ -41,6 +41,10 @@ CALLS = {
     "dropout": (lambda *qkv: ops.attention(*qkv, dropout_p=0.5), halves(HEADS, HEADS, HEADS)),
     "layer_norm": (lambda x, w, r: ops.layer_norm(x, (24,), w, residual=r), halves((5, 24), 24, (5, 24))),
     "rms_norm": (lambda x: ops.rms_norm(x, (24,)), halves((5, 24))),
+    "paged_attention": (
+        ops.paged_attention,
+        [*halves((2, 2, 16), (3, 4, 1, 16), (3, 4, 1, 8)), np.int32([[2, 0], [1, 0]]), np.int32([7, 2])],
+    ),
     "softmax": (lambda x: ops.softmax(x, 0), halves((5, 24))),
     "rotary": (ops.rotary, halves(HEADS, (24, 16), (24, 16))),
     "linear_attention": (lambda *qkv: ops.linear_attention(*qkv, return_state=True), halves(HEADS, HEADS, HEADS)),

@@ -1,5 +1,6 @@
 """Packing loses nothing, reads checkpoints as their own projects do, and names what is wrong with its input."""
 
+import copy
 import pickle
 from collections import defaultdict
 from contextlib import nullcontext
@@ -14,7 +15,6 @@ from safetensors.torch import load_file
 
 import tilewright as tw
 from tilewright import ops
-from tilewright.kernels.quantized_gemm import packed_weights
 
 slow = pytest.mark.exhaustive
 QUICK = "awq/four bits", "gptq/zero points of 0", "compressed-tensors/W4A16_ASYM", "compressed-tensors/NVFP4A16"
@@ -166,10 +166,11 @@ def test_mistakes_are_named(message):
         MISTAKES[message]()
 
 
-def test_a_pickle_of_another_order_is_refused(monkeypatch):
+def test_the_private_order_can_be_copied_but_not_saved():
     with tw.simulate("sm_80"):
-        pickled = pickle.dumps(ops.pack_weights(**random_weights("int4", 24, 128, 64)))
-    assert (pickle.loads(pickled).to("cpu").shape, pickle.loads(pickled).group_size) == ((24, 128), 64)
-    monkeypatch.setattr(packed_weights, "REVISION", 0)
-    with pytest.raises(tw.Error, match="another order"):
-        pickle.loads(pickled)
+        packed = ops.pack_weights(torch.ones(24, 128, dtype=torch.uint8), torch.ones(24, 2))
+        assert (copy.deepcopy(packed).dequantize(torch.half) == -7).all()
+    for each in (packed, packed.as_linear()):
+        assert repr(copy.deepcopy(each)) == repr(copy.copy(each)) == repr(each)
+        with pytest.raises(tw.Error, match="state_dict"):
+            pickle.dumps(each)

@@ -14,7 +14,6 @@ from typing import NamedTuple
 
 import tilewright as tw
 
-REVISION = 1  # of that order
 PANEL_ROWS, ROW_WORDS = 64, 4
 CHUNK_WORDS = PANEL_ROWS * ROW_WORDS
 SLAB = 64  # columns: a packed row is a whole number of these, and their one-byte scales are stored as one element

@@ -43,7 +43,7 @@ class QuantizedLinear(torch.nn.Module):
         return f"{self.packed!r}, bias={self.bias is not None}"
 
     def __getstate__(self) -> dict[str, Any]:
-        """A pickle has the weights as one object, which knows its order's revision."""
+        """With the weights as one object, which can be copied and refuses to be pickled."""
         return super().__getstate__() | {"_pickled": self.packed}  # type: ignore[no-any-return, no-untyped-call]
 
     def __setstate__(self, state: dict[str, Any]) -> None:

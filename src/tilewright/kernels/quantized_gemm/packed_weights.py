@@ -1,14 +1,14 @@
 """The object that `pack_weights` gives, and the ways back from it to plain tensors."""
 
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any
 
 from tilewright import dtypes
 from tilewright.dtypes import as_dtype
-from tilewright.errors import InvalidTypeError, InvalidValueError
+from tilewright.errors import InvalidTypeError
 from tilewright.kernels.common.repacking import padded_scratch
 from tilewright.kernels.quantized_gemm.activations import permute_columns
-from tilewright.kernels.quantized_gemm.formats import REVISION
 from tilewright.kernels.quantized_gemm.pack_kernels import list_groups, unpack_codes, unpack_groups
 from tilewright.kernels.quantized_gemm.packed_views import ARRAYS, Description, PackedViews
 from tilewright.kernels.quantized_gemm.plans import plan_dequantized
@@ -83,19 +83,19 @@ class PackedWeights:
         return QuantizedLinear(self, bias)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickled, (self._arrays, self._described, REVISION)
+        raise InvalidTypeError(
+            "Packed weights cannot be pickled, since a later release may pack them in another order.",
+            "Save what their unpack() gives, or their model's state_dict().",
+        )
+
+    def __copy__(self) -> "PackedWeights":
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "PackedWeights":
+        return self._changed(lambda array: deepcopy(array, memo))
 
     def __repr__(self) -> str:
         return f"<packed {self.format} weights {self.shape}, in groups of {self.group_size}>"
-
-
-def _unpickled(held: tuple[Any, ...], described: tuple[Any, ...], revision: int) -> PackedWeights:
-    if revision != REVISION:
-        raise InvalidValueError(
-            "These weights were pickled by a release of Tilewright that packs them in another order.",
-            "Load them with that release, and save what their unpack() gives.",
-        )
-    return PackedWeights(held, described)
 
 
 PLAIN = "codes", "scales", "zeros", "tensor_scale", "group_index"
