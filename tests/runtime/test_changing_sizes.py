@@ -58,7 +58,7 @@ CALLS = {
     "softmax": lambda n: ops.softmax(half(n, 100), -1),
     "rotary": lambda n: ops.rotary(half(1, 2, n, 64), half(n, 32), half(n, 32)),
     "paged_attention": lambda n: ops.paged_attention(
-        half(n, 8, 64), *[half(n, 16, 2, 64)] * 2, np.zeros((n, 20 + n), np.int32), np.zeros(n, np.int32), scale=1 / n
+        half(n, 8, 64), *[half(n, 16, 2, 64)] * 2, half(n, 20 + n).int(), half(n).int(), scale=1 / n
     ),
     "linear_attention": lambda n: ops.linear_attention(*[half(1, 2, n, 32)] * 3),
     "fft_conv": lambda n: ops.fft_conv(half(n, 2, 64), half(2, 64)),
