@@ -42,9 +42,11 @@ def paged_config(target: Target, problem: Problem, rows: int) -> Forward:
     ):
         usual = forward_configs(target, depth, width, problem.dtype, is_plain=problem.is_plain, is_masked=False)
         # Cleaning a page's unused slots syncs the block, which a turn cannot.
-        usual = [each for each in usual if not each.tiling.ping_pong]
-        config = next((each for each in usual if each.tiling.m <= rows), usual[-1])
-        return config._replace(tiling=config.tiling._replace(holds_queries=False))  # its share takes those registers
+        for each in usual:
+            if not each.tiling.ping_pong and each.tiling.m <= rows and _fits(target, problem, each):
+                return each._replace(
+                    tiling=each.tiling._replace(holds_queries=False)
+                )  # its share takes those registers
     return next(each for each in _candidates(target, problem, rows) if _fits(target, problem, each))
 
 
