@@ -100,6 +100,7 @@ def test_every_tile_and_the_stand_in_give_the_same_bits(machine, monkeypatch, dt
         assert_same_bits(other, first)
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("target", EVERY_TARGET)
 def test_no_choice_splits_the_depth(monkeypatch, target):
     choices = []

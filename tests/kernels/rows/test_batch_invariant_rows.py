@@ -76,7 +76,7 @@ def test_rows_that_are_columns_or_are_broadcast(machine, op):
     assert_rows_match(machine, partial(OPS[op], batch_invariant=True), tensors, slice(4, 5), slice(1, 3))
 
 
-@sampled(["sm_80"], ["sm_90"])
+@sampled([], ["sm_80", "sm_90"])
 @pytest.mark.parametrize("shape", [(300, 12), pytest.param((2, 300, 3, 12), marks=SLOW)])
 def test_softmax_along_a_leading_axis(machine, shape):
     tensors, axis = (randn(*shape), randn(*shape, seed=1)), shape.index(300)

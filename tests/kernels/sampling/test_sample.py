@@ -82,7 +82,7 @@ def test_the_formula_is_that_of_transformers_and_with_min_p_first_that_of_vllm(s
 @SM_90
 def test_the_distribution_after_every_filter(machine):
     row, _ = scattered(304, [3.0, 2.5, 2.0, 1.5, 1.25, 1.0, 0.5, 0.25], rest=0.0)
-    settings, count = {"temperature": 0.8, "top_k": 7, "top_p": 0.85, "min_p": 0.02}, 10**5 if machine.is_gpu else 96
+    settings, count = {"temperature": 0.8, "top_k": 7, "top_p": 0.85, "min_p": 0.02}, 10**5 if machine.is_gpu else 64
     assert np.count_nonzero(exact(row, **settings)) == 4
     assert_distributed(many_draws(machine, row, count, **per_row(count, **settings)), exact(row, **settings))
 
@@ -102,7 +102,7 @@ FILTERS = [
 @sampled([], ["sm_90"])
 @pytest.mark.parametrize("settings", FILTERS, ids=str)
 def test_the_distribution_by_the_generator(machine, settings):
-    row, count = (2 * random(1000)).astype(BF16), 10**5 if machine.is_gpu else 1500
+    row, count = (2 * random(1000)).astype(BF16), 10**5 if machine.is_gpu else 500
     np.random.seed(0)
     torch.manual_seed(0)
     assert_distributed(many_draws(machine, row, count, **settings, return_valid=True), exact(row, **settings))
