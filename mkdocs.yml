@@ -60,6 +60,7 @@ nav:
       - ops/rows.md
       - ops/linear-attention.md
       - ops/fft-conv.md
+      - ops/sampling.md
       - ops/distributed.md
   - Performance: performance.md
   - Reference:

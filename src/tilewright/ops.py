@@ -16,6 +16,7 @@ from tilewright.kernels.quantized_gemm.packing import pack_weights
 from tilewright.kernels.rows.norm_op import layer_norm, rms_norm
 from tilewright.kernels.rows.rotary_op import rotary
 from tilewright.kernels.rows.softmax_op import softmax
+from tilewright.kernels.sampling.op import sample
 from tilewright.kernels.scaled_gemm.op import scaled_matmul
 from tilewright.kernels.syrk.op import syrk
 from tilewright.models.attention_backend import register_with_transformers
@@ -40,6 +41,7 @@ __all__ = [
     "register_with_transformers",
     "rms_norm",
     "rotary",
+    "sample",
     "scaled_matmul",
     "softmax",
     "syrk",

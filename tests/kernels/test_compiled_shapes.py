@@ -34,6 +34,7 @@ ON_KEPT_ROWS = {
 }
 WITHOUT_GRADIENTS = {
     "syrk": (lambda x, w: ops.syrk(x) + w, (4, 16), ()),
+    "sample": (lambda x, w: ops.sample(x, temperature=x[:, 0].abs(), seeds=1), (4, 16), ()),
     "quantize and scaled_matmul": (fp8_product, (4, 16), (16, 16)),
 }
 

@@ -62,6 +62,7 @@ CALLS = {
     ),
     "linear_attention": lambda n: ops.linear_attention(*[half(1, 2, n, 32)] * 3),
     "fft_conv": lambda n: ops.fft_conv(half(n, 2, 64), half(2, 64)),
+    "sample": lambda n: ops.sample(half(n, 1000), temperature=1 / n, top_k=n, top_p=1 - 1 / n),
 }
 
 
@@ -87,7 +88,7 @@ def test_new_sizes_and_numbers_are_seldom_planned(name, recordings):
 @pytest.mark.parametrize("name", CALLS)
 def test_a_replayed_plan_launches_what_a_new_one_would(name):
     def note(run, code, names, arguments, grid):
-        tensors = [(x.shape, x.strides, x.address % 16) if hasattr(x, "strides") else x for x in arguments]
+        tensors = [(x.shape, x.strides, x.address % 16) if hasattr(x, "address") else x for x in arguments]
         launches.append((code.program, grid, [repr(x) for x in tensors]))
 
     sizes, launches = [40, 48, 1, 41, 136, 129, 8, 520, 47], []

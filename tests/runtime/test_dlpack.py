@@ -49,6 +49,7 @@ CALLS = {
     "rotary": (ops.rotary, halves(HEADS, (24, 16), (24, 16))),
     "linear_attention": (lambda *qkv: ops.linear_attention(*qkv, return_state=True), halves(HEADS, HEADS, HEADS)),
     "fft_conv": (ops.fft_conv, halves((1, 2, 40), (2, 7))),
+    "sample": (lambda x, t: ops.sample(x, temperature=t), halves((3, 200), (3,))),
     "atom": (atoms.get("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32"), halves((3, 16, 8), (8, 8))),
     "fp8": (as_fp8, halves((20, 32), (32, 24))),
 }
