@@ -166,6 +166,30 @@ def test_mistakes_are_named(message):
         MISTAKES[message]()
 
 
+@slow
+def test_the_ends_of_the_ranges():
+    codes, scales, x = torch.ones(8, 256, dtype=torch.uint8), torch.ones(8, 2), torch.full((1, 256), 2.0**-20).half()
+    with tw.simulate("sm_80"):
+        assert (ops.quantized_matmul(x, ops.pack_weights(codes, 1.5 * scales, -999 * scales)) == 1500 / 4096).all()
+        with pytest.raises(tw.Error, match="floats from -1000 to 1000"):
+            ops.pack_weights(codes, scales, -1500 * scales)
+        largest = ops.pack_weights((448.0 * codes).to(torch.float8_e4m3fn), 57344 * scales.half(), format="e4m3")
+        assert (ops.quantized_matmul(x, largest) == 448 * 14).all()
+        uneven = ops.pack_weights(codes, scales, group_index=torch.zeros(256, dtype=torch.int32), check=False)
+        assert uneven.dequantize(torch.half).isnan().all()
+
+
+def test_a_group_size_that_the_tensors_do_not_tell():
+    words, zeros, scales = (
+        torch.zeros(*shape, dtype=torch.int32, device="meta") for shape in ((24, 8), (2, 1), (2, 8))
+    )
+    with pytest.raises(tw.Error, match="96 each, or 128"):
+        ops.pack_gptq(words, zeros, scales.half())
+    assert ops.pack_gptq(words, zeros, scales.half(), group_size=96).group_size == 96
+    layer = {"weight": torch.zeros(8, 192, dtype=torch.int8, device="meta"), "weight_scale": scales.T.float()}
+    assert ops.pack_compressed_tensors(**layer, group_size=128).group_size == 128
+
+
 def test_the_private_order_can_be_copied_but_not_saved():
     with tw.simulate("sm_80"):
         packed = ops.pack_weights(torch.ones(24, 128, dtype=torch.uint8), torch.ones(24, 2))

@@ -150,16 +150,42 @@ def test_a_module_saves_plain_tensors_and_keeps_its_weights_through_casts(device
     first, second = (torch.nn.Sequential(weights(device)[0].as_linear(learnt(device, N))) for _ in range(2))
     x, state, address = learnt(device, 3, K), first.state_dict(), next(second.buffers()).data_ptr()
     assert {name: tuple(tensor.shape) for name, tensor in state.items()} == {
-        "0.codes": (N, K), "0.scales": (N, 2), "0.zeros": (N, 2), "0.bias": (N,),
+        "0.codes": (N, K), "0.scales": (N, 2), "0.zeros": (N, 2), "0.format": (4,), "0.group_size": (), "0.bias": (N,),
     }  # fmt: skip
     second.load_state_dict(load(save(state)))
     assert next(second.buffers()).data_ptr() == address
-    for other in (second, copy.deepcopy(first).to("cpu").double().to(device, torch.half)):
+    for other in (second, copy.deepcopy(first).to("cpu").type(torch.double).to(device, torch.half)):
         assert torch.equal(other(x), first(x))
     with pytest.raises(RuntimeError, match=r'(?s)Missing key.*"0.codes".*Unexpected key.*"0.weight"'):
         second.load_state_dict({"0.weight": x})
     with pytest.raises(RuntimeError, match=r"size mismatch for 0\.codes"):
         second.load_state_dict(state | {"0.codes": state["0.codes"][1:]})
+    assert {state[f"0.{name}"].device.type for name in ("codes", "scales", "zeros")} == {"cpu"}
+
+
+def test_a_load_changes_no_other_layer_and_takes_no_other_format(device):
+    (packed, _), other = weights(device), weights(device)[0].as_linear().state_dict()
+    (first, second), before = (packed.as_linear() for _ in range(2)), packed.unpack()["codes"]
+    second.load_state_dict(other)
+    assert torch.equal(second.state_dict()["codes"], other["codes"])
+    assert torch.equal(first.packed.unpack()["codes"], before)
+    assert torch.equal(packed.unpack()["codes"], before)
+    with pytest.raises(RuntimeError, match="format is not that of the layer"):
+        first.load_state_dict(other | {"format": torch.tensor(list(b"int8"), dtype=torch.uint8)})
+
+
+@pytest.mark.parametrize(
+    ("dtype", "target"), [(torch.half, "sm_80"), pytest.param(torch.bfloat16, "sm_75", marks=slow)], ids=str
+)
+@pytest.mark.filterwarnings("error::tilewright.PerformanceWarning")
+def test_weights_need_not_fit_float16_for_the_gradient(dtype, target):
+    codes, scales = torch.randint(16, (N, K), dtype=torch.uint8), torch.rand(N, 2) + 0.5
+    for size, d_out in ((1e-8, 1e4 * torch.randn(3, N)), (1e4, 1e-3 * torch.randn(3, N))):
+        x = torch.zeros(3, K, dtype=dtype, requires_grad=True)
+        with tw.simulate(target):
+            ops.quantized_matmul(x, ops.pack_weights(codes, size * scales)).backward(d_out.to(dtype))
+        exact = d_out.to(dtype).double() @ ((codes - 8.0) * size * scales.repeat_interleave(128, 1)).double()
+        assert (x.grad - exact).norm() < torch.finfo(dtype).eps * exact.norm()
 
 
 @gpu

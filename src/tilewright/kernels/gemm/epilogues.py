@@ -19,6 +19,10 @@ def add(x: tw.Value, bias: tw.Value) -> tw.Value:
     return x + bias
 
 
+def multiply(x: tw.Value, factor: tw.Value) -> tw.Value:
+    return x * factor
+
+
 def scaled(x: tw.Value, of_rows: tw.Value, of_columns: tw.Value) -> tw.Value:
     return x * of_rows * of_columns
 

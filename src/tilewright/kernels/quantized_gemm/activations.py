@@ -1,6 +1,7 @@
 """The kernels that prepare activations for packed weights."""
 
 import tilewright as tw
+from tilewright.kernels.common.types import Index
 from tilewright.layouts import ThreadLayout
 
 _RUN = 2048
@@ -17,20 +18,27 @@ def permute_columns(source: tw.Tensor, order: tw.Tensor, out: tw.Tensor, *, undo
 
 
 @tw.kernel(warps=8)
-def narrow_rows(x: tw.Tensor, out: tw.Tensor, factors: tw.Tensor, over_gain: tw.Value) -> None:
-    """bfloat16 as float16, for tensor cores that have only that.
+def narrow_rows(
+    x: tw.Tensor, out: tw.Tensor, factors: tw.Tensor, over_gain: tw.Value, of_columns: tw.Tensor | None = None
+) -> None:
+    """`x`, times a row `of_columns`, as float16, whatever its range.
 
     Each row is divided by the power of two that puts its largest near the top of the range. Elements down to 2^-31
     of that one are then exact. `factors`, a column, gets that power times `over_gain`.
     """
+
+    def run_at(row: tw.Value, step: Index) -> tw.Value:
+        values = tw.load(x.tile(_RUN, (row, step))).astype(tw.float32)
+        return values * tw.load(of_columns.tile(_RUN, (0, step)), like=values) if of_columns else values
+
     for row in tw.tasks(x.shape[0]):
         largest = tw.zeros(_RUN)
         for step in range(x.grid(_RUN)[1]):
-            size = abs(tw.load(x.tile(_RUN, (row, step))).astype(tw.float32))
+            size = abs(run_at(row, step))
             largest = tw.maximum(largest, tw.where(size < float("inf"), size, 0))
         biased = tw.maximum((largest.max().view(tw.int32) >> 23) - 14, 1)
         for step in range(x.grid(_RUN)[1]):
-            scaled = tw.load(x.tile(_RUN, (row, step))).astype(tw.float32) * (254 - biased << 23).view(tw.float32)
+            scaled = run_at(row, step) * (254 - biased << 23).view(tw.float32)
             tw.store(out.tile(_RUN, (row, step)), scaled.astype(out.dtype))
         if tw.thread_index() == 0:
             factors[row, 0] = (biased << 23).view(tw.float32) * over_gain

@@ -28,7 +28,10 @@ def pack_gptq(
     (words, n), (groups, zero_words) = _words_shape("qweight", qweight), _words_shape("qzeros", qzeros)
     bits = _bits_of("qzeros", zero_words, n)
     k = words * 32 // bits if g_idx is None else prod(shape_of("g_idx", g_idx))
-    source, size = Source(checkpoint_format, "qweight", "scales", "qzeros", "g_idx"), _group_size(group_size, k, groups)
+    source, size = (
+        Source(checkpoint_format, "qweight", "scales", "qzeros", "g_idx"),
+        _group_size(group_size, k, groups, g_idx is not None),
+    )
     return pack(source, f"int{bits}", (n, k), qweight, scales, qzeros, size, g_idx, None, check)
 
 
@@ -50,11 +53,12 @@ def pack_awq(
 def pack_compressed_tensors(
     *, weight_scale: Any, weight_packed: Any = None, weight: Any = None, weight_shape: Any = None,
     weight_zero_point: Any = None, weight_g_idx: Any = None, weight_global_scale: Any = None,
-    block_structure: tuple[int, int] = (128, 128), check: bool = True,
+    group_size: int | None = None, block_structure: tuple[int, int] = (128, 128), check: bool = True,
 ) -> PackedWeights:  # fmt: skip
     """`pack_weights` for a layer of a compressed-tensors checkpoint. The tensors' types tell the format.
 
-    `block_structure` is that of its config, and counts only if `weight_scale` has fewer rows than the weights.
+    `group_size` and `block_structure` are those of its config. The first is needed only if the last group is short,
+    and the second counts only if `weight_scale` has fewer rows than the weights.
     """
     if (weight is None) == (weight_packed is None):
         raise InvalidTypeError("A layer of compressed-tensors has either `weight_packed` or `weight`.")
@@ -76,7 +80,7 @@ def pack_compressed_tensors(
     is_in_blocks = len(scales_shape) == 2 and scales_shape[0] != n and prod(scales_shape) > 1
     source = Source("plain" if weight_packed is None else "packed", name, *_COMPRESSED_NAMES, divides=True)
     tensors = codes, weight_scale, weight_zero_point
-    size = tuple(block_structure) if is_in_blocks else None
+    size = tuple(block_structure) if is_in_blocks else None if group_size == -1 else group_size
     return pack(source, form, (n, k), *tensors, size, weight_g_idx, weight_global_scale, check)
 
 
@@ -109,9 +113,16 @@ def _bits_of(name: str, words: int, numbers: int) -> int:
     )
 
 
-def _group_size(given: int | None, k: int, groups: int) -> int | None:
+def _group_size(given: int | None, k: int, groups: int, is_checked: bool) -> int | None:
     """GPTQ lets the last group be short, and its groups are all but always a power of two."""
     if given is not None:
         return max(k, 1) if given == -1 else given
     size = power_of_two(cdiv(k, max(groups, 1)))
-    return size if cdiv(k, size) == groups > 1 else None
+    if not cdiv(k, size) == groups > 1:
+        return None
+    if not is_checked and k % (16 * groups) == 0 and k // groups != size:
+        raise InvalidValueError(
+            f"{groups} groups of {k} columns may have {k // groups} each, or {size} with a short last one.",
+            "Give the config's group_size.",
+        )
+    return size

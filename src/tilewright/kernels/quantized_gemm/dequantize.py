@@ -162,16 +162,19 @@ def _in_chunk(factor: Factor) -> Factor:
 
 @tw.kernel(warps=4, blocks_per_sm=4)
 def dequantize_columns(
-    weights: Weights, factors: tw.Tensor, out: tw.Tensor, first: tw.Value, *, encoding: Encoding
+    weights: Weights, factors: tw.Tensor | None, out: tw.Tensor, first: tw.Value, *, encoding: Encoding
 ) -> None:
-    """The weights from column `first` on, which is a multiple of 128, as far as `out` reaches."""
+    """The weights from column `first` on, which is a multiple of 128, as far as `out` reaches.
+
+    Without `factors`, they are as `Encoding.widened` gives them.
+    """
     shape = rows, columns = PANEL_ROWS, 2 * SLAB
     lanes, warps = (Factor(4, 1, 2), Factor(8, 0, 1)), (Factor(4, 0, 16),)
     like = ThreadLayout((rows, SLAB), (Factor(2, 1, 1), Factor(2, 0, 8), Factor(SLAB // 8, 1, 8)), lanes, warps)
     steps_in_task = 8
     for i, j in tw.tasks(out.grid(rows, steps_in_task * columns), band=1):
         start, skipped = j * steps_in_task, first // columns
-        factor = tw.load(factors.T.tile((rows, 1), (i, 0)), like=like) * (1 / encoding.gain(out.dtype))
+        factor = tw.load(factors.T.tile((rows, 1), (i, 0)), like=like) / encoding.gain(out.dtype) if factors else 1
         steps = tw.minimum(out.grid(*shape)[1] - start, steps_in_task)
         stream = tw.stream(lambda step: encoding.tiles(weights, shape, (i, skipped + start + step)), steps, stages=2)
         for step, tiles in enumerate(stream):

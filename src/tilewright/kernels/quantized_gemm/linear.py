@@ -25,7 +25,7 @@ class QuantizedLinear(torch.nn.Module):
         if not isinstance(bias, torch.nn.Parameter | None):
             bias = torch.nn.Parameter(bias, bias.requires_grad)
         self.register_parameter("bias", bias)
-        self._hold(packed)
+        self._hold(packed._changed(torch.clone))  # a load writes to them, so no other layer may have them
 
     def _hold(self, packed: PackedWeights) -> None:
         self._described = packed._described
@@ -39,6 +39,21 @@ class QuantizedLinear(torch.nn.Module):
     def forward(self, x: torch.Tensor) -> Any:
         return quantized_matmul(x, self.packed, bias=self.bias, batch_invariant=self.batch_invariant)
 
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        """The packed arrays follow a move, and no cast: `Module.type` casts integers too."""
+        before = self.packed
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        pairs = zip(before._arrays, self.packed._arrays, strict=True)
+        if any(old is not None and old.dtype != new.dtype for old, new in pairs):
+            self._hold(before.to(self.packed.device))
+        return self
+
+    def _kind(self) -> dict[str, torch.Tensor]:
+        """What the plain tensors' shapes and types do not tell."""
+        packed = self.packed
+        name = torch.tensor(list(packed.format.encode()), dtype=torch.uint8, device="cpu")
+        return {"format": name, "group_size": torch.tensor(packed.group_size, device="cpu")}
+
     def extra_repr(self) -> str:
         return f"{self.packed!r}, bias={self.bias is not None}"
 
@@ -51,19 +66,25 @@ class QuantizedLinear(torch.nn.Module):
         super().__setstate__(state)  # type: ignore[no-untyped-call]
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        destination.update((prefix + name, array) for name, array in self.packed.unpack().items() if name in PLAIN)
+        """On the CPU, since a whole model's plain tensors would not fit on the GPU beside its packed ones."""
+        plain = {name: x.cpu() if x.is_cuda else x for name, x in self.packed.unpack().items() if name in PLAIN}
+        destination.update((prefix + name, array) for name, array in (plain | self._kind()).items())
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
         metadata, _, missing, _, errors = others
-        held, keys = self.packed, {name: prefix + name for name in PLAIN if prefix + name in state_dict}
-        if absent := [prefix + name for name in PLAIN[:2] if name not in keys]:
+        held, kind = self.packed, self._kind()
+        keys = {name: prefix + name for name in (*PLAIN, *kind) if prefix + name in state_dict}
+        if absent := [prefix + name for name in (*PLAIN[:2], *kind) if name not in keys]:
             missing += absent
+        elif others_kind := [keys[name] for name in kind if state_dict[keys[name]].tolist() != kind[name].tolist()]:
+            errors.append(f"{others_kind[0]} is not that of the layer, which has {held!r}.")
         elif (shape := tuple(state_dict[keys["codes"]].shape)) != held.shape:
             errors.append(f"size mismatch for {keys['codes']}: it has shape {shape}, and the layer {held.shape}.")
         else:
-            device = state_dict[keys["codes"]].device if metadata.get("assign_to_params_buffers") else held.device
-            plain = {name: state_dict[key].to(device) for name, key in keys.items()}
+            is_assigned = held.device.type == "meta" and metadata.get("assign_to_params_buffers")
+            device = state_dict[keys["codes"]].device if is_assigned else held.device
+            plain = {name: state_dict[key].to(device) for name, key in keys.items() if name in PLAIN}
             self._load(pack_weights(**plain, **held._settings), held)
         rest = {key: value for key, value in state_dict.items() if key not in keys.values()}
         super()._load_from_state_dict(rest, prefix, *others)

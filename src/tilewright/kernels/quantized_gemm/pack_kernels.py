@@ -20,6 +20,7 @@ from tilewright.kernels.quantized_gemm.storage import Storage
 
 _WORDS, _ROWS, _COLUMNS = 4 * CHUNK_WORDS, 128, 1024  # in a task
 _NAN = float("nan")
+LARGEST_FLOAT_ZERO = 1000  # past it, a weight would overflow as it is widened to float16
 
 
 class Finding(IntEnum):
@@ -56,8 +57,14 @@ def sort_columns(group_index: tw.Tensor, order: tw.Tensor, findings: tw.Tensor, 
             count += is_own.sum()
         if tw.thread_index() == 0 and count != wanted:
             tw.atomic_max(findings, int(Finding.BAD_GROUP), group + 1)
-            for rank_left in range(count, wanted):
-                order[first + rank_left] = -1
+
+
+@tw.kernel(warps=4)
+def reset_bad_order(order: tw.Tensor, findings: tw.Tensor) -> None:
+    """So that it is a permutation, and the NaN that every row then gives reaches every column."""
+    if findings[int(Finding.BAD_GROUP)] > 0:
+        for task in range(order.grid(_COLUMNS)[0]):
+            tw.store(order.tile(_COLUMNS, task), _numbered(_COLUMNS, task))
 
 
 @tw.kernel(warps=4)
@@ -89,7 +96,8 @@ def pack_groups(
             size = abs(scales[own, group].astype(tw.float32))
             is_bad |= ~(size < float("inf"))
             largest = tw.maximum(largest, tw.where(size < float("inf"), size, 0))
-        exponent = tw.clamp((largest.view(tw.int32) >> 23) - 127, -126, top)
+        # To lower a row's scales would round its subnormal ones, but e4m3's codes leave no room above the top.
+        exponent = tw.clamp((largest.view(tw.int32) >> 23) - 127, -126, top + (form.name == "e4m3"))
         factor = (exponent + 127 << 23).view(tw.float32)
         is_rows_own = groups == 1 and not form.group  # such a scale is applied to the sums, and is never rounded
         if is_rows_own:
@@ -117,6 +125,8 @@ def pack_groups(
                     exact = zero.astype(tw.float32) + form.middle * is_signed
                     zero = exact.astype(tw.uint8)
                     has_bad_zero |= zero != exact
+                else:
+                    has_bad_zero |= ~(abs(zero.astype(tw.float32)) <= LARGEST_FLOAT_ZERO)
                 has_unusual_zero |= zero != form.middle
                 packed.zeros[span, row] = zero
         _note(findings, Finding.BAD_ZERO, has_bad_zero & (own >= 0), row)

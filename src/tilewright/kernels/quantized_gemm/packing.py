@@ -11,7 +11,14 @@ from tilewright.dtypes import DType, as_dtype
 from tilewright.errors import InvalidTypeError, InvalidValueError
 from tilewright.kernels.common.repacking import fill
 from tilewright.kernels.quantized_gemm.formats import FORMATS, Format
-from tilewright.kernels.quantized_gemm.pack_kernels import Finding, pack_codes, pack_groups, sort_columns
+from tilewright.kernels.quantized_gemm.pack_kernels import (
+    LARGEST_FLOAT_ZERO,
+    Finding,
+    pack_codes,
+    pack_groups,
+    reset_bad_order,
+    sort_columns,
+)
 from tilewright.kernels.quantized_gemm.packed_views import ARRAYS, Description, PackedViews
 from tilewright.kernels.quantized_gemm.packed_weights import PackedWeights
 from tilewright.kernels.quantized_gemm.storage import STORAGES, Storage
@@ -201,14 +208,15 @@ def _as_found(source: Source, packed: PackedWeights, findings: list[int]) -> Pac
         raise InvalidValueError(f"Four-bit codes go from 0 to 15, and row {row - 1} of `codes` has another.", hint)
     if row := findings[Finding.BAD_ZERO]:
         raise InvalidValueError(
-            f"`{source.zeros}` has a value for row {row - 1} that is not a whole number in the range of a byte.",
-            "That is from 0 to 255, or beside signed int8 codes from -128 to 127.",
+            f"`{source.zeros}` has a value for row {row - 1} that is out of range.",
+            "Zero points are whole numbers from 0 to 255, or beside signed int8 codes from -128 to 127. In int4 they "
+            f"may be any floats from {-LARGEST_FLOAT_ZERO} to {LARGEST_FLOAT_ZERO}.",
         )
     if group := findings[Finding.BAD_GROUP]:
         raise InvalidValueError(
             f"`{source.group_index}` must give {description.group} columns to each of {description.groups} groups, "
             f"or the rest to the last, and does not to group {group - 1}.",
-            "Weights in act-order cannot be cut along k before they are packed.",
+            "If its groups have another size, give group_size. Weights in act-order cannot be cut along k.",
         )
     if not findings[Finding.REORDERED_GROUP]:
         held["order"] = None
@@ -252,6 +260,7 @@ def plan_packing(
         return
     if packed.order and description.columns:
         plan.launch(sort_columns, group_index, packed.order, findings, description.group)
+        plan.launch(reset_bad_order, packed.order, findings)
     scales = replace(_as_matrix(scales), dtype=as_dtype(description.scale_type))
     scales = views.transposed(scales) if of_codes.is_transposed else scales
     if isinstance(tensor_scale, View) and tensor_scale.shape != (description.rows,):

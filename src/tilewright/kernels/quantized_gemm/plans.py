@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
+from typing import Any
 
 from tilewright import dtypes
 from tilewright.cuda.driver import Device
 from tilewright.kernels.common.repacking import fill, padded_scratch, repacked, with_merged
-from tilewright.kernels.gemm.epilogues import Epilogue
+from tilewright.kernels.gemm.epilogues import Epilogue, multiply
 from tilewright.kernels.gemm.plans import Product, plan_product
 from tilewright.kernels.gemm.split_k import Work, add_partial_sums
 from tilewright.kernels.quantized_gemm.activations import narrow_rows, permute_columns
@@ -63,14 +64,24 @@ def plan_quantized_product(plan: Plan, product: QuantizedProduct, is_invariant: 
 
 
 def _with_fast_activations(plan: Plan, product: QuantizedProduct) -> QuantizedProduct:
-    x, weights, target = product.x, product.weights, plan.place.target
+    x, weights = product.x, product.weights
     if weights.order:
         plan.launch(permute_columns, x, weights.order, x := padded_scratch(plan, x.shape, x.dtype))
-    if x.dtype is dtypes.float16 or target.has(Feature.BF16) or not target.has(Feature.MMA_VOLTA):
+    if x.dtype is dtypes.float16 or not _has_only_float16(plan):
         return replace(product, x=repacked(plan, x, needs_rows=True))
+    narrow, over_gains = _narrowed(plan, x, weights)
+    return replace(product, x=narrow, over_gains=over_gains)
+
+
+def _has_only_float16(plan: Plan) -> bool:
+    return plan.place.target.has(Feature.MMA_VOLTA) and not plan.place.target.has(Feature.BF16)
+
+
+def _narrowed(plan: Plan, x: View, weights: PackedViews, of_columns: View | None = None) -> tuple[View, View]:
+    """With a factor for each row of its product with the widened weights."""
     narrow, over_gains = padded_scratch(plan, x.shape, dtypes.float16), plan.scratch((x.shape[0], 1), dtypes.float32)
-    plan.launch(narrow_rows, x, narrow, over_gains, 1 / weights.description.encoding.gain(narrow.dtype))
-    return replace(product, x=narrow, over_gains=views.element_by_element(over_gains))
+    plan.launch(narrow_rows, x, narrow, over_gains, 1 / weights.description.encoding.gain(narrow.dtype), of_columns)
+    return narrow, views.element_by_element(over_gains)
 
 
 def launch_choice(plan: Plan, product: QuantizedProduct, choice: Choice, stand_in: Config | None = None) -> None:
@@ -103,10 +114,17 @@ def launch_tiles(plan: Plan, product: QuantizedProduct, launch: Launch) -> None:
         plan.launch(add_partial_sums, out, inputs, work, group=group, schedule=SCHEDULE, epilogue=epilogue)
 
 
-def plan_dequantized(plan: Plan, weights: PackedViews, out: View, first: int = 0) -> None:
+def plan_dequantized(plan: Plan, weights: PackedViews, out: View, first: int = 0, *, is_scaled: bool = True) -> None:
     """The columns from `first` on, in their packed order."""
     encoding = weights.description.encoding
-    plan.launch(dequantize_columns, weights.streamed, weights.product_factors, out, first, encoding=encoding)
+    plan.launch(
+        dequantize_columns,
+        weights.streamed,
+        weights.product_factors if is_scaled else None,
+        out,
+        first,
+        encoding=encoding,
+    )
 
 
 def plan_input_gradient(plan: Plan, gradient: View, weights: PackedViews, out: View, is_invariant: bool) -> None:
@@ -115,15 +133,20 @@ def plan_input_gradient(plan: Plan, gradient: View, weights: PackedViews, out: V
     if n == 0:
         return fill(plan, out)
     in_order = padded_scratch(plan, out.shape, out.dtype) if weights.order else out
+    epilogues: list[Any] = []
+    if gradient.dtype is dtypes.float16 or _has_only_float16(plan):  # the weights themselves need not fit float16
+        gradient, over_gains = _narrowed(plan, gradient, weights, weights.product_factors)
+        epilogues.append((multiply, (over_gains,)))
     gradient = repacked(plan, gradient, needs_rows=False)
     most = larger(_MOST_WIDENED_BYTES // (n * out.dtype.size * SPLIT_UNIT), 1) * SPLIT_UNIT
     count = int(cdiv(k, most))
     each = cdiv(k, count * SPLIT_UNIT) * SPLIT_UNIT
-    widened = padded_scratch(plan, (n, each if count > 1 else k), out.dtype)
+    widened = padded_scratch(plan, (n, each if count > 1 else k), gradient.dtype)
     for first in (number * each for number in range(count)):
         part = views.columns(in_order, first, first + each)
-        plan_dequantized(plan, weights, columns := views.columns(widened, 0, part.shape[1]), first)
-        plan_product(plan, Product(gradient, columns, part, batch_invariant=is_invariant))
+        columns = views.columns(widened, 0, part.shape[1])
+        plan_dequantized(plan, weights, columns, first, is_scaled=not epilogues)
+        plan_product(plan, Product.with_epilogues(gradient, columns, part, epilogues, batch_invariant=is_invariant))
     if weights.order:
         plan.launch(permute_columns, in_order, weights.order, out, undoes=True)
     return None
