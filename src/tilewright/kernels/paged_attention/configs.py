@@ -78,5 +78,7 @@ def _fits(target: Target, problem: Problem, config: Forward) -> bool:
     problem = problem._replace(shares_values=problem.shares_values and width == problem.width)
     relays = config.warps > m // 16 or relays_weights(target, problem.dtype)
     is_widened = problem.cache_dtype is not problem.dtype and m > DECODING_ROWS
-    size = stages * n * problem.slot_bytes(width) + 2 * (m * depth + relays * m * n + is_widened * n * (depth + width))
+    size = stages * n * problem.slot_bytes(width) + 2 * (
+        m * depth + relays * m * n + is_widened * n * max(depth, width)
+    )
     return fits_shared(target, size + _SCRATCH_BYTES, config.blocks_per_sm)

@@ -274,10 +274,10 @@ def in_memory(indices: Tensor | SharedTile | Value) -> Tensor | SharedTile:
     return kept
 
 
-def to_scratch(tile: Value) -> SharedTile:
+def to_scratch(tile: Value, *, owner: object = None) -> SharedTile:
     """Puts a register tile where every thread of the scope can read it, until the scope next does this."""
     layout = tile._tile_layout("a change of layout")
-    staged = scratch(tile.shape, tile.dtype)
+    staged = scratch(tile.shape, tile.dtype, owner=owner)
     current().add(AwaitReads(staged._buffer))
     sync_threads()
     write_shared(staged, layout, tile._operand)

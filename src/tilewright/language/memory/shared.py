@@ -309,8 +309,11 @@ def shared(
     return tiles[0] if count is None else tiles
 
 
-def scratch(shape: tuple[int, ...], dtype: DType, along: int = -1) -> SharedTile:
-    """Shared memory for one operation of the current scope, which must sync before it writes there."""
+def scratch(shape: tuple[int, ...], dtype: DType, along: int = -1, *, owner: object = None) -> SharedTile:
+    """Shared memory for one operation of the current scope, which must sync before it writes there.
+
+    An `owner` gets memory of its own, which outlasts other operations.
+    """
     trace, memory = current(), MemoryLayout.for_tile(shape, dtype.size, along=along)
     scope = trace.at.scope
 
@@ -319,7 +322,7 @@ def scratch(shape: tuple[int, ...], dtype: DType, along: int = -1) -> SharedTile
         return trace.program.arena.buffers[-1]
 
     # One group's part must not move once another's address is traced, so groups have a buffer for each size.
-    buffer = trace.once((scratch, scope, scope.groups > 1 and (memory.size_bytes, memory.period)), reserve)
+    buffer = trace.once((scratch, owner, scope, scope.groups > 1 and (memory.size_bytes, memory.period)), reserve)
     buffer.part_bytes = max(buffer.part_bytes, memory.size_bytes)
     buffer.alignment = max(buffer.alignment, tile_alignment(memory))
     return SharedTile._whole(buffer, buffer_address(buffer, group_index()), dtype, memory)

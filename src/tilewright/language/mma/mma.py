@@ -49,7 +49,9 @@ def _of_one_type(total: Accumulator, a: Matrix, b: Matrix) -> tuple[Matrix, Matr
         return a, b.astype(a.dtype)
     if all(factor.axis == 1 for factor in total.layout.warps):
         return a, b
-    return a, to_scratch(b.astype(a.dtype)) if innermost_axis(b._memory) else to_scratch(b.T.astype(a.dtype)).T
+    rows = b if innermost_axis(b._memory) else b.T
+    widened = to_scratch(rows.astype(a.dtype), owner=_of_one_type)  # A may yet pass through shared memory too
+    return a, widened if rows is b else widened.T
 
 
 def _check_operands(a: Matrix, b: Matrix) -> None:
