@@ -132,7 +132,7 @@ def test_fp8(machine):
 
 
 @sampled("sm_90")
-@pytest.mark.parametrize("size", [128, 256])
+@pytest.mark.parametrize("size", [96, 128, 192, 256, 384])
 def test_fp8_in_a_packed_batch(machine, size):
     options = dict.fromkeys(("query_offsets", "key_offsets"), integers(0, 3, 3, 200))
     inputs = [normal(200, 2, size) for _ in range(3)]

@@ -90,7 +90,7 @@ def test_a_latent_cache(machine):
         cache[slots][..., 512:], rotated(k[..., 512:], positions, **tables), rtol=1e-3, atol=1e-6
     )
     case.k_cache = cache
-    with pytest.raises(ValueError, match="start at one address"):
+    with pytest.raises(ValueError, match="overlap"):
         append(machine, case, k, k[..., :512])
 
 
@@ -153,6 +153,7 @@ def test_a_bad_page_is_not_written(machine, checks_off):
         ({"v": random((2, 2, 32), np.float16)}, r"`v` \(2, 2, 32\), and `v_cache`"),
         ({"v": random((2, 2, 64), ml_dtypes.bfloat16)}, "`k` is float16, and `v` bfloat16"),
         ({"q": random((2, 4, 64), np.float16)}, "needs `cos` and `sin`"),
+        ({"k_scale": 0.0}, "`k_scale`, which is 0"),
         ({"cos": random((9, 8))}, "`sin` must be"),
         (angles(9, 33), "r from 2 to 64"),
         (angles(9, 8) | {"q": random((3, 4, 64), np.float16)}, "`q` has the tokens"),

@@ -119,7 +119,7 @@ def test_more_sequences_than_threads(machine):
     served(lengths, [int(length > 0) for length in lengths]).check(machine)
 
 
-@on("sm_80")
+@on("sm_90")
 @pytest.mark.parametrize("lengths", [[], [0, 0]])
 def test_nothing_to_see(machine, lengths):
     case = served(lengths)

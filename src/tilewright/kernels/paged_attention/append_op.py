@@ -3,8 +3,9 @@
 from typing import Any
 
 from tilewright.errors import InvalidTypeError, InvalidValueError
+from tilewright.kernels.attention.checks import REALS
 from tilewright.kernels.paged_attention.append_kernel import Move, append_tokens
-from tilewright.kernels.paged_attention.checks import check_cache, check_tokens, start_together
+from tilewright.kernels.paged_attention.checks import check_cache, check_tokens
 from tilewright.kernels.paged_attention.plans import requests_of, scales_of
 from tilewright.kernels.rows.rotary_kernels import Parts
 from tilewright.kernels.rows.rotary_op import parts_of
@@ -18,7 +19,7 @@ from tilewright.runtime.planning.arguments import (
     surely,
     without_data,
 )
-from tilewright.runtime.planning.outputs import apart_from, check_output
+from tilewright.runtime.planning.outputs import apart_from, check_output, may_overlap
 from tilewright.runtime.planning.plans import Plan, View
 from tilewright.runtime.planning.running import run_planned
 
@@ -55,7 +56,9 @@ def append_paged_kv(
         "k_cache": k_cache, "v_cache": v_cache, "block_table": block_table, "key_lengths": key_lengths,
         "query_offsets": query_offsets, "k_scale": k_scale, "v_scale": v_scale,
     }  # fmt: skip
-    results = run_planned("append_paged_kv", plan_append, given, interleaved, start_together(k_cache, v_cache))
+    results = run_planned(
+        "append_paged_kv", plan_append, given, interleaved, may_overlap(k_cache=k_cache, v_cache=v_cache)
+    )
     return results[0] if results else None
 
 
@@ -71,6 +74,8 @@ def _check(given: dict[str, Any], interleaved: Any) -> None:
         check_output(f"{name}_cache", cache, cache.shape)
         if differ(given[name].shape, (k.shape[0], *cache.shape[2:])):
             raise InvalidValueError(f"`k` has shape {k.shape} and `v` {v.shape}, and `{name}_cache` {cache.shape}.")
+        if isinstance(scale := given[f"{name}_scale"], REALS) and scale == 0:
+            raise InvalidValueError(f"`{name}` is divided by `{name}_scale`, which is 0.")
     check_choice("interleaved", interleaved, (False, True))
     if cos is None and sin is None:
         if q is not None or interleaved:
@@ -87,12 +92,12 @@ def _check(given: dict[str, Any], interleaved: Any) -> None:
         raise InvalidValueError(f"`q` has the tokens and the head size of `k`, {k.shape}, not shape {q.shape}.")
 
 
-def plan_append(plan: Plan, given: dict[str, Any], interleaved: bool, have_one_start: bool) -> None:
+def plan_append(plan: Plan, given: dict[str, Any], interleaved: bool, overlap: bool) -> None:
     _check(given, interleaved)
     k, q, cos, cache = (given[name] for name in ("k", "q", "cos", "k_cache"))
-    if have_one_start and 0 not in cache.shape:
+    if overlap:
         raise InvalidValueError(
-            "`k_cache` and `v_cache` start at one address, so both would be written to the same place.",
+            "`k_cache` and `v_cache` overlap, so both would be written to the same place.",
             "For MLA, the rotary part is `k`, with cache[..., 512:], and the latent part `v`, with cache[..., :512].",
         )
     turned_q = q and plan.result(q.shape, q.dtype)

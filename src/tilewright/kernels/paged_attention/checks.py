@@ -2,25 +2,14 @@
 
 from typing import Any
 
-import numpy as np
-
 from tilewright import dtypes
 from tilewright.errors import InvalidTypeError, InvalidValueError
 from tilewright.kernels.attention.calls import MOST_TOKENS
 from tilewright.kernels.attention.checks import MOST_PACKED_SEQUENCES, check_integers, check_operand_scale
-from tilewright.runtime import arrays
 from tilewright.runtime.planning.arguments import check_tensors, differ, listed, surely
 
 SIXTEEN_BITS = dtypes.float16, dtypes.bfloat16
 _MOST_ROWS = 2**30  # tokens times heads, which are counted in 32 bits
-
-
-def start_together(k: Any, v: Any) -> bool:
-    """Of the caller's own caches: a planner does not see addresses."""
-    if arrays.is_torch(k) and arrays.is_torch(v):
-        return arrays.address_of(k) == arrays.address_of(v)
-    are_arrays = all(isinstance(x, np.ndarray) or arrays.is_foreign(x) for x in (k, v))
-    return are_arrays and arrays.describe(k, "k_cache").tensor.address == arrays.describe(v, "v_cache").tensor.address
 
 
 def check_tokens(name: str, x: Any) -> None:

@@ -3,15 +3,18 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tilewright import dtypes
 from tilewright.errors import InvalidValueError
 from tilewright.kernels.attention.calls import MOST_TOKENS
 from tilewright.kernels.attention.checks import check_scale, check_sinks, check_window
 from tilewright.kernels.attention.score_functions import soft_cap, unchanged
 from tilewright.kernels.attention.scores import LEAST_PLAIN_SCALE, Rules
-from tilewright.kernels.paged_attention.checks import check_cache, check_tokens, start_together
+from tilewright.kernels.paged_attention.checks import check_cache, check_tokens
 from tilewright.kernels.paged_attention.configs import LARGEST_KEY, LARGEST_VALUE
 from tilewright.kernels.paged_attention.plans import Paged, plan_paged, requests_of, scales_of
+from tilewright.runtime import arrays
 from tilewright.runtime.op import op
 from tilewright.runtime.planning import views
 from tilewright.runtime.planning.arguments import as_float, check_choice, check_tensors, surely, without_data
@@ -65,7 +68,7 @@ def paged_attention(
     Sequence `s` has `key_lengths[s]` keys, in the pages `block_table[s]`. Its queries are its last tokens: one, or
     those from `query_offsets[s]` to `query_offsets[s + 1]`. Each sees its own key and the `window` before it.
     The caches are multiplied by their scales. `softcap` makes each score `softcap * tanh(score / softcap)`.
-    With `batch_invariant`, a token's bits depend only on its own query, keys and values.
+    With `batch_invariant`, a token's bits depend only on its own query, keys and values, if all are finite.
     For MLA, `v_cache` is `k_cache[..., :512]`, and is read once. It has no gradient.
     """
     given = {
@@ -73,8 +76,16 @@ def paged_attention(
         "query_offsets": query_offsets, "sinks": sinks, "k_scale": k_scale, "v_scale": v_scale,
     }  # fmt: skip
     settings = scale, tuple(window) if isinstance(window, list) else window, softcap, return_lse, batch_invariant
-    results = run_planned("paged_attention", plan_paged_attention, given, settings, start_together(k_cache, v_cache))
+    results = run_planned("paged_attention", plan_paged_attention, given, settings, _start_together(k_cache, v_cache))
     return tuple(results) if return_lse else results[0]
+
+
+def _start_together(k: Any, v: Any) -> bool:
+    """Of the caller's own caches: a planner does not see addresses."""
+    if arrays.is_torch(k) and arrays.is_torch(v):
+        return arrays.address_of(k) == arrays.address_of(v)
+    are_arrays = all(isinstance(x, np.ndarray) or arrays.is_foreign(x) for x in (k, v))
+    return are_arrays and arrays.describe(k, "k_cache").tensor.address == arrays.describe(v, "v_cache").tensor.address
 
 
 def _window(settings: Settings) -> Any:

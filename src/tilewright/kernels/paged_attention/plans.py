@@ -78,8 +78,7 @@ def _rows(call: Paged) -> int:
 def plan_paged(plan: Plan, call: Paged, out: View, log_sum_exp: View | None) -> None:
     if 0 in out.shape:
         return
-    k, v = (x if x.shape[0] else plan.scratch((1, *x.shape[1:]), x.dtype) for x in (call.k, call.v))
-    call = replace(call, q=loadable(plan, call.q), k=k, v=v)
+    call = replace(call, q=loadable(plan, call.q))
     launch = partial(_launch_by_columns, plan, call, out, log_sum_exp)
     if call.requests.offsets and not call.batch_invariant:
         plan.expect(*(partial(launch, rows) for rows in ROWS))

@@ -43,6 +43,13 @@ def apart_from(out: Any, name: str, inputs: dict[str, Any]) -> dict[str, Any]:
     return {key: kept(key, each) for key, each in inputs.items()}
 
 
+def may_overlap(**pair: Any) -> bool:
+    first, second = pair.values()
+    if _in_other_storages(first, [second]):
+        return False
+    return share_memory(*(arrays.describe(array, name).tensor for name, array in pair.items()))
+
+
 def _in_other_storages(out: Any, inputs: Iterable[Any]) -> bool:
     """A quick answer for the usual call."""
     try:

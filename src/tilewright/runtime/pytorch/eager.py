@@ -97,7 +97,7 @@ def _call_by_name(op: Op[..., Any], arguments: dict[str, Any]) -> Any:
         entry, operands = registered(op, arguments)
 
         def compute(**_: Any) -> Any:
-            return entry.result(entry.operator(*operands), operands)
+            return entry.result(entry.operator(*operands), arguments)
 
         if entry.boxes and needs_gradient(tensors):  # the backward pass needs the floats, and the operator has boxes
             return recorded(op, arguments, template, tensors, compute, entry)

@@ -32,6 +32,7 @@ from tilewright.runtime.places import choosing, chosen
 from tilewright.runtime.pytorch import floats, flops
 from tilewright.runtime.pytorch.gradients import needs_gradient, recorded, traced_forward
 from tilewright.runtime.pytorch.structures import HOLE, emptied, filled, is_function, is_result, leaves, mapped
+from tilewright.runtime.pytorch.written_views import as_regions, as_views
 from tilewright.runtime.state.frozen import Frozen
 from tilewright.runtime.state.snapshot import Snapshot
 
@@ -44,6 +45,7 @@ _lock = Lock()
 
 def registered(op: Op[..., Any], arguments: dict[str, Any]) -> tuple[Entry, tuple[Any, ...]]:
     """The operator for a call, and its operands."""
+    arguments = as_regions(arguments, op._mutates)
     template, operands = emptied(arguments, lambda leaf: bool(_schema_type(leaf)))
     form = repr(mapped(lambda leaf: _schema_type(leaf) or _description(leaf), arguments))
     boxes = _floats_to_box(op, template, operands)
@@ -70,7 +72,7 @@ def _floats_to_box(op: Op[..., Any], template: dict[str, Any], operands: list[An
     def fake() -> Any:
         with disable_proxy_modes_tracing(), torch.no_grad():
             copies = [_empty_like(each) if isinstance(each, Tensor) else each for each in operands]
-            return _without_launches(op, filled(template, copies))
+            return _without_launches(op, as_views(filled(template, copies), op._mutates))
 
     if not floats.may_vary(operands, fake):
         return ()
@@ -138,7 +140,7 @@ class Entry:
     ) -> None:
         """The operands numbered in `boxes` are floats that come in tensors. An example of each follows the others."""
         self._op, self._template, self._forward, self._choice = op, template, traced_forward.get(), chosen.get()
-        # As of the latest run, real or fake: the result's structure, and which operand each of its tensors is.
+        # As of the latest run, real or fake: the result's structure, and which of those written each tensor is.
         self._layout: tuple[Any, list[int | None]] = None, []
         owners = [owner for owner, part in template.items() for leaf in leaves(part) if leaf is HOLE]
         self._mutated = [
@@ -164,13 +166,17 @@ class Entry:
         if op._flops:
             flops.register(self.operator, self._flops)
 
-    def result(self, returned: Any, operands: Sequence[Any]) -> Any:
-        new, (template, sources) = iter(leaves(returned)), self._layout
-        return filled(template, [next(new) if source is None else operands[source] for source in sources])
+    def result(self, returned: Any, arguments: dict[str, Any]) -> Any:
+        new, (template, sources), written = iter(leaves(returned)), self._layout, self._written(arguments)
+        return filled(template, [next(new) if source is None else written[source] for source in sources])
+
+    def _written(self, arguments: dict[str, Any]) -> list[Any]:
+        return leaves([arguments[name] for name in self._op._mutates])
 
     def _flops(self, *operands: Any, out_val: Any) -> Any:
         assert self._op._flops
-        count = self._op._flops(self.result(out_val, operands), **self._arguments(operands, are_real=False))
+        arguments = self._arguments(operands, are_real=False)
+        count = self._op._flops(self.result(out_val, arguments), **arguments)
         if not isinstance(count, int | float | np.number | torch.SymInt):
             raise InvalidTypeError(f"The `flops` of {self._op.__name__} must give a number, not {count!r}.")
         return count if isinstance(count, torch.SymInt) else int(count)
@@ -179,16 +185,18 @@ class Entry:
         # A compiled backward pass has no context of its own, so it follows its forward pass's latest run.
         self._choice = self._forward._choice if self._forward else chosen.get()
         with choosing(self._choice), torch._C._DisableAutocast():
-            return self._returned(self._op._function(**self._arguments(operands, are_real=True)), operands)
+            arguments = self._arguments(operands, are_real=True)
+            return self._returned(self._op._function(**arguments), arguments, operands)
 
     def _fake(self, *operands: Any) -> Any:
-        return self._returned(_without_launches(self._op, self._arguments(operands, are_real=False)), operands)
+        arguments = self._arguments(operands, are_real=False)
+        return self._returned(_without_launches(self._op, arguments), arguments, operands)
 
     def _arguments(self, operands: Sequence[Any], *, are_real: bool) -> dict[str, Any]:
         values = list(operands[: len(operands) - len(self.boxes)])
         for number, example in zip(self.boxes, operands[len(values) :], strict=True):
             values[number] = values[number].item() if are_real else example
-        arguments: dict[str, Any] = filled(self._template, values)
+        arguments = as_views(filled(self._template, values), self._op._mutates)
         return (
             mapped(lambda leaf: leaf.thawed() if type(leaf) is Frozen else leaf, arguments)
             if self._thaws
@@ -205,12 +213,13 @@ class Entry:
         arguments = self._arguments(operands, are_real=False)
         template, tensors = emptied(arguments)
         traced = self if any(is_fake(tensor) or tensor.is_meta for tensor in tensors) else None
-        result = recorded(self._op, arguments, template, tensors, lambda **_: self.result(below(), operands), traced)
+        result = recorded(self._op, arguments, template, tensors, lambda **_: self.result(below(), arguments), traced)
         return emptied(result)[1]
 
-    def _returned(self, result: Any, operands: Sequence[Any]) -> Any:
+    def _returned(self, result: Any, arguments: dict[str, Any], operands: Sequence[Any]) -> Any:
         template, tensors = emptied(result, is_result)
-        sources = [next((i for i in self._mutated if operands[i] is tensor), None) for tensor in tensors]
+        written = self._written(arguments)
+        sources = [next((i for i, each in enumerate(written) if each is tensor), None) for tensor in tensors]
         self._layout = template, sources
         # An operator's results may share memory neither with its operands nor with each other.
         taken = {operand.untyped_storage()._cdata for operand in operands if isinstance(operand, Tensor)}
