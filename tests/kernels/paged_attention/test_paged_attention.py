@@ -62,6 +62,7 @@ def test_page_sizes(machine, page_size):
 )
 @pytest.mark.parametrize("queries", [None, [1, 20]])
 @pytest.mark.exhaustive
+@pytest.mark.filterwarnings("ignore:(?s).*no bfloat16 arithmetic")
 def test_sizes_and_types(machine, how, queries):
     served([270, 25], queries, **how).check(machine)
 
@@ -113,6 +114,7 @@ def test_tokens_outside_every_sequence_and_before_every_key_get_zeros(machine):
 
 
 @on("sm_90")
+@pytest.mark.exhaustive
 def test_more_sequences_than_threads(machine):
     lengths = [0] * 300
     lengths[1], lengths[200], lengths[299] = 30, 400, 70
