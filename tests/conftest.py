@@ -65,7 +65,7 @@ def checks_off():
 
 @pytest.fixture(scope="module", autouse=True)
 def forget_programs(request):
-    """Every configuration's, kept to the end, would take over 10 GB in each worker."""
+    """Every configuration's, kept to the end, would take over 10 GB in each worker. Those kept are not walked again."""
     yield
     if request.config.getoption("--everything"):
         modules = [module for name, module in list(sys.modules.items()) if name.startswith(("tilewright", "test_"))]
@@ -73,6 +73,8 @@ def forget_programs(request):
             kernel._specialisations.clear()
             kernel._launchers.clear()
             kernel._replays.clear()
+    gc.collect()
+    gc.freeze()
 
 
 def thinned_out(items):
@@ -98,3 +100,4 @@ def pytest_collection_modifyitems(config, items):
 def pytest_collection_finish():
     gc.collect()
     gc.freeze()  # or every full collection walks over torch and all the tests again
+    gc.set_threshold(100_000)  # a trace makes many objects, and nearly all last

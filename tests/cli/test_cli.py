@@ -68,7 +68,7 @@ def test_build_knows_every_op(tmp_path, op, target, dtype, instruction):
         (["build", "matmul", "--target", "sm_55"], "not a target"),
         (["build", "matmul", "--dtype", "bool"], "matmul takes two operands of one type"),
         (["build", "syrk", "--dtype", "tf32"], "Only matmul has tf32"),
-        (["build", "matmul", "--dtype", "nvfp4"], "Only quantize and scaled_matmul have nvfp4"),
+        (["build", "matmul", "--dtype", "nvfp4"], "Only quantize, quantized_matmul and scaled_matmul have nvfp4"),
         (["build", "scaled_matmul", "--dtype", "e2m1"], "mxfp4 or nvfp4"),
         (["bench", "conv"], "There is no op 'conv'"),
         (["bench", "--json", "no/such/folder/figures.json"], "cannot be written"),

@@ -32,9 +32,8 @@ def build(
     built_for, (for_type, usual_type, formats) = as_target(target), OPS[op]
     having = [name for name, each in OPS.items() if dtype in each.formats]
     if having and op not in having:
-        raise InvalidValueError(
-            f"Only {' and '.join(having)} {'have' if having[1:] else 'has'} {dtype}; {op} does not."
-        )
+        names = ", ".join(having[:-1]) + " and " * bool(having[1:]) + having[-1]
+        raise InvalidValueError(f"Only {names} {'have' if having[1:] else 'has'} {dtype}; {op} does not.")
     type_name = dtype if dtype and having else as_dtype(dtype or usual_type).short
     with simulate(built_for):  # which only names the target
         binary = formats[type_name]() if having else for_type(as_dtype(type_name))

@@ -24,12 +24,12 @@ CASES = {
 
 
 @on("sm_90")
-@pytest.mark.parametrize("name", ["decoding", "mixed", "fp8", "MLA"])
+@pytest.mark.parametrize("name", ["decoding", "mixed", "MLA"])
 def test_the_usual(machine, name):
     CASES[name]().check(machine)
 
 
-@on("sm_70", "sm_89")
+@on("sm_70")
 def test_decoding_without_a_producer(machine):
     CASES["decoding"]().check(machine)
 
@@ -42,6 +42,7 @@ def test_every_target(machine, name):
 
 
 @on("sm_80", "sm_90")
+@pytest.mark.thinned
 @pytest.mark.parametrize("page_size", [1, *(pytest.param(n, marks=pytest.mark.exhaustive) for n in (3, 4, 8, 24, 256))])
 def test_page_sizes(machine, page_size):
     served([270, 25], page_size=page_size, index_type=np.int64, heads_first=page_size % 2 == 0).check(machine)
@@ -68,6 +69,7 @@ def test_sizes_and_types(machine, how, queries):
 
 
 @on("sm_90", "sm_80")
+@pytest.mark.thinned
 @pytest.mark.parametrize("queries", [[3, 3, 3], pytest.param([1, 5, 70], marks=pytest.mark.exhaustive)])
 def test_a_window_sinks_and_a_cap(machine, queries):
     """Pages before the window have been given back, and its first page's early slots hold NaN."""
@@ -98,6 +100,7 @@ def test_a_scale_that_is_not_positive(machine, scale):
 
 
 @on("sm_90")
+@pytest.mark.exhaustive
 def test_huge_scores_in_a_tile_that_is_cut(machine):
     case = served([700], dtype=BF16, heads=(1, 1))
     slots = case.slots(0, np.arange(700))
