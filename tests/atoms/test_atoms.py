@@ -44,6 +44,7 @@ def test_one_instruction_multiplies_each_matrix(name):
 
 
 @pytest.mark.parametrize("name", sampled(TCGEN05, 113))
+@pytest.mark.thinned
 def test_one_tcgen05_instruction_multiplies_each_matrix(name):
     atom = atoms.get(name)
     operands = small_integers(atom, (2,))

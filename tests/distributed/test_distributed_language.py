@@ -28,6 +28,7 @@ BY_THE_SWITCH = {
 @pytest.mark.parametrize(
     ("devices", "multicast"), [(2, True), pytest.param(3, False, marks=slow), pytest.param(8, True, marks=slow)]
 )
+@pytest.mark.thinned
 def test_kernels(name, devices, multicast):
     run = on_devices(KERNELS[name], devices, multicast=multicast)
     expected = [BY_THE_SWITCH[name]] if multicast and name in BY_THE_SWITCH else []

@@ -414,6 +414,7 @@ def by_hand(a, b, scales_a, scales_b, out, *, form):
 
 
 @every_product
+@pytest.mark.thinned
 def test_the_compiler_emits_their_operands(product, issued):
     a, b_rows, *scales, expected = operands_of(product)
     out, form = np.zeros_like(expected), (*product[:5], product.scale, scales[0].shape[1] if product.scale else 0)

@@ -97,6 +97,7 @@ WITH_A_FLOAT = {
 @pytest.mark.parametrize(
     ("name", "backend"), [*((name, "aot_eager") for name in WITH_A_FLOAT), ("an author's op", "eager")]
 )
+@pytest.mark.thinned
 def test_a_float_that_changes_is_compiled_once_more(name, backend):
     call, has_gradient = WITH_A_FLOAT[name]
     x, counter = half(2, 16).requires_grad_(has_gradient), torch._dynamo.testing.CompileCounterWithBackend(backend)

@@ -28,6 +28,7 @@ def test_a_tile_that_does_not_fit_is_refused_with_one_that_does(shape):
 
 @on("sm_75", "sm_80", "sm_90")
 @pytest.mark.parametrize("shape", [(130, 136), (13, 131)])
+@pytest.mark.thinned
 def test_a_stream_and_a_copy_take_any_tile(machine, shape):
     @tw.kernel
     def streamed(x, out):

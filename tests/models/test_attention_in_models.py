@@ -169,6 +169,7 @@ def test_an_unpadded_causal_model_builds_no_mask(machine):
 @needs_transformers
 @sampled("sm_90", quick=["sm_90"])
 @pytest.mark.parametrize("batch", ["padded", "packed"])
+@pytest.mark.thinned
 def test_padding_windows_and_packing_build_no_mask(machine, batch):
     settings = GROUPED | {"sliding_window": 5, "attn_logit_softcapping": 2.0, "num_hidden_layers": 2}
     (ours, stock), tokens, masks = pair(machine, "gemma2", **settings), torch.randint(50, (2, 12)), []

@@ -57,6 +57,7 @@ PRODUCTS_IN_ONE["sm_100"] = 256 * 256 * 16
 
 @pytest.mark.parametrize("target", INSTRUCTIONS)
 @pytest.mark.parametrize("transposes", TWO_ORDERS_ALWAYS)
+@pytest.mark.thinned
 def test_instructions_all_do_useful_work_without_bank_conflicts(target, transposes, monkeypatch):
     force(monkeypatch, config=0)
     a, b = operands(256, 256, 64, transposes)
@@ -146,6 +147,7 @@ def test_negative_strides():
         ((24,), (24,)),
     ],
 )
+@pytest.mark.thinned
 def test_batches_and_vectors(machine, left, right):
     a, b = random(left, np.float16, 1), random(right, np.float16, 2)
     assert_product(machine(ops.matmul, a, b), a, b)

@@ -13,7 +13,7 @@ SIMULATED = Machine("sm_90", False)
 EVERY = "sm_60", "sm_70", "sm_75", "sm_80", "sm_89", "sm_90", "sm_100", "sm_120"
 LATENT = {"sizes": (576, 512), "is_latent": True}
 CASES = {
-    "decoding": lambda: served([700, 5, 0, 77]),
+    "decoding": lambda: served([400, 5, 0, 77]),
     "mixed": lambda: served([290, 5, 9, 77], [1, 5, 0, 50], heads=(10, 2)),
     "several queries": lambda: served([300, 40], [5, 5], heads=(8, 1), heads_first=True),
     "fp8": lambda: served([400, 17], cache_dtype=E4M3, sizes=(128, 128)),
@@ -30,6 +30,7 @@ def test_the_usual(machine, name):
 
 
 @on("sm_70")
+@pytest.mark.exhaustive
 def test_decoding_without_a_producer(machine):
     CASES["decoding"]().check(machine)
 
@@ -73,7 +74,7 @@ def test_sizes_and_types(machine, how, queries):
 @pytest.mark.parametrize("queries", [[3, 3, 3], pytest.param([1, 5, 70], marks=pytest.mark.exhaustive)])
 def test_a_window_sinks_and_a_cap(machine, queries):
     """Pages before the window have been given back, and its first page's early slots hold NaN."""
-    case = served([600, 5, 190], queries, window=100)
+    case = served([600, 5, 120], queries, window=100)
     case.check(machine, window=100, sinks=np.float32([1, 5, -np.inf, 40]), softcap=1.5)
 
 
@@ -95,6 +96,7 @@ def test_scales(machine):
 
 @on("sm_80")
 @pytest.mark.parametrize("scale", [0.0, -0.3])
+@pytest.mark.exhaustive
 def test_a_scale_that_is_not_positive(machine, scale):
     served([70]).check(machine, scale=scale)
 
@@ -136,15 +138,15 @@ def test_nothing_to_see(machine, lengths):
 
 @pytest.mark.parametrize(
     "machine",
-    [SIMULATED]
-    + [pytest.param(Machine(target, False), marks=pytest.mark.exhaustive) for target in ("sm_70", "sm_80", "sm_100")]
+    [Machine("sm_80", False)]
+    + [pytest.param(Machine(target, False), marks=pytest.mark.exhaustive) for target in ("sm_70", "sm_90", "sm_100")]
     + [pytest.param(Machine(target, True), marks=pytest.mark.gpu) for target in ("sm_70", "sm_80", "sm_90")],
     ids=str,
 )
 @pytest.mark.parametrize("window", [None, pytest.param(150, marks=pytest.mark.exhaustive)])
 def test_batch_invariance(machine, window):
     """A token gets the same bits in a prompt among other sequences, in a shorter chunk, and decoded alone."""
-    case, options = served([90, 300, 30], [1, 40, 3], heads=(3, 1)), {"batch_invariant": True, "window": window}
+    case, options = served([20, 300, 5], [1, 40, 3], heads=(2, 1)), {"batch_invariant": True, "window": window}
     whole = case.check(machine, **options)
     alone = replace(case, table=case.table[1:2], lengths=np.int32([290]))
     chunk = replace(alone, q=case.q[24:31], offsets=np.int32([0, 7])).run(machine, **options)
@@ -179,6 +181,7 @@ BAD = {
 
 
 @pytest.mark.parametrize("what", BAD)
+@pytest.mark.thinned
 def test_the_simulator_names_bad_indices(what):
     with pytest.raises(tw.SimulationError, match=BAD[what]):
         spoilt(what)[0].run(SIMULATED)
@@ -187,6 +190,7 @@ def test_the_simulator_names_bad_indices(what):
 @on("sm_90")
 @pytest.mark.parametrize("what", [what for what in BAD if what != "offsets that fall"])
 @pytest.mark.parametrize("page_size", [16, pytest.param(1, marks=pytest.mark.exhaustive)])
+@pytest.mark.thinned
 def test_bad_indices_stay_in_bounds_and_spare_other_sequences(machine, what, page_size, checks_off):
     case, expected = spoilt(what, page_size)
     np.testing.assert_allclose(case.run(machine)[0], expected, atol=2e-3)

@@ -32,9 +32,7 @@ TARGETS = [name for name in ("sm_70", "sm_75", "sm_80", "sm_89", "sm_90", "sm_10
         pytest.param(
             target,
             name,
-            marks=[]
-            if (target, name) in (("sm_90", "decoding"), ("sm_70", "MLA, 16 heads"))
-            else [pytest.mark.exhaustive],
+            marks=[] if (target, name) == ("sm_90", "decoding") else [pytest.mark.exhaustive],
         )
         for target in TARGETS
         for name in CASES

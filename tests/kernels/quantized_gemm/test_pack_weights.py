@@ -38,6 +38,7 @@ def pack_layer(name, **tensors):
 
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=[] if name in QUICK else slow) for name in sorted(LAYERS)])
+@pytest.mark.thinned
 def test_a_checkpoints_layer_is_what_its_project_unpacks(device, name):
     tensors = {key: tensor.to(device) for key, tensor in LAYERS[name].items()}
     theirs = tensors.pop("unpacked")

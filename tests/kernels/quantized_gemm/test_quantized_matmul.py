@@ -27,6 +27,7 @@ def check(machine, x, plain, bias=None, **options):
 @on("sm_80")
 @pytest.mark.parametrize("dtype", [BF16, pytest.param(np.float16, marks=slow)])
 @pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.thinned
 def test_each_weight_is_rounded_once(machine, form, dtype):
     """Every code, under scales of both signs. A row of the identity picks one column out."""
     plain = random_weights(form, 24, 128, group=64, scale_type=dtype)

@@ -32,6 +32,7 @@ def check(machine, name, shape, arrange=lambda x: x, factor=1.0, types=None, **o
 
 @sampled(["sm_100", "sm_120"], EVERY_TARGET)
 @every_format
+@pytest.mark.thinned
 def test_by_the_instruction_or_else_by_conversion(machine, name):
     if run := check(machine, name, (40, 24, 290)):
         assert bool(issued(run, KINDS[name], "block_scale")) == (machine.target in NATIVE)

@@ -41,6 +41,7 @@ def check_four_bit(machine, add, run, dtype, zero_type):
 
 
 @on("sm_75", "sm_80", "sm_90", "sm_100", "sm_120")
+@pytest.mark.thinned
 def test_four_bit_weights(machine):
     check_four_bit(machine, four_bit.plainly, 32, np.float16, np.int16)
 

@@ -46,6 +46,7 @@ def unpacked(words, outputs, *, shape, dtype, interleaved):
         ((160,), np.uint32, True),
     ],
 )
+@pytest.mark.thinned
 def test_every_number_is_unpacked_exactly(machine, dtype, shape, storage, interleaved):
     nibbles = codes(shape)
     words = pack(nibbles, storage, interleaved)
@@ -76,6 +77,7 @@ def four_bit_product(x, words, scales, zeros, out, *, weights_are_b=False):
 
 @on("sm_75", "sm_80", "sm_90", "sm_100")
 @pytest.mark.parametrize("weights_are_b", [False, True])
+@pytest.mark.thinned
 def test_dequantized_weights_are_an_operand_where_they_lie(machine, weights_are_b):
     dtype = np.float16 if machine.target == "sm_75" else BF16
     x, nibbles, scales, zeros = random((16, 256), dtype), codes((64, 256)), random((4, 64), dtype), codes((4, 64))

@@ -28,6 +28,7 @@ def with_ties(shape, dtype=np.float32):
 @on("sm_90")
 @each_case
 @pytest.mark.parametrize("descending", [False, True])
+@pytest.mark.thinned
 def test_sorting_is_stable_and_puts_nan_last(machine, shape, axis, layout, warps, descending):
     x = with_ties(shape)
     order = np.argsort(-x if descending else x, axis, kind="stable").astype(np.int32)

@@ -72,6 +72,7 @@ def two_layers(x, up, down, hidden, out):
 
 
 @on("sm_75", "sm_80", "sm_90", "sm_100")
+@pytest.mark.thinned
 def test_a_streams_loads_wait_for_a_counter(machine):
     rows, width = (8000, 1024) if machine.is_gpu else (100, 128)
     x, up, down = (np.sign(random(shape)).astype(np.float16) for shape in ((rows, 32), (32, width), (width, 64)))

@@ -26,6 +26,7 @@ def test_an_atomic_acquires_only_if_its_result_is_used():
 
 @on("sm_60", "sm_70", "sm_90")
 @pytest.mark.parametrize("scope", ["block", "cluster", "gpu", "system"])
+@pytest.mark.thinned
 def test_every_order_builds_and_gives_the_value(machine, scope):
     @tw.kernel(warps=1)
     def every(x, halves, out):

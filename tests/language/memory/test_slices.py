@@ -118,6 +118,7 @@ def double_aligned_parts(x, out, places, stop):
 
 @on("sm_75", "sm_90")
 @pytest.mark.parametrize(("dtype", "width"), [(np.float16, 301), (np.float32, 304)])
+@pytest.mark.thinned
 def test_the_aligned_part_of_a_vector(machine, dtype, width):
     x, size = random((4, width), dtype), np.dtype(dtype).itemsize
     for stop in (width, 20, 3, 0):

@@ -106,6 +106,7 @@ def check_reductions(machine, shape, kind, dtype):
 
 @on(*GENERATIONS)
 @pytest.mark.parametrize("kind", ["spread", "accumulator", "transposed"])
+@pytest.mark.thinned
 def test_reductions_follow_each_targets_layouts(machine, kind):
     check_reductions(machine, (32, 96), kind, np.float32)
 
@@ -263,6 +264,7 @@ def check_product(machine, shape, dtype=np.float16, total=np.float32, sources=("
 
 @on(*GENERATIONS)
 @pytest.mark.parametrize("sources", [("registers", "column"), ("column", "registers"), ("registers", "registers")])
+@pytest.mark.thinned
 def test_mma_takes_operands_from_anywhere(machine, sources):
     check_product(machine, (128, 48, 32), sources=sources)
 

@@ -47,6 +47,7 @@ def product(a, b, c, exact, *, way):
 @on(*TARGETS)
 @pytest.mark.filterwarnings("ignore:(?s).*multiplies tf32 with mma.sync")
 @pytest.mark.parametrize("way", ["stream", "stream that is also read", "registers", "copy", "copy_async"])
+@pytest.mark.thinned
 def test_both_operands_are_rounded(machine, way):
     x, (c, exact) = without_ties((64, 64)), np.zeros((2, 64, 64), np.float32)
     machine(product, IDENTITY, x.T, c, exact, way=way)
@@ -59,6 +60,7 @@ def test_both_operands_are_rounded(machine, way):
 @on(*TARGETS)
 @pytest.mark.parametrize("columns", [64, 61])
 @pytest.mark.parametrize("orders", ["CC", "CF", "FC", "FF"])
+@pytest.mark.thinned
 def test_matmul_rounds_in_every_layout(machine, orders, columns):
     a, b = without_ties((columns, columns)), np.diag(without_ties(columns))
     a, b = np.asarray(a, order=orders[0]), np.asarray(b, order=orders[1])

@@ -20,6 +20,7 @@ def check_product(a, b, c):
 
 @on(*TARGETS)
 @pytest.mark.parametrize(("m", "k", "grid"), [(192, 136, 1), (320, 640, 2), (64, 64, 3), (128, 0, 1)])
+@pytest.mark.thinned
 def test_warpgroups_take_tasks_and_streams_in_turns(machine, m, k, grid):
     a, b, c = operands(m, 64, k)
     machine(ping_pong, a, b, c, m=64, n=64, k=32, grid=grid, rounds=2)
@@ -63,6 +64,7 @@ def test_a_role_streams_what_it_wrote_beside_another_role(machine):
 
 @on(*TARGETS)
 @pytest.mark.parametrize("vector", [0, 64, 4096])
+@pytest.mark.thinned
 def test_scopes_give_their_rings_back(machine, vector):
     a, b, _ = operands(128, 64, 160)
     c = np.zeros((3, 128, 64), np.float32)
@@ -116,7 +118,10 @@ def test_the_next_stage_loads_early_unless_it_overlaps_a_plain_tile():
 
 
 @on(*TARGETS)
-@pytest.mark.parametrize("how", [{}, {"grid": 2}, {"grid": 20}, {"cluster": 2}])
+@pytest.mark.parametrize(
+    "how", [{}, {"grid": 2}, pytest.param({"grid": 20}, marks=pytest.mark.exhaustive), {"cluster": 2}]
+)
+@pytest.mark.thinned
 def test_dynamic_tasks_are_each_done_once(machine, how):
     if "cluster" in how and machine.target < "sm_90" and machine.target != "sm_100":
         pytest.skip("no clusters")
@@ -153,6 +158,7 @@ def test_blackwell_cancels_clusters_in_place_of_a_counter():
 
 @on(*TARGETS)
 @pytest.mark.parametrize("page", [16, 4, 1])
+@pytest.mark.thinned
 def test_pages_fill_one_tile(machine, page):
     cache, table = random((70, page, 128), np.float16), np.random.default_rng(0).permutation(70).astype(np.int32)
     query, out = random((64, 128), np.float16), np.zeros((64, 64), np.float32)
