@@ -10,6 +10,7 @@ from tilewright.errors import InvalidValueError
 from tilewright.harness.building import Build
 from tilewright.harness.families import by_op
 from tilewright.runtime.places import simulate
+from tilewright.runtime.planning.arguments import listed
 from tilewright.targets import as_target
 
 OPS: dict[str, Build] = by_op("builds", "BUILDS")
@@ -32,7 +33,7 @@ def build(
     built_for, (for_type, usual_type, formats) = as_target(target), OPS[op]
     having = [name for name, each in OPS.items() if dtype in each.formats]
     if having and op not in having:
-        names = ", ".join(having[:-1]) + " and " * bool(having[1:]) + having[-1]
+        names = listed(having, "and")
         raise InvalidValueError(f"Only {names} {'have' if having[1:] else 'has'} {dtype}; {op} does not.")
     type_name = dtype if dtype and having else as_dtype(dtype or usual_type).short
     with simulate(built_for):  # which only names the target

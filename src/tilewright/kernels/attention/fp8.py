@@ -1,7 +1,7 @@
 """The forward pass in fp8. Tensor cores take its values only with the keys contiguous, so they are transposed."""
 
 from contextlib import nullcontext
-from math import nan
+from math import ceil, nan
 from typing import NamedTuple
 
 import tilewright as tw
@@ -74,7 +74,7 @@ def _rounded(weights: tw.Value) -> tw.Value:
 def _add_product(total: tw.Accumulator, factor: tw.Value, rounded: tw.Value, values: tw.SharedTile) -> None:
     """The tensor cores' own sums have 13 bits, so they sum only one step."""
     (m, width), n = total.shape, values.shape[1]
-    side = width // -(-width // _WIDEST_PART)
+    side = width // ceil(width / _WIDEST_PART)
     for column in range(width // side):
         part = total.tile((m, side), (0, column))
         part.set(part * factor + tw.dot(rounded, values.tile((side, n), (column, 0)).T))

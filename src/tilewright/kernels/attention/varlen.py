@@ -57,23 +57,25 @@ class Batch(NamedTuple):
     key_lengths: tw.Tensor | None = None
 
     def queries(self, q: tw.Tensor, sequence: Index) -> Span:
-        return _packed(self.query_offsets, q, sequence) if self.query_offsets else Span(sequence, q.shape[2])
+        return (
+            packed_span(self.query_offsets, q.shape[2], sequence) if self.query_offsets else Span(sequence, q.shape[2])
+        )
 
     def keys(self, k: tw.Tensor, sequence: Index) -> Span:
         if self.key_lengths:
-            return Span(sequence, _clamped(self.key_lengths[sequence], k.shape[2]), room=k.shape[2])
-        return _packed(self.key_offsets, k, sequence) if self.key_offsets else Span(sequence, k.shape[2])
+            return Span(sequence, clamped(self.key_lengths[sequence], k.shape[2]), room=k.shape[2])
+        return packed_span(self.key_offsets, k.shape[2], sequence) if self.key_offsets else Span(sequence, k.shape[2])
 
     def is_real(self, sequence: Index) -> tw.Value | bool:
         return (sequence >= 0) & (sequence < self.query_offsets.shape[0] - 1) if self.query_offsets else True
 
 
-def _clamped(number: tw.Value, most: tw.Value) -> tw.Value:
+def clamped(number: tw.Value, most: tw.Value) -> tw.Value:
     return tw.minimum(tw.maximum(number, 0), most).astype(tw.int32)
 
 
 def start_of(offsets: tw.Tensor, tokens: tw.Value, sequence: Index) -> tw.Value:
-    inside = _clamped(offsets[tw.minimum(tw.maximum(sequence, 0), offsets.shape[0] - 1)], tokens)
+    inside = clamped(offsets[tw.minimum(tw.maximum(sequence, 0), offsets.shape[0] - 1)], tokens)
     return tw.where(sequence < 0, 0, tw.where(sequence < offsets.shape[0], inside, tokens))
 
 
@@ -87,6 +89,6 @@ def last_at_most(number: tw.Value, first_of: Callable[[Index], tw.Value], count:
     return low, number - first_of(low)
 
 
-def _packed(offsets: tw.Tensor, tensor: tw.Tensor, sequence: Index) -> Span:
-    start, stop = (start_of(offsets, tensor.shape[2], number) for number in (sequence, sequence + 1))
-    return Span(sequence, tw.maximum(stop - start, 0), start)
+def packed_span(offsets: tw.Tensor, tokens: tw.Value, sequence: Index, group: Index | None = None) -> Span:
+    start, stop = (start_of(offsets, tokens, number) for number in (sequence, sequence + 1))
+    return Span(sequence, tw.maximum(stop - start, 0), start, group=group)

@@ -44,9 +44,8 @@ def paged_config(target: Target, problem: Problem, rows: int) -> Forward:
         # Cleaning a page's unused slots syncs the block, which a turn cannot.
         for each in usual:
             if not each.tiling.ping_pong and each.tiling.m <= rows and _fits(target, problem, each):
-                return each._replace(
-                    tiling=each.tiling._replace(holds_queries=False)
-                )  # its share takes those registers
+                # Keeping track of a share takes the registers that would hold the queries.
+                return each._replace(tiling=each.tiling._replace(holds_queries=False))
     return next(each for each in _candidates(target, problem, rows) if _fits(target, problem, each))
 
 

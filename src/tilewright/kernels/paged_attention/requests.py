@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import tilewright as tw
-from tilewright.kernels.attention.varlen import Span, last_at_most, start_of
+from tilewright.kernels.attention.varlen import Span, clamped, last_at_most, packed_span, start_of
 from tilewright.kernels.common.types import Index
 
 
@@ -37,8 +37,7 @@ class Requests(NamedTuple):
     def queries(self, sequence: Index, group: Index | None = None) -> Span:
         if not self.offsets:
             return Span(sequence, 1, sequence, group=group)
-        start, stop = (start_of(self.offsets, self.tokens, number) for number in (sequence, sequence + 1))
-        return Span(sequence, tw.maximum(stop - start, 0), start, group=group)
+        return packed_span(self.offsets, self.tokens, sequence, group)
 
     def keys(self, sequence: Index) -> Span:
         length: Index = 0
@@ -47,7 +46,7 @@ class Requests(NamedTuple):
             given = self.lengths[sequence]
             fits = (given >= 0) & (given <= room)
             tw.check(fits, "Sequence", sequence, "has", given, "in `key_lengths`, and `block_table` has room for", room)
-            length = tw.minimum(tw.maximum(given, 0), room).astype(tw.int32)
+            length = clamped(given, room)
         return Span(sequence, length)
 
     def pages(self, sequence: Index) -> tw.Tensor:

@@ -27,9 +27,9 @@ RESULT_TYPES: dict[DType, tuple[DType, ...]] = {  # of a product, by the operand
 }
 
 
-def listed(choices: Iterable[object]) -> str:
+def listed(choices: Iterable[object], conjunction: str = "or") -> str:
     *others, last = map(str, choices)
-    return f"{', '.join(others)} or {last}" if others else last
+    return f"{', '.join(others)} {conjunction} {last}" if others else last
 
 
 def check_tensors(**given: object) -> None:
