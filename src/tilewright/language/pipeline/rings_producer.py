@@ -100,7 +100,6 @@ class ProducerRing(Ring):
         self._tma_tiles: list[tuple[int, GlobalTile]] = []  # each with its number in the stage
         self._full_arrivals, self._has_pieces, self._gathers = 0, False, False
         self.blocks_in_step = 1  # or the whole cluster, if the stream is multicast
-        self._slice_ends = SliceEnds(self._producer, lambda: not self.reads_own_writes)
         self.number = len(producer_rings())
         producer_rings().append(self)
         halved = trace.findings.halved_tiles
@@ -169,6 +168,10 @@ class ProducerRing(Ring):
         if self.reads_own_writes or (self.overlapped and self._rings_overlapped is None):
             settle()
             meet(self._producer)
+
+    @cached_property
+    def _slice_ends(self) -> SliceEnds:
+        return SliceEnds(self.buffer.copies, lambda: not self.reads_own_writes)
 
     @cached_property
     def _full(self) -> Barriers:
@@ -277,9 +280,12 @@ class ProducerRing(Ring):
             else:
                 suits_tma = starts_a_box(shared) and not why_not_tma(tile._unsliced(), shared._memory)
                 (by_tma if suits_tma else by_threads).append((shared, tile))
-        warps = WARPGROUP if (by_threads or gathered) and not trace.findings.has_several_producers else 1
+        within = [tile._is_within_slice() for _, tile in by_tma]
+        may_cross = any(isinstance(inside, Value) for inside in within)
+        wanted = WARPGROUP if by_threads or gathered else 1 + may_cross
+        warps = 1 if trace.findings.has_several_producers else wanted
         full = self._full._unchecked(self._place(slot))
-        arrivals = bool(by_tma) + warps * bool(by_threads) + warps * WARP * bool(gathered)
+        arrivals = bool(by_tma) + may_cross + warps * bool(by_threads) + warps * WARP * bool(gathered)
         if self._full_arrivals not in (0, arrivals):
             raise InvalidValueError("A stream's load function must give tiles of the same alignment at every step.")
         self._full_arrivals = arrivals
@@ -296,7 +302,7 @@ class ProducerRing(Ring):
         with trace.changed(scope=trace.at.scope._replace(warps=warps)):
             trace.later("lower_streams", await_other_rings)
             if by_tma:
-                self._fill_by_tma(by_tma, full)
+                self._fill_by_tma(by_tma, within, self._place(slot), parity)
             if gathered:
                 _gather(gathered, full)
             for shared, tile in by_threads:
@@ -318,16 +324,18 @@ class ProducerRing(Ring):
         origin = tile._position([(whole - own) * cluster_rank() for whole, own in zip(tile.shape, shape, strict=True)])
         return replace(shared, shape=shape), replace(tile, shape=shape, _origin=tuple(origin))
 
-    def _fill_by_tma(self, pairs: list[tuple[SharedTile, GlobalTile]], full: Barrier) -> None:
-        trace, within = current(), [tile._is_within_slice() for _, tile in pairs]
+    def _fill_by_tma(
+        self, pairs: list[tuple[SharedTile, GlobalTile]], within: list[Value | bool], place: Index, parity: Value
+    ) -> None:
+        trace, full = current(), self._full._unchecked(place)
         crossing = [(*pair, ~inside) for pair, inside in zip(pairs, within, strict=True) if isinstance(inside, Value)]
 
-        def bring_crossing() -> None:
-            with when(warp_index() == 0), trace.changed(scope=trace.at.scope._replace(warps=1)):
-                self._slice_ends.bring(crossing)
-
-        if crossing:
-            trace.later("lower_streams", bring_crossing)
+        def finish_crossing() -> None:
+            last = warp_count() - 1
+            with when(not last or warp_index() == last):
+                with trace.changed(scope=trace.at.scope._replace(first_warp=self._producer.first_warp + last, warps=1)):
+                    self._slice_ends.finish(crossing, place, parity)
+                full._signal(elected_lane())
 
         def issue() -> None:
             if self.serves_a_pair:
@@ -347,9 +355,12 @@ class ProducerRing(Ring):
             for load, inside in zip(loads, within, strict=True):
                 with when(inside):
                     self._issue(*load, full)
+            self._slice_ends.start(crossing, place)
 
         with one_thread():
             trace.later("lower_streams", issue)
+        if crossing:
+            trace.later("lower_streams", finish_crossing)
 
     def _issue(self, boxes: Boxes, sharing_axes: list[int], strips: Strips | None, full: Barrier) -> None:
         cluster, own, receivers = current().program.cluster, boxes, None

@@ -1,10 +1,13 @@
-"""Tiles that cross a slice's end, where TMA cannot stop. One warp of the producer brings them, and waits for them."""
+"""Tiles that cross a slice's end, where TMA cannot stop, so their extra rows are zeroed once they have landed.
+
+A second warp of the producer waits for that, if there is one. The first then goes on to the next loads.
+"""
 
 from collections.abc import Callable
 from itertools import product
 
 from tilewright import dtypes
-from tilewright.ir.nodes import Producer
+from tilewright.caches import cached_property
 from tilewright.isa.barriers import ProxyFence
 from tilewright.isa.machine import Space
 from tilewright.isa.memory import Store
@@ -12,14 +15,13 @@ from tilewright.isa.warp import SyncWarp
 from tilewright.language.core.branches import counting_to, when
 from tilewright.language.core.elementwise import cdiv, maximum, minimum
 from tilewright.language.core.trace import current
-from tilewright.language.core.values import Cell, Index, Value, as_value, constants, repeated
+from tilewright.language.core.values import Index, Value, as_value, constants, repeated
 from tilewright.language.memory.copies import copy_in_slabs
 from tilewright.language.memory.shared import SharedTile
 from tilewright.language.memory.tensors import GlobalTile
 from tilewright.language.memory.tma import Boxes
-from tilewright.language.pipeline.producers import in_producer
 from tilewright.language.sync.barriers import Barriers
-from tilewright.language.sync.scopes import group_index, lane_index, one_thread
+from tilewright.language.sync.scopes import lane_index
 from tilewright.layouts.memory import CHUNK
 from tilewright.layouts.thread import WARP
 
@@ -27,44 +29,41 @@ Crossing = tuple[SharedTile, GlobalTile, Value]  # with whether it does cross
 
 
 class SliceEnds:
-    """Those of one ring."""
+    """Those of one ring, which has that many stages in all. A stage's `place` is among those."""
 
-    def __init__(self, producer: Producer, may_read_past: Callable[[], bool]) -> None:
-        self._producer, self._groups, self._may_read_past = producer, producer.serves.groups, may_read_past
-        self._landed: tuple[Barriers, Cell] | None = None  # with the parity of its next phase
+    def __init__(self, stages: int, may_read_past: Callable[[], bool]) -> None:
+        self._stages, self._may_read_past = stages, may_read_past
 
-    def bring(self, tiles: list[Crossing]) -> None:
+    @cached_property
+    def _landed(self) -> Barriers:
+        """Each ends a phase in every lap of the ring, whether or not a tile crosses."""
+        return Barriers(self._stages, lambda: 1, "a slice's last rows")
+
+    def _is_loaded_whole(self, tile: GlobalTile) -> bool:
         """To load whole rows and zero the extra ones is several times sooner than to copy the others."""
-        whole = [each for each in tiles if self._may_read_past() and _is_cut_between_rows(each[1])]
-        for shared, tile, crosses in tiles:
-            if all(tile is not other for _, other, _ in whole):
-                with when(crosses):
-                    copy_in_slabs(shared, tile)
-        if whole:
-            size = as_value(sum(shared._size_bytes * crosses for shared, _, crosses in whole))
-            with when(size > 0):
-                self._load_and_zero(whole, size)
+        return self._may_read_past() and _is_cut_between_rows(tile)
 
-    def _load_and_zero(self, tiles: list[Crossing], size: Value) -> None:
-        trace = current()
-        if not self._landed:
-            with trace.moved(body=trace.start.body, region=0):
-                self._landed = Barriers(self._groups, lambda: 1, "a slice's last rows"), Cell(dtypes.int32, "parity")
-                with in_producer(self._producer):
-                    self._landed[1].set(0)
-        barriers, parity = self._landed
-        landed = barriers._unchecked(group_index() if self._groups > 1 else 0)
-        copies = [(Boxes.of(shared, tile._unsliced()), tile, crosses) for shared, tile, crosses in tiles]
-        with one_thread():
-            landed._expect_bytes(size)
-            for boxes, _, crosses in copies:
+    def start(self, tiles: list[Crossing], place: Index) -> None:
+        """Run by one thread."""
+        if whole := [each for each in tiles if self._is_loaded_whole(each[1])]:
+            landed = self._landed._unchecked(place)
+            landed._expect_bytes(sum(shared._size_bytes * crosses for shared, _, crosses in whole))
+            for shared, tile, crosses in whole:
                 with when(crosses):
-                    boxes.load(landed)
-        landed._await_parity(parity.get())
-        parity.set(parity.get() ^ 1)
-        for boxes, tile, _ in copies:
-            _zero_rows_outside(boxes, tile)
-        trace.run(ProxyFence())
+                    Boxes.of(shared, tile._unsliced()).load(landed)
+
+    def finish(self, tiles: list[Crossing], place: Index, parity: Value) -> None:
+        """Run by one warp, which may then signal the stage."""
+        trace = current()
+        if any(self._is_loaded_whole(tile) for _, tile, _ in tiles):
+            self._landed._unchecked(place)._await_parity(parity)
+        for shared, tile, crosses in tiles:
+            with when(crosses):
+                if self._is_loaded_whole(tile):
+                    _zero_rows_outside(Boxes.of(shared, tile._unsliced()), tile)
+                    trace.run(ProxyFence())
+                else:
+                    copy_in_slabs(shared, tile)
         trace.run(SyncWarp())
 
 
