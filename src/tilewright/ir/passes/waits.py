@@ -23,6 +23,7 @@ from tilewright.ir.nodes import (
     Node,
     Op,
     Release,
+    ops,
     rewrite,
     walk,
 )
@@ -66,6 +67,11 @@ def _join(*states: _InFlight) -> _InFlight:
     return {key: min(state[key] for state in reached if key in state) for state in reached for key in state}
 
 
+def _as_wait(node: Node) -> WaitGroups | None:
+    does = node.instruction if isinstance(node, Op) else None
+    return does if isinstance(does, WaitGroups) and does.unit is Unit.WGMMA else None
+
+
 class _Analysis:
     def __init__(self) -> None:
         self.waits: dict[Node, int] = {}
@@ -83,8 +89,8 @@ class _Analysis:
 
     def _wait_before(self, node: Node, state: dict[_Resource, _Age]) -> dict[_Resource, _Age]:
         ages = [state[resource].groups for resource in _conflicts(node, state) if resource in state]
-        if isinstance(node, Op) and isinstance(node.instruction, WaitGroups) and node.instruction.unit is Unit.WGMMA:
-            return {key: age for key, age in state.items() if age.groups < node.instruction.pending}
+        if wait := _as_wait(node):
+            return {key: age for key, age in state.items() if age.groups < wait.pending}
         if not ages and node not in self.waits:
             return state
         pending = self.waits[node] = min([*ages, *([self.waits[node]] if node in self.waits else [])])
@@ -172,6 +178,8 @@ def _retire_operands(loop: Loop) -> None:
 
 
 def place_mma_waits(program: Program) -> None:
+    if not any(op.instruction.traits.unit is Unit.WGMMA for op in ops(program.body)):
+        rewrite(program.body, lambda node: [] if _as_wait(node) else None)  # there may be no warpgroup to run one
     _put_off_last_releases(program)
     for loop in [node for node in walk(program.body) if isinstance(node, Loop)]:
         _retire_operands(loop)

@@ -17,6 +17,7 @@ MaskFunction = Callable[..., tw.Value]
 
 SIDE = 128  # of the least block, which every tile's sides divide
 _HIDDEN, _WHOLE, _PARTIAL = range(3)
+_STRIP = 16, SIDE  # that a warp classifies at once
 _LISTED_AT_ONCE = 256
 
 
@@ -27,7 +28,7 @@ def seen_by(function: MaskFunction, like: tw.Value, *arguments: Any) -> tw.Value
     return tw.full(like.shape, seen, like=like)
 
 
-@tw.kernel(warps=8, blocks_per_sm=2)
+@tw.kernel(warps=4, blocks_per_sm=5)
 def classify_blocks(
     classes: tw.Tensor,
     mask: tw.Tensor | None,
@@ -37,30 +38,44 @@ def classify_blocks(
     *,
     function: MaskFunction | None,
 ) -> None:
-    """`classes` is `[batch, heads, rows, columns]`, for blocks whose side is `growth * SIDE`."""
-    for sequence, head, i, j in tw.tasks(classes.shape, band=1):
-        seen_count, plain_count, whole_count = 0, 0, 0
-        for top in range(i * growth * SIDE, tw.minimum((i + 1) * growth * SIDE, sizes[0]), SIDE):
-            for start in range(j * growth * SIDE, tw.minimum((j + 1) * growth * SIDE, sizes[1]), SIDE):
-                rows, columns = tw.minimum(sizes[0] - top, SIDE), tw.minimum(sizes[1] - start, SIDE)
-                if mask:
-                    tile = mask[sequence, head].tile((SIDE, SIDE), at=(top, start))
-                    values = tw.load(tile, fill=-inf if mask.dtype.is_float else False)
-                    seen, is_plain = (values != -inf, values == 0) if mask.dtype.is_float else (values, values)
-                else:
-                    row, column = tw.indices(tw.zeros((SIDE, SIDE)))
-                    seen = is_plain = (row < rows) & (column < columns)
-                if function:
-                    row, column = tw.indices(seen)
-                    allowed = seen_by(function, seen, sequence, head, top + row, start + column, *inputs)
-                    seen, is_plain = seen & allowed, is_plain & allowed
-                counts = (tw.where(seen, 1, 0) + tw.where(is_plain, 1 << 16, 0)).sum()  # both in one reduction
-                seen_count |= counts & 0xFFFF
-                plain_count += counts >> 16 == rows * columns
-                whole_count += 1
-        if tw.thread_index() == 0:
-            kind = tw.where(plain_count == whole_count, _WHOLE, _PARTIAL)
-            classes[sequence, head, i, j] = tw.where(seen_count == 0, _HIDDEN, kind).astype(classes.dtype)
+    """`classes` is `[batch, heads, rows, columns]`, for blocks whose side is `growth * SIDE`. A warp takes each."""
+
+    def look_at(sequence: tw.Value, head: tw.Value, place: tuple[Index, Index]) -> tuple[tw.Value, tw.Value]:
+        """Whether any score of a strip is seen, and whether any is hidden or changed."""
+        values = tw.full(_STRIP, True)
+        if mask:
+            values = tw.load(mask[sequence, head].tile(_STRIP, place), fill=-inf if mask.dtype.is_float else False)
+        seen, is_plain = (values != -inf, values == 0) if values.dtype.is_float else (values, values)
+        starts, within = [index * side for index, side in zip(place, _STRIP, strict=True)], tw.indices(values)
+        last = [size - 1 - start for size, start in zip(sizes, starts, strict=True)]
+        if function:  # past an edge, it gets the last index again
+            indices = (start + _at_most(own, most) for start, own, most in zip(starts, within, last, strict=True))
+            allowed = seen_by(function, seen, sequence, head, *indices, *inputs)
+            seen, is_plain = seen & allowed, is_plain & allowed
+        if mask:
+            is_plain |= (within[0] > last[0]) | (within[1] > last[1])
+        return tw.any_in_warp(seen), tw.any_in_warp(~is_plain)
+
+    with tw.warp_scope():
+        down, across = (tw.cdiv(size, side) for size, side in zip(sizes, _STRIP, strict=True))
+        for sequence, head, i, j in tw.tasks(classes.shape, band=1, among="groups"):
+            has_seen: Any = False
+            has_others: Any = False
+            strips = growth * (SIDE // _STRIP[0])
+            for column in range(j * growth, tw.minimum((j + 1) * growth, across)):
+                for row in range(i * strips, tw.minimum((i + 1) * strips, down)):
+                    any_seen, any_other = look_at(sequence, head, (row, column))
+                    has_seen, has_others = has_seen | any_seen, has_others | any_other
+                    if has_seen and has_others:
+                        break
+            if tw.thread_index() == 0:
+                kind = tw.where(has_seen, tw.where(has_others, _PARTIAL, _WHOLE), _HIDDEN)
+                classes[sequence, head, i, j] = kind.astype(classes.dtype)
+
+
+def _at_most(index: tw.Value, most: tw.Value) -> tw.Value:
+    """Unsigned, so the compiler knows that it stays small, and works out the likes of `i // 128` once for a strip."""
+    return tw.minimum(index.astype(tw.uint32), most.astype(tw.uint32)).astype(tw.int32)
 
 
 @tw.kernel(warps=1, blocks_per_sm=16)

@@ -24,7 +24,9 @@ def attend(total: tw.Accumulator, tile: QueryTile) -> OnlineSoftmax:
         softmax, weights, factor = softmax.step(scores, tile.exponent)
         weights = tile.after_dropout(weights, step)
         rescale(total, factor)
-        tw.mma(total, weights.astype(query.dtype), value, precision=precision)
+        # fp8 becomes float16 by one instruction for a pair, and bfloat16 by four.
+        tw.mma(total, weights.astype(tw.float16 if value.dtype.size == 1 else query.dtype), value, precision=precision)
+        tw.mma_wait(total)  # the stage is then refilled at once, and not a step later
     tile.release_queries(queries)
     return softmax
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import cache
+from itertools import product
 from typing import NamedTuple
 
 from tilewright.dtypes import DType
@@ -51,25 +52,34 @@ def paged_config(target: Target, problem: Problem, rows: int) -> Forward:
 
 def _candidates(target: Target, problem: Problem, rows: int) -> Iterator[Forward]:
     """The best first."""
-    least_share = 8 if target.has(Feature.MMA_TURING) else 16  # of a warp's columns
     is_asynchronous = target.has(Feature.WGMMA) or target.has(Feature.TCGEN05)
     most_rows = min(rows, MANY_ROWS if is_asynchronous and problem.width <= 128 else SOME_ROWS)
-    stagings = [(3, 2), (2, 2), (3, 1), (2, 1)] if target.has(Feature.CP_ASYNC) else [(2, 2), (1, 2), (2, 1)]
     for width in dict.fromkeys((problem.width, min(problem.width, 128))):
         for m in (m for m in (128, 64, 32, 16) if m <= most_rows):
-            for depths in (stagings if m == DECODING_ROWS else [(2, 1)], [(1, 1)]):
-                for n in (128, 64, 32, 16):
-                    if m == DECODING_ROWS:
-                        across = next(w for w in (4, 2, 1) if n % (w * least_share) == width % (w * least_share) == 0)
-                        suits = n == 16 or n * problem.slot_bytes(width) <= _STAGE_BYTES
-                    else:
-                        across = 1 if width <= 256 else 2
-                        suits = across * least_share <= n <= 64
-                    if suits and width // (2 * across) <= _MOST_SUMS:
-                        for stages, blocks in depths:
-                            tiling = Tiling(m, n, problem.depth, width, stages, warps=(m // 16, across))
-                            yield Forward(tiling, m // 16 * across, blocks)
+            yield from _with_sides(target, problem, m, width)
         problem = problem._replace(shares_values=False)
+
+
+def _with_sides(target: Target, problem: Problem, m: int, width: int) -> Iterator[Forward]:
+    stagings = [(3, 2), (2, 2), (3, 1), (2, 1)] if target.has(Feature.CP_ASYNC) else [(2, 2), (1, 2), (2, 1)]
+    for depths, n in product((stagings if m == DECODING_ROWS else [(2, 1)], [(1, 1)]), (128, 64, 32, 16)):
+        if across := _warps_across(target, problem, (m, n), width):
+            has_one_scorer = across > 1 and m == SOME_ROWS and target.has(Feature.WGMMA)
+            for stages, blocks in depths:
+                tiling = Tiling(m, n, problem.depth, width, stages, warps=(m // 16, across))
+                yield Forward(tiling._replace(has_one_scorer=has_one_scorer), m // 16 * across, blocks)
+
+
+def _warps_across(target: Target, problem: Problem, shape: tuple[int, int], width: int) -> int | None:
+    """None if scores of that shape do not suit."""
+    (m, n), least_share = shape, 8 if target.has(Feature.MMA_TURING) else 16  # of a warp's columns
+    if m == DECODING_ROWS:
+        across = next(w for w in (4, 2, 1) if n % (w * least_share) == width % (w * least_share) == 0)
+        suits = n == 16 or n * problem.slot_bytes(width) <= _STAGE_BYTES
+    else:
+        across = 1 if width <= 256 else 2
+        suits = across * least_share <= n <= 64
+    return across if suits and width // (2 * across) <= _MOST_SUMS else None
 
 
 def _fits(target: Target, problem: Problem, config: Forward) -> bool:

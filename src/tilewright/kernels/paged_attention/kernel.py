@@ -16,6 +16,7 @@ from tilewright.kernels.paged_attention.merge import Cut, Parts, Results
 from tilewright.kernels.paged_attention.pages import PagedTile, Paging
 from tilewright.kernels.paged_attention.requests import Requests
 from tilewright.kernels.paged_attention.stream_k import WorkList, steps_before, units_for
+from tilewright.kernels.paged_attention.wide_values import attend_with_one_scorer
 
 
 class _Tile(NamedTuple):
@@ -48,6 +49,7 @@ def paged_attention(
     Without `parts` no tile is cut: each belongs to the share in which it starts.
     """
     m, (heads, group) = tiling.m, q.shape[1:3]
+    main_loop = attend_with_one_scorer if tiling.has_one_scorer else attend_overlapped if tiling.overlaps else attend
     requests.check_offsets()
 
     def tile_at(number: tw.Value) -> _Tile:
@@ -80,7 +82,7 @@ def paged_attention(
 
                 total, softmax = tw.accumulator((m, tiling.width), warps=tiling.warps), OnlineSoftmax()
                 if tile.steps > 0:
-                    softmax = attend_overlapped(total, tile) if tiling.overlaps else attend(total, tile)
+                    softmax = main_loop(total, tile)
                 if rules.sinks:  # one more score, whose value is zero
                     sinks = tw.where(done == 0, scoring.sink(total, own.number), -inf)
                     softmax, _, shrunk = softmax.step(sinks, scoring.exponent)
@@ -88,9 +90,9 @@ def paged_attention(
 
                 if parts and (done > 0 or stop < own.units):
                     parts.store(share, done > 0, own.rows, total * gain, softmax, scoring.exponent)
-                    if done == 0:
-                        later = tw.minimum(tw.cdiv(own.units - stop, units), shares).astype(tw.int32)
-                        cut = Cut.of(head, own.queries, own.number * m, later)
+                    if done > 0:
+                        before, after = (tw.cdiv(rest, units).astype(tw.int32) for rest in (done, own.units - stop))
+                        cut = Cut.of(head, own.queries, own.number * m, share - before, before + after)
                 else:
                     out = total * (gain * softmax.gain())
                     results.store(own.queries, head, (own.number, 0), out, softmax, scoring.exponent)

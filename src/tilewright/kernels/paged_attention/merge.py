@@ -9,6 +9,7 @@ from tilewright.kernels.attention.varlen import Span
 from tilewright.kernels.common.types import Index, Shape
 
 TERMS = 3  # of a part's row: its reference, its sum of weights, and the exponent
+MERGING_WARPS = 16  # in an SM
 _MERGED_ROWS, _MERGED_COLUMNS = 16, 128  # that a warp loads at once, over all parts
 
 
@@ -34,22 +35,23 @@ class Results(NamedTuple):
 
 
 class Cut(NamedTuple):
-    """The tile that a share starts and does not finish."""
+    """The tile that a share goes on with."""
 
     head: Index
     start: Index  # of its sequence's tokens
     tokens: Index
     top: Index  # its first row in that sequence
+    first: Index  # the share that starts it
     later: Index  # how many shares have the rest of it
 
     @classmethod
-    def of(cls, head: Index, queries: Span, top: Index, later: Index) -> "Cut":
+    def of(cls, head: Index, queries: Span, top: Index, first: Index, later: Index) -> "Cut":
         assert queries.start is not None
-        return cls(head, queries.start, queries.length, top, later)
+        return cls(head, queries.start, queries.length, top, first, later)
 
     @classmethod
     def none(cls) -> "Cut":
-        return cls(0, 0, 0, 0, 0)
+        return cls(0, 0, 0, 0, 0, 0)
 
 
 class Parts(NamedTuple):
@@ -80,39 +82,48 @@ class Parts(NamedTuple):
         columns = [terms.tile((shape[0], 1), (place[0], number)) for number in range(2)]
         return sums, OnlineSoftmax(tw.load(columns[0], like=sums, fill=-inf), tw.load(columns[1], like=sums))
 
+    def merged(
+        self, cut: Cut, rows: Index, shape: Shape, place: tuple[Index, Index]
+    ) -> tuple[tw.Value, OnlineSoftmax, tw.Value]:
+        """A piece of a tile that has that many rows; with the exponent."""
+        merged, softmax = self.load(0, cut.first, rows, shape, place)
+        exponent, last, at_once = self.terms[0, cut.first, 0, 2], cut.first + cut.later, _MERGED_ROWS // shape[0]
+        for first in range(cut.first + 1, last + 1, at_once):
+            numbers = [first + n for n in range(at_once)]
+            loaded = [self.load(1, tw.minimum(n, last), rows * (n <= last), shape, place) for n in numbers]
+            largest = softmax.reference
+            for _, (reference, _) in loaded:
+                largest = tw.maximum(largest, reference)
+            factor = tw.exp2((softmax.reference - largest) * exponent, fast=True)
+            merged, total = merged * factor, softmax.total * factor
+            for sums, own in loaded:
+                weight = tw.exp2((own.reference - largest) * exponent, fast=True)
+                merged, total = merged + sums * weight, total + own.total * weight
+            softmax = OnlineSoftmax(largest, total)
+        return merged, softmax, exponent
+
     def note(self, share: Index, cut: Cut) -> None:
         if tw.thread_index() == 0:
             for number, field in enumerate(cut):
                 self.cuts[share, number] = field
 
 
-@tw.kernel(warps=4, blocks_per_sm=4)
-def merge_parts(parts: Parts, results: Results, *, rows: int) -> None:
-    """A warp takes that many rows of some columns. With fewer rows, it has more parts on their way at once."""
-    shape, at_once = (rows, _MERGED_COLUMNS), _MERGED_ROWS // rows
+@tw.kernel(warps=4, blocks_per_sm=MERGING_WARPS // 4)
+def merge_parts(parts: Parts, results: Results, per_share: tw.Value, *, rows: int) -> None:
+    """The shares that go on with a tile divide its merging, each with `per_share` warps, so all load as much.
+
+    A warp takes that many `rows` of some columns at a time. With fewer, it has more parts on their way at once.
+    """
+    shape, group = (rows, _MERGED_COLUMNS), results.out.shape[2]
+    across = tw.cdiv(results.out.shape[3], shape[1])
     with tw.warp_scope():
-        counts = tw.cdiv(parts.sums.shape[2], rows), parts.sums.shape[1], tw.cdiv(results.out.shape[3], shape[1])
-        for band, share, column in tw.tasks(counts, band=1, among="groups"):
+        for warp, share in tw.tasks((per_share, parts.cuts.shape[0]), band=1, among="groups"):
             cut = Cut(*[parts.cuts[share, number] for number in range(len(Cut._fields))])
-            queries = Span(0, cut.tokens, cut.start, group=results.out.shape[2])
-            count = cut.tokens * results.out.shape[2] - cut.top
-            if band * rows >= count:
-                continue
-            merged, softmax = parts.load(0, share, count, shape, (band, column))
-            exponent, last = parts.terms[0, share, 0, 2], share + cut.later
-            for first in range(share + 1, last + 1, at_once):
-                numbers = [first + n for n in range(at_once)]
-                loaded = [
-                    parts.load(1, tw.minimum(n, last), count * (n <= last), shape, (band, column)) for n in numbers
-                ]
-                largest = softmax.reference
-                for _, (reference, _) in loaded:
-                    largest = tw.maximum(largest, reference)
-                factor = tw.exp2((softmax.reference - largest) * exponent, fast=True)
-                merged, total = merged * factor, softmax.total * factor
-                for sums, own in loaded:
-                    weight = tw.exp2((own.reference - largest) * exponent, fast=True)
-                    merged, total = merged + sums * weight, total + own.total * weight
-                softmax = OnlineSoftmax(largest, total)
-            place = cut.top // rows + band, column
-            results.store(queries, cut.head, place, merged * softmax.gain(), softmax, exponent)
+            count = tw.minimum(cut.tokens * group - cut.top, parts.sums.shape[2])
+            piece = warp * cut.later + share - cut.first - 1
+            while cut.later > 0 and piece < tw.cdiv(count, rows) * across:
+                band, column = divmod(piece, across)
+                sums, softmax, exponent = parts.merged(cut, count, shape, (band, column))
+                queries, place = Span(0, cut.tokens, cut.start, group=group), (cut.top // rows + band, column)
+                results.store(queries, cut.head, place, sums * softmax.gain(), softmax, exponent)
+                piece += per_share * cut.later

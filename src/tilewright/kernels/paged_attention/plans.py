@@ -12,7 +12,7 @@ from tilewright.kernels.attention.scores import ScoreFunction
 from tilewright.kernels.common.repacking import fill
 from tilewright.kernels.paged_attention.configs import MANY_ROWS, ROWS, SOME_ROWS, Problem, paged_config
 from tilewright.kernels.paged_attention.kernel import paged_attention
-from tilewright.kernels.paged_attention.merge import TERMS, Cut, Parts, Results, merge_parts
+from tilewright.kernels.paged_attention.merge import MERGING_WARPS, TERMS, Cut, Parts, Results, merge_parts
 from tilewright.kernels.paged_attention.pages import Paging
 from tilewright.kernels.paged_attention.requests import Requests
 from tilewright.language.core.elementwise import cdiv
@@ -115,7 +115,7 @@ def _launch_by_columns(plan: Plan, call: Paged, out: View, log_sum_exp: View | N
         given = grouped(call.q), call.k, v, results, parts, call.requests, rules, call.scales, shares
         plan.launch(paged_attention, *given, paging=paging, function=call.function, **config.keywords())
         if parts:
-            merge = partial(plan.launch, merge_parts, parts, results)
+            merge = partial(plan.launch, merge_parts, parts, results, cdiv(plan.place.sms * MERGING_WARPS, shares))
             plan.expect(partial(merge, rows=1), partial(merge, rows=4))
             merge(rows=1 if tokens * heads <= _MOST_ROWS_MERGED_APART else 4)
 
