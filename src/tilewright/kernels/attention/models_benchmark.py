@@ -128,7 +128,7 @@ def _against_flash(torch: Any, count: int) -> Row:
     (offsets, document), longest = _documents(torch, count), 2 * LONG[3] // count
 
     def packed(function: Callable[..., Any], *inputs: Any) -> Any:
-        return function(*(x[0].transpose(0, 1) for x in inputs)).transpose(0, 1)[None]
+        return function(*(x.squeeze(0).transpose(0, 1) for x in inputs)).transpose(0, 1)[None]  # x[0]'s gradient copies
 
     def flash(*inputs: Any) -> Any:
         return torch.ops.aten._flash_attention_forward(*inputs, offsets, offsets, longest, longest, 0.0, True, False)[0]
