@@ -6,26 +6,12 @@ from typing import Any, NamedTuple
 
 import tilewright as tw
 from tilewright.kernels.attention.block_lists import MaskFunction
+from tilewright.kernels.attention.gradient_sums import BackwardTiling, Exchanges, GradientSums, InColumns, Step, Turn
 from tilewright.kernels.attention.query_order import QueryOrder
 from tilewright.kernels.attention.scores import Rules, ScoreFunction, Scoring, precision_for
 from tilewright.kernels.attention.tile_scheduler import TileScheduler
 from tilewright.kernels.attention.varlen import Batch
-from tilewright.kernels.common.powers_of_two import floor_power_of_two
 from tilewright.kernels.common.types import Index
-
-_WIDEST_QUERY_GRADIENT = 128  # that fits in registers beside the other two
-
-
-class BackwardTiling(NamedTuple):
-    m: int  # queries
-    n: int  # keys
-    depth: int  # of queries and keys
-    width: int  # of values
-    key_split: tuple[int, int]  # how the warps divide the tiles that have a row for each key
-    query_split: tuple[int, int]  # and the queries' gradient
-    stages: int = 2
-    exchanges: int = 2  # tiles for the scores' gradient; one will do where each take syncs the block
-    overlaps: bool = False  # the exponentials with the second product, which takes a few more registers
 
 
 class Gradients(NamedTuple):
@@ -34,30 +20,6 @@ class Gradients(NamedTuple):
     v: tw.Tensor
     mask: tw.Tensor | None = None  # float32, to add to
     inputs: tuple[tw.Tensor | None, ...] = ()  # likewise, for each of the score function's
-
-
-def _columns(size: int, widest: int) -> list[tuple[int, int]]:
-    """Where each part starts, and its width."""
-    return [(start, min(widest, size - start)) for start in range(0, size, widest)]
-
-
-class _InColumns(NamedTuple):
-    """An accumulator whose width need not be a power of two: wgmma can share only such a one among warpgroups."""
-
-    parts: tuple[tuple[int, tw.Accumulator], ...]  # each with its first column
-
-    @classmethod
-    def of(cls, rows: int, size: int, warps: tuple[int, int]) -> "_InColumns":
-        columns = _columns(size, floor_power_of_two(size))
-        return cls(tuple((start, tw.accumulator((rows, side), warps=warps)) for start, side in columns))
-
-    def add(self, a: tw.Value | tw.SharedTile, b: tw.SharedTile) -> None:
-        for start, total in self.parts:
-            tw.mma(total, a, b[:, start : start + total.shape[1]], precision=precision_for(b.dtype))
-
-    def times(self, factor: tw.Value | int) -> list[tuple[int, tw.Value]]:
-        """Each part with its index among tiles of its own width."""
-        return [(start // total.shape[1], total * factor) for start, total in self.parts]
 
 
 @tw.kernel(warps=8)
@@ -87,10 +49,10 @@ def attention_backward(
     With `splits`, that many share the queries that see each key, and `k`'s and `v`'s gradients have a head for each.
     Where `v` is some of the columns, only one launch `has_means`, and subtracts the weights' mean gradients.
     """
-    (m, n, depth, width), precision = tiling[:4], precision_for(q.dtype)
+    m, n, depth, width = tiling[:4]
     group = q.shape[1] // k.shape[1] if is_grouped else 1
     scheduler = TileScheduler(k, batch.key_offsets, n, per_task, copies)
-    exchanges, turn = tw.shared((n, m), q.dtype, count=tiling.exchanges), 0
+    exchanges, turn = Exchanges.of(tiling, q.dtype), Turn()
     counts = scheduler.tasks(k.shape[1] if splits is None else k.shape[1] * splits)
     for number, slot, place in tw.tasks(counts, band=1, first_block=first_block, dynamic=dynamic):
         key_head, split = (slot, 0) if splits is None else divmod(slot, splits)
@@ -100,8 +62,11 @@ def attention_backward(
         for round_ in range(scheduler.rounds(keys, task)):
             j = scheduler.tile(keys, task, round_)
             held = tw.stream(lambda _: (own_k.tile((n, depth), (j, 0)), own_v.tile((n, width), (j, 0))), 1, stages=1)
-            d_key, d_value = (_InColumns.of(n, size, tiling.key_split) for size in (depth, width))
+            d_key, d_value = (InColumns.of(n, size, tiling.key_split) for size in (depth, width))
             key, value = held.take()
+            sums = GradientSums(tiling, exchanges, key, gradients.q_sums, d_key, d_value)
+            owed: Any = queries.padded(0, m, 0)
+            is_owed: Any = False
             # With block lists, each head has tiles of its own.
             for number_in_group in range(group if rules.blocks else 1):
                 first_head, share = key_head * group + number_in_group, None if splits is None else (splits, split)
@@ -121,26 +86,29 @@ def attention_backward(
                     scoring = replace(of_first, head=head)
                     query, d_output, row_terms = rows.take()
                     # Held transposed, these end up in the registers that the next products take them from.
-                    how: Any = {"warps": tiling.key_split[::-1], "transposed": True, "precision": precision}
-                    products, d_weights = tw.dot(query, key.T, **how), tw.dot(d_output, value.T, **how)
-                    where = i * m, j * n, is_masked
-                    weights, d_scores = _through_softmax(
-                        products, d_weights, row_terms, scoring, gradients, where, has_means, tiling.overlaps
-                    )
-                    d_value.add(weights.astype(q.dtype).T, d_output)
-                    d_scores, exchange = d_scores.astype(q.dtype), exchanges[turn]
-                    tw.store(exchange, d_scores.T)
-                    tw.sync()
+                    how: Any = {
+                        "warps": tiling.key_split[::-1],
+                        "transposed": True,
+                        "precision": precision_for(q.dtype),
+                    }
+                    products, parts, side = tw.dot(query, key.T, **how), [], m // tiling.parts
+                    for part in range(tiling.parts):
+                        d_weights = tw.dot(d_output[part * side : (part + 1) * side], value.T, **how)
+                        own_terms = [row_terms.tile(side, number * tiling.parts + part) for number in range(3)]
+                        own, where = products.tile((side, n), (part, 0)), (i * m + part * side, j * n, is_masked)
+                        both = _through_softmax(own, d_weights, own_terms, scoring, gradients, where, has_means, tiling)
+                        parts.append([each.astype(q.dtype) for each in both])
+                    step = Step(query, d_output, *(tw.concatenate(each) for each in zip(*parts, strict=True)))
                     sums_at = queries.padded(head * copies + task if copies else head, m, i)
-                    for column, side in _columns(depth, _WIDEST_QUERY_GRADIENT):
-                        columns = key[:, column : column + side]
-                        d_query = tw.dot(exchange.T, columns, warps=tiling.query_split, precision=precision)
-                        if column == 0:  # runs while the queries' gradient is stored
-                            d_key.add(d_scores.T if tiling.key_split[1] == 1 else exchange, query)
-                        sums = gradients.q_sums.tile((m, side), (*sums_at, column // side))
-                        tw.store(sums, d_query, reduce="add", once=True)
+                    if tiling.lags:
+                        sums.add_lagging(step, turn, owed, is_owed)
+                        owed, is_owed = sums_at, True
+                    else:
+                        sums.add(step, turn, sums_at)
                     rows.release()
-                    turn = (turn + 1) % tiling.exchanges
+                    turn = turn.moved(1, tiling.exchanges)
+            if tiling.lags and is_owed:
+                sums.catch_up(turn, owed)
             held.release()
             gain = rules.dropout.gain if rules.dropout else 1
             for tensor, totals in ((gradients.k, d_key.times(rules.scale)), (gradients.v, d_value.times(gain))):
@@ -154,19 +122,19 @@ def attention_backward(
 def _through_softmax(
     products: tw.Value,
     d_weights: tw.Value,
-    terms: tw.SharedTile,
+    terms: list[tw.SharedTile],
     scoring: Scoring,
     gradients: Gradients,
     where: tuple[Index, Index, tw.Value | bool],
     has_means: tw.Value | None,
-    overlaps: bool,
+    tiling: BackwardTiling,
 ) -> tuple[tw.Value, tw.Value]:
     """The weights that the forward pass used, and the gradient of the scaled products."""
-    dropout, layout, (top, start, _) = scoring.rules.dropout, products.layout, where
+    dropout, layout, (top, start, _), overlaps = scoring.rules.dropout, products.layout, where, tiling.overlaps
     assert layout
 
     def term(number: int) -> tw.Value:
-        return tw.load(terms.tile(products.shape[0], number), like=layout.T)[:, None]
+        return tw.load(terms[number], like=layout.T)[:, None]
 
     reference = term(0)
     scores, applied = scoring.changed(products, *where, gradients.inputs)

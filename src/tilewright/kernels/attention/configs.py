@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from tilewright import dtypes
 from tilewright.dtypes import DType
-from tilewright.kernels.attention.backward import BackwardTiling
+from tilewright.kernels.attention.gradient_sums import BackwardTiling
 from tilewright.kernels.attention.query_tiles import Tiling
 from tilewright.targets import Feature, Target
 
@@ -134,7 +134,7 @@ def forward_configs(
 
 
 def _backward_fits(target: Target, dtype: DType, each: Backward) -> bool:
-    m, n, depth, width, key_split, _, stages, exchanges, _ = each.tiling
+    m, n, depth, width, key_split, _, stages, exchanges = each.tiling[:8]
     relays = relays_weights(target, dtype) or key_split[1] > 1
     tiles = (n + stages * m) * (depth + width) + (exchanges + relays) * m * n
     return fits_shared(target, dtype.size * tiles + stages * 1024, each.blocks_per_sm)
@@ -155,6 +155,19 @@ def _general_backward(target: Target, depth: int, width: int, dtype: DType, exch
     return next((each for each in candidates if _backward_fits(target, dtype, each)), candidates[-1])
 
 
+def _hopper_backward(depth: int, width: int, is_plain: bool, is_masked: bool) -> BackwardTiling:
+    """Each warpgroup has keys of its own, if its registers hold their gradients."""
+    largest, lagging = max(depth, width), BackwardTiling(64, 128, depth, width, (8, 1), (4, 2), 2, 3, True, lags=True)
+    if largest == 64 and is_plain and not is_masked:
+        return lagging._replace(m=128, query_split=(8, 1), overlaps=False)
+    if largest == 64 or (largest == 128 and is_plain):
+        return lagging
+    if (depth, width) == (192, 128) and is_plain and not is_masked:
+        return lagging._replace(exchanges=2, parts=2)
+    # One exchange leaves room for a second stage. It is enough, since the weights' relay syncs.
+    return BackwardTiling(64, 64, depth, width, (4, 2), (4, 2), 2, 1 if largest > 192 else 2, overlaps=True)
+
+
 def backward_config(
     target: Target, depth: int, width: int, dtype: DType, *, is_plain: bool, is_masked: bool
 ) -> Backward:
@@ -169,20 +182,12 @@ def backward_config(
     def config(
         m: int, n: int, key_split: tuple[int, int], query_split: tuple[int, int], stages: int = 2, blocks: int = 1
     ) -> Backward:
-        overlaps = target.has(Feature.WGMMA) and m == 64
-        return Backward(BackwardTiling(m, n, depth, width, key_split, query_split, stages, exchanges, overlaps), blocks)
+        return Backward(BackwardTiling(m, n, depth, width, key_split, query_split, stages, exchanges), blocks)
 
     if target.has(Feature.TCGEN05) and largest <= 128:  # above that, two of the gradients fill tensor memory
         return config(128, 128, (8, 1), (8, 1)) if largest <= 64 and is_plain else config(64, 128, (8, 1), (4, 2))
     if target.has(Feature.WGMMA):
-        if largest > 128 or (largest > 64 and not is_plain):
-            exchanges = 1 if largest > 192 else 2  # which leaves room for a second stage; the weights' relay syncs
-            return config(64, 64, (4, 2), (4, 2))
-        return (
-            config(128, 128, (8, 1), (8, 1))
-            if largest == 64 and is_plain and not is_masked
-            else config(64, 128, (8, 1), (4, 2))
-        )
+        return Backward(_hopper_backward(depth, width, is_plain, is_masked))
     candidates = []
     if target.has(Feature.CP_ASYNC) and is_plain and largest <= 128:
         blocks = 1 if target.has(Feature.TMA) else 2

@@ -56,7 +56,8 @@ class QueryTile:
     def take_queries(self, queries: tw.Stream) -> tw.SharedTile | tw.Value:
         query: tw.SharedTile | tw.Value = queries.take()
         if isinstance(query, tw.SharedTile) and self.tiling.holds_queries:
-            query = tw.load(query, like=tw.accumulator(query.shape))
+            scores = tw.accumulator(self.tiling[:2], warps=self.tiling.warps)
+            query = tw.load(query, like=tw.operand_layout(scores, self.tiling.depth, query.dtype))
             queries.release()
         return query
 

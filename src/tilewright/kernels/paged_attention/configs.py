@@ -62,12 +62,20 @@ def _candidates(target: Target, problem: Problem, rows: int) -> Iterator[Forward
 
 def _with_sides(target: Target, problem: Problem, m: int, width: int) -> Iterator[Forward]:
     stagings = [(3, 2), (2, 2), (3, 1), (2, 1)] if target.has(Feature.CP_ASYNC) else [(2, 2), (1, 2), (2, 1)]
+    # The producer can then load the next tile's queries, and the keys behind them, before this tile ends.
+    holds_queries = m == DECODING_ROWS and problem.depth <= 128 and target.has(Feature.TMA)
+    if target.has(Feature.TMA):
+        stagings.insert(0, (2, 3))
     for depths, n in product((stagings if m == DECODING_ROWS else [(2, 1)], [(1, 1)]), (128, 64, 32, 16)):
         if across := _warps_across(target, problem, (m, n), width):
             has_one_scorer = across > 1 and m == SOME_ROWS and target.has(Feature.WGMMA)
             for stages, blocks in depths:
                 tiling = Tiling(m, n, problem.depth, width, stages, warps=(m // 16, across))
-                yield Forward(tiling._replace(has_one_scorer=has_one_scorer), m // 16 * across, blocks)
+                yield Forward(
+                    tiling._replace(holds_queries=holds_queries, has_one_scorer=has_one_scorer),
+                    m // 16 * across,
+                    blocks,
+                )
 
 
 def _warps_across(target: Target, problem: Problem, shape: tuple[int, int], width: int) -> int | None:

@@ -16,7 +16,9 @@ from tilewright.kernels.paged_attention.merge import Cut, Parts, Results
 from tilewright.kernels.paged_attention.pages import PagedTile, Paging
 from tilewright.kernels.paged_attention.requests import Requests
 from tilewright.kernels.paged_attention.stream_k import WorkList, steps_before, units_for
-from tilewright.kernels.paged_attention.wide_values import attend_with_one_scorer
+from tilewright.kernels.paged_attention.wide_values import attend_with_one_scorer, coalesced
+
+EARLY = False
 
 
 class _Tile(NamedTuple):
@@ -50,6 +52,9 @@ def paged_attention(
     """
     m, (heads, group) = tiling.m, q.shape[1:3]
     main_loop = attend_with_one_scorer if tiling.has_one_scorer else attend_overlapped if tiling.overlaps else attend
+    if EARLY:
+        tw.wait_for_previous_kernel()
+        tw.allow_next_kernel()
     requests.check_offsets()
 
     def tile_at(number: tw.Value) -> _Tile:
@@ -61,11 +66,10 @@ def paged_attention(
         )
         return _Tile(queries, keys, i, visits, units_for(visits.steps, rows > 0), rows)
 
-    work = WorkList(lambda number: tile_at(number).units, requests.tiles(group, m), heads)
-    of_a_head = work.units_of_a_head()
-    units = work.share(of_a_head, shares, m)
+    work = WorkList.of(lambda number: tile_at(number).units, requests.tiles(group, m), heads)
+    units = work.share(shares, m)
     for share in tw.tasks(shares):
-        cursor, cut = work.cursor(of_a_head, share * units, units), Cut.none()
+        cursor, cut = work.cursor(share * units, units), Cut.none()
         while cursor.left > 0:
             own, head, done = tile_at(cursor.tile), cursor.head, cursor.done
             stop = tw.minimum(done + cursor.left, own.units).astype(tw.int32) if parts else own.units
@@ -95,6 +99,7 @@ def paged_attention(
                         cut = Cut.of(head, own.queries, own.number * m, share - before, before + after)
                 else:
                     out = total * (gain * softmax.gain())
+                    out = coalesced(out.astype(results.out.dtype)) if tiling.has_one_scorer else out
                     results.store(own.queries, head, (own.number, 0), out, softmax, scoring.exponent)
             cursor = cursor.after(own.units, work.tiles)
         if parts:

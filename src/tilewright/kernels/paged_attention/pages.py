@@ -14,6 +14,7 @@ class Paging(NamedTuple):
     size: int  # of a page
     run: int | None  # the slots that TMA takes at a time; with none, rows are gathered one by one
     shares_values: bool  # they are the keys' first columns, as in MLA
+    is_read_once: bool  # so L2 may give the keys up first, and keep the tables, the parts and the code
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class PagedTile(QueryTile):
         return first // self.paging.size, tw.where(first < stop, tw.cdiv(stop, self.paging.size), 0)
 
     def _rows_at(self, cache: tw.Tensor, columns: int, step: tw.Value) -> Any:
-        (size, run, _), n, (first, stop) = self.paging, self.tiling.n, self.used
+        (size, run), n, (first, stop) = self.paging[:2], self.tiling.n, self.used
         start = self.key_tile(step) * n
         if run is None:
             return cache[self.table].flatten(size)[first:stop].tile((n, columns), at=(start - first, 0))
@@ -48,7 +49,7 @@ class PagedTile(QueryTile):
             is_used = (key + run > first) & (key < stop) & (page >= 0) & (page < cache.shape[0])
             # Past the first page's end there are zeros.
             place = tw.where(is_used, page, 0), tw.where(is_used, key % size, size) // run, 0
-            runs.append(cache.tile((run, columns), place))
+            runs.append(cache.tile((run, columns), place, evict="first" if self.paging.is_read_once else None))
         return tw.concatenate(runs)
 
     def keys_at(self, step: tw.Value) -> Any:

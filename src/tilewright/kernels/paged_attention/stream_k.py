@@ -15,6 +15,7 @@ from tilewright.kernels.common.types import Index
 STEP_UNITS = 4
 TILE_UNITS = 4  # besides its steps
 _CUT_UNITS_PER_ROW = 0.25  # for storing and merging its parts
+_RUNS = 128  # of neighbouring tiles, each of which one thread adds up
 _LEAST_SHARE = TILE_UNITS + 2 * STEP_UNITS
 
 
@@ -44,38 +45,48 @@ def steps_before(units: Index) -> Index:
 
 @dataclass(frozen=True)
 class WorkList:
+    """No load starts before a block has found its share, so that takes one pass over the lengths, and one scan."""
+
     units_of: Callable[[tw.Value], tw.Value]  # a tile's, for one head
     tiles: Index
     heads: Index
+    ends: tw.SharedTile  # of each run of tiles, in units
+    of_a_head: tw.Value
 
-    def _units(self, first: Index) -> tw.Value:
-        """Of a tile for each thread."""
-        numbers = first + tw.indices(tw.zeros(32 * tw.warp_count()))[0]
-        return tw.map(lambda tile: self.units_of(tile) if tile < self.tiles else 0, numbers).astype(tw.int64)
+    @classmethod
+    def of(cls, units_of: Callable[[tw.Value], tw.Value], tiles: Index, heads: Index) -> "WorkList":
+        run, ends = tw.cdiv(tiles, _RUNS), tw.shared(_RUNS, tw.int64)
 
-    def units_of_a_head(self) -> tw.Value:
-        total = tw.zeros(32 * tw.warp_count(), tw.int64)
-        for first in range(0, self.tiles, total.shape[0]):
-            total += self._units(first)
-        return tw.broadcast(total.sum())
+        def of_a_run(first: tw.Value) -> tw.Value:
+            total = 0 * first.astype(tw.int64)
+            for tile in range(first, tw.minimum(first + run, tiles)):
+                total += units_of(tile)
+            return total
 
-    def share(self, of_a_head: tw.Value, shares: Index, rows: int) -> tw.Value:
+        tw.store(ends, tw.cumsum(tw.map(of_a_run, run * tw.indices(tw.zeros(_RUNS))[0]), 0))
+        tw.sync()
+        return cls(units_of, tiles, heads, ends, tw.broadcast(ends[_RUNS - 1]))
+
+    def share(self, shares: Index, rows: int) -> tw.Value:
         """If the tiles seem equal, it is rounded up to whole ones where that costs less than to cut them."""
-        units: tw.Value = tw.maximum(tw.cdiv(of_a_head * self.heads, shares), _LEAST_SHARE)
-        of_a_tile, rest = divmod(of_a_head, self.tiles)
-        spare = -units % of_a_tile
-        return units + tw.where((rest == 0) & (spare <= int(rows * _CUT_UNITS_PER_ROW)), spare, 0)
+        units: tw.Value = tw.maximum(tw.cdiv(self.of_a_head * self.heads, shares), _LEAST_SHARE)
+        of_a_tile, rest = divmod(self.of_a_head, self.tiles)
+        if rest == 0:
+            spare = -units % of_a_tile
+            units += tw.where(spare <= int(rows * _CUT_UNITS_PER_ROW), spare, 0)
+        return units
 
-    def cursor(self, of_a_head: tw.Value, start: tw.Value, units: tw.Value) -> Cursor:
+    def cursor(self, start: tw.Value, units: tw.Value) -> Cursor:
         """At the start of a share. Past the list's end, it has nothing left."""
-        head, offset = divmod(start, of_a_head)
-        threads, passed = 32 * tw.warp_count(), 0 * offset
-        found = tw.zeros(threads, tw.int64)
-        for first in range(0, self.tiles, threads):
-            each = self._units(first)
-            done = offset - (passed + tw.cumsum(each, 0) - each)
-            found += tw.where((done >= 0) & (done < each), done << 32 | first + tw.indices(each)[0], 0)
-            if first + threads < self.tiles:
-                passed += each.sum()
-        both, left = tw.broadcast(found.sum()), tw.minimum(units, of_a_head * self.heads - start)
+        head, offset = divmod(start, self.of_a_head)
+        number, done = 0 * self.tiles, offset
+        for bit in reversed(range((_RUNS - 1).bit_length())):
+            later = number + (1 << bit)
+            passes = (before := self.ends[later - 1]) <= offset
+            number, done = tw.where(passes, later, number), tw.where(passes, offset - before, done)
+        tile = number * (run := tw.cdiv(self.tiles, _RUNS))
+        for _ in range(run - 1):
+            passes = done >= (own := self.units_of(tile))
+            tile, done = tile + passes, done - own * passes
+        both, left = tw.broadcast(done << 32 | tile), tw.minimum(units, self.of_a_head * self.heads - start)
         return Cursor(head.astype(tw.int32), both.astype(tw.int32), (both >> 32).astype(tw.int32), left)
