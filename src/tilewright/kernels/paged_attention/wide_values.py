@@ -12,7 +12,7 @@ from tilewright.kernels.attention.query_tiles import QueryTile
 def attend_with_one_scorer(total: tw.Accumulator, tile: QueryTile) -> OnlineSoftmax:
     """As `attend`. It leaves no shared memory to spare, and so gives all of it back for the result's store."""
     with tw.shared_scope():
-        return _attend(total, tile)
+        return (_attend_ahead if tile.tiling.overlaps else _attend)(total, tile)
 
 
 def coalesced(values: tw.Value) -> tw.Value:
@@ -45,3 +45,60 @@ def _attend(total: tw.Accumulator, tile: QueryTile) -> OnlineSoftmax:
             tw.store(column, term)
     tw.sync()
     return OnlineSoftmax(*(tw.load(column, like=total) for column in terms))
+
+
+def _attend_ahead(total: tw.Accumulator, tile: QueryTile) -> OnlineSoftmax:
+    (m, n, depth, width), dtype, span = tile.tiling[:4], tile.q.dtype, tile.scoring.queries
+    scorer, weights, columns = tw.role(range(m // 16)), tw.shared((m, n), dtype), tw.shared((m, 1), tw.float32, count=3)
+    factors, terms, ready = columns[0], (columns[1], columns[2]), tw.barrier(m // 16)
+    rows = tile.q[span.start + tile.index, tile.scoring.head]
+    queries = tw.stream(lambda _: rows.tile((m, depth - HELD), at=(0, HELD)), 1, stages=1)
+    keys = tw.stream(tile.keys_at, tile.steps, stages=tile.stages)
+    held, products, softmax = 0, 0.0, OnlineSoftmax()
+
+    def score(key):
+        sums = tw.dot(held, key[:, :HELD].T)
+        tw.mma(sums, query, key[:, HELD:].T)
+        return sums
+
+    def weigh(softmax, products, step):
+        softmax, own, factor = softmax.step(tile.scores(products, step), tile.exponent)
+        tw.store(weights, own.astype(dtype))
+        factors[tw.indices(factor)[0], 0] = factor
+        ready.arrive()
+        return softmax
+
+    def add(value, step):
+        ready.wait(step)
+        rescale(total, tw.load(factors, like=total))
+        tw.mma(total, weights, value)
+        keys.release()
+        tw.sync()
+
+    with scorer:
+        held = tw.load(rows.tile((m, HELD), (0, 0)), like=tw.operand_layout(tw.accumulator((m, n)), HELD, dtype))
+    query, key = queries.take(), keys.take()
+    with scorer:
+        products = +score(key)
+    for step in range(tile.steps - 1):
+        value, key = tile.cleaned(key[:, :width], step), keys.take()
+        with scorer:
+            ahead = score(key)
+            softmax = weigh(softmax, products, step)
+            products = +ahead
+        add(value, step)
+    queries.release()
+    value = tile.cleaned(key[:, :width], tile.steps - 1)
+    with scorer:
+        softmax = weigh(softmax, products, tile.steps - 1)
+    add(value, tile.steps - 1)
+    with scorer:
+        if tile.steps % 2:
+            ready.arrive()
+        for column, term in zip(terms, softmax, strict=True):
+            tw.store(column, term)
+    tw.sync()
+    return OnlineSoftmax(*(tw.load(column, like=total) for column in terms))
+
+
+HELD = 128
