@@ -1,11 +1,14 @@
 """Proxy fences: TMA and wgmma are not ordered with a thread's own accesses to memory without one."""
 
+from itertools import islice
+
 from tilewright.ir.nodes import Body, FinishReads, Node, Op, Publish, ops, rewrite, walk
 from tilewright.ir.passes.allocate import overlapping
 from tilewright.ir.program import Program
 from tilewright.isa.barriers import ProxyFence
 from tilewright.isa.inline import InlinePtx
 from tilewright.isa.machine import Space, Unit
+from tilewright.isa.matrix_move import StoreMatrix
 from tilewright.isa.memory import Store
 from tilewright.isa.resources import Buffer
 
@@ -41,7 +44,25 @@ def _fence_writes(program: Program) -> None:
             return [_fence(node)] if node.buffer in read_asynchronously else []
         return None
 
+    for body in [program.body, *(inner for node in walk(program.body) for inner in node.bodies)]:
+        body[:] = [node for at, node in enumerate(body) if not _is_published_again(node, body, at)]
     rewrite(program.body, place)
+
+
+def _is_published_again(node: Node, body: Body, at: int) -> bool:
+    """Whether only arithmetic and stores lie between it and another for the same buffer."""
+    if not isinstance(node, Publish):
+        return False
+    for later in islice(body, at + 1, None):
+        if not (isinstance(later, Op) and (later.instruction.traits.pure or _is_plain_store(later))):
+            return isinstance(later, Publish) and later.buffer is node.buffer
+    return False
+
+
+def _is_plain_store(op: Op) -> bool:
+    return isinstance(op.instruction, StoreMatrix) or (
+        isinstance(op.instruction, Store) and not op.instruction.ordering
+    )
 
 
 def _fence_reads(program: Program) -> None:

@@ -1,6 +1,8 @@
 """Attention's backward pass: each task keeps a tile of keys and values, and streams the queries past it."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from math import inf
 from typing import Any, NamedTuple
 
@@ -91,12 +93,25 @@ def attention_backward(
                         "transposed": True,
                         "precision": precision_for(q.dtype),
                     }
-                    products, parts, side = tw.dot(query, key.T, **how), [], m // tiling.parts
+                    side, parts = m // tiling.parts, []
+                    like = tw.accumulator((side, n), warps=how["warps"], transposed=True)
+                    terms_of = partial(_term, row_terms, like, tiling.parts)
+                    first = terms_of(0, 0) if tiling.overlaps else None  # or the load would queue behind the MMAs' own
+                    products = tw.dot(query, key.T, **how)
                     for part in range(tiling.parts):
                         d_weights = tw.dot(d_output[part * side : (part + 1) * side], value.T, **how)
-                        own_terms = [row_terms.tile(side, number * tiling.parts + part) for number in range(3)]
                         own, where = products.tile((side, n), (part, 0)), (i * m + part * side, j * n, is_masked)
-                        both = _through_softmax(own, d_weights, own_terms, scoring, gradients, where, has_means, tiling)
+                        both = _through_softmax(
+                            own,
+                            d_weights,
+                            partial(terms_of, part),
+                            first if part == 0 else None,
+                            scoring,
+                            gradients,
+                            where,
+                            has_means,
+                            tiling,
+                        )
                         parts.append([each.astype(q.dtype) for each in both])
                     step = Step(query, d_output, *(tw.concatenate(each) for each in zip(*parts, strict=True)))
                     sums_at = queries.padded(head * copies + task if copies else head, m, i)
@@ -119,10 +134,17 @@ def attention_backward(
                 tw.fence()  # this tile's additions come before the next one's
 
 
+def _term(terms: tw.SharedTile, like: tw.Value, parts: int, part: int, number: int) -> tw.Value:
+    """A column of those that `prepare_rows` leaves."""
+    assert like.layout
+    return tw.load(terms.tile(like.shape[0], number * parts + part), like=like.layout.T)[:, None]
+
+
 def _through_softmax(
     products: tw.Value,
     d_weights: tw.Value,
-    terms: list[tw.SharedTile],
+    term: Callable[[int], tw.Value],
+    reference: tw.Value | None,
     scoring: Scoring,
     gradients: Gradients,
     where: tuple[Index, Index, tw.Value | bool],
@@ -130,22 +152,18 @@ def _through_softmax(
     tiling: BackwardTiling,
 ) -> tuple[tw.Value, tw.Value]:
     """The weights that the forward pass used, and the gradient of the scaled products."""
-    dropout, layout, (top, start, _), overlaps = scoring.rules.dropout, products.layout, where, tiling.overlaps
-    assert layout
-
-    def term(number: int) -> tw.Value:
-        return tw.load(terms[number], like=layout.T)[:, None]
-
-    reference = term(0)
+    dropout, (top, start, _), overlaps = scoring.rules.dropout, where, tiling.overlaps
+    reference = term(0) if reference is None else reference
     scores, applied = scoring.changed(products, *where, gradients.inputs)
     if applied:
         scores = tw.where(reference == inf, 0, scores)  # a user's function need not be finite past the last query
     # Hiding is a branch. One on the accumulator itself makes ptxas serialise the MMAs; and ptxas waits for the second
     # product as soon as it is past the last branch.
     exponents = (scores - reference if overlaps else scoring.hidden(scores - reference, *where)) * scoring.exponent
+    early_mean = term(1) if overlaps else None  # into the references' registers
     weights = tw.exp2(exponents - term(2) if scoring.rescales else exponents, fast=True)
     weights = used = scoring.hidden(weights, *where, fill=0.0) if overlaps else weights
-    d_weights, mean = +d_weights, term(1)  # loaded after the wait, when the references' registers are free
+    d_weights, mean = +d_weights, term(1) if early_mean is None else early_mean
     mean = mean if has_means is None else tw.where(has_means, mean, 0)
     if dropout:
         kept = scoring.kept(weights, top, start)

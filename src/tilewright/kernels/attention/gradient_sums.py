@@ -8,7 +8,7 @@ apart until each multiplies while the other does not.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import tilewright as tw
 from tilewright.kernels.attention.scores import precision_for
@@ -62,12 +62,17 @@ class Exchanges(NamedTuple):
     """A ring of shared tiles for the scores' gradient. Its turns count on from one task to the next."""
 
     tiles: tw.SharedTiles
-    barriers: tuple[tw.Barriers, ...]  # with a lag: that a tile is written, and that it has been read
+    written: Any  # with a lag: a barrier, with a phase for each turn
+    read: Any  # and one for each tile, if there are two. Of three, a warp that writes one has read the next
 
     @classmethod
     def of(cls, tiling: BackwardTiling, dtype: tw.DType) -> "Exchanges":
-        barriers = tuple(tw.barrier(tw.warp_count(), count=tiling.exchanges) for _ in range(2 * tiling.lags))
-        return cls(tw.shared((tiling.n, tiling.m), dtype, count=tiling.exchanges), barriers)
+        written = tw.barrier(tw.warp_count()) if tiling.lags else None
+        read = tw.barrier(tw.warp_count(), count=2) if tiling.lags and tiling.exchanges == 2 else None
+        return cls(tw.shared((tiling.n, tiling.m), dtype, count=tiling.exchanges), written, read)
+
+    def await_turn_before(self, turn: "Turn") -> None:
+        self.written.wait(turn.lap * len(self.tiles) + turn.slot - 1)
 
 
 class Turn(NamedTuple):
@@ -108,27 +113,32 @@ class GradientSums:
 
     def add_lagging(self, step: Step, turn: Turn, owed: Place, is_owed: tw.Value | bool) -> None:
         """The queries that get their gradient are those of the step before, if there was one."""
-        written, read = self.exchanges.barriers
-        read[turn.slot].wait(turn.lap - 1)
-        tw.store(self.exchanges.tiles[turn.slot], step.d_scores.T)
-        written[turn.slot].arrive()
+        exchanges = self.exchanges
+        exchanges.await_turn_before(turn)
+        if exchanges.read:
+            exchanges.read[turn.slot].wait(turn.lap - 1)
+        tw.store(exchanges.tiles[turn.slot], step.d_scores.T)
+        exchanges.written.arrive()
 
         def add_own() -> None:
             self.d_value.add(step.weights.T, step.d_output)
             self.d_key.add(step.d_scores.T, step.query)
 
         if is_owed:
-            self.catch_up(turn, owed, meanwhile=add_own)
+            self._add_owed(turn, owed, meanwhile=add_own)
             tw.mma_wait()
         else:
             add_own()
             tw.mma_wait()
 
-    def catch_up(self, turn: Turn, owed: Place, meanwhile: Callable[[], None] = lambda: None) -> None:
+    def catch_up(self, turn: Turn, owed: Place) -> None:
         """With the turn before this one."""
-        (written, read), (slot, lap) = self.exchanges.barriers, turn.moved(-1, self.tiling.exchanges)
-        written[slot].wait(lap)
-        self._add_for_queries(self.exchanges.tiles[slot], owed, meanwhile, once_read=read[slot].arrive)
+        self.exchanges.await_turn_before(turn)
+        self._add_owed(turn, owed, lambda: None)
+
+    def _add_owed(self, turn: Turn, owed: Place, meanwhile: Callable[[], None]) -> None:
+        (tiles, _, read), slot = self.exchanges, turn.moved(-1, self.tiling.exchanges).slot
+        self._add_for_queries(tiles[slot], owed, meanwhile, once_read=read[slot].arrive if read else lambda: None)
 
     def _add_for_queries(
         self,

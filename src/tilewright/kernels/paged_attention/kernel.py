@@ -18,8 +18,6 @@ from tilewright.kernels.paged_attention.requests import Requests
 from tilewright.kernels.paged_attention.stream_k import WorkList, steps_before, units_for
 from tilewright.kernels.paged_attention.wide_values import attend_with_one_scorer, coalesced
 
-EARLY = False
-
 
 class _Tile(NamedTuple):
     queries: Span
@@ -52,9 +50,6 @@ def paged_attention(
     """
     m, (heads, group) = tiling.m, q.shape[1:3]
     main_loop = attend_with_one_scorer if tiling.has_one_scorer else attend_overlapped if tiling.overlaps else attend
-    if EARLY:
-        tw.wait_for_previous_kernel()
-        tw.allow_next_kernel()
     requests.check_offsets()
 
     def tile_at(number: tw.Value) -> _Tile:

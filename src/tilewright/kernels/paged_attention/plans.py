@@ -25,7 +25,7 @@ from tilewright.targets import Feature
 _LEAST_RUN, _MOST_RUNS = 8, 8  # rows for TMA; and in a tile, whose pages the producer must hold in registers
 _MOST_PART_BYTES = 64 * 2**20
 _MOST_UNCUT_KEYS = 256
-_MOST_ROWS_MERGED_APART = 512  # so few are each cut into many parts
+_MOST_SUMS_MERGED_APART = 2**16  # so few are each cut into many parts
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,12 @@ def _launch_by_columns(plan: Plan, call: Paged, out: View, log_sum_exp: View | N
     run, kinds = gcd(page_size, n), map(arrays.type_of, (call.k, call.v))
     suits_tma = plan.place.target.has(Feature.TMA) and all(each.aligned and each.unit_axis == 3 for each in kinds)
     suits_tma = suits_tma and run >= max(_LEAST_RUN, n // _MOST_RUNS)
-    paging = Paging(page_size, run if suits_tma else None, call.shares_values and width >= sizes[1], rows < MANY_ROWS)
+    paging = Paging(
+        page_size,
+        run if suits_tma else None,
+        call.shares_values and width >= sizes[1],
+        rows < MANY_ROWS or not call.requests.offsets,
+    )
 
     # Where a group fills several tiles, each is listed as a head: blocks then read the same keys at the same time.
     group = heads // call.k.shape[2]
@@ -117,7 +122,7 @@ def _launch_by_columns(plan: Plan, call: Paged, out: View, log_sum_exp: View | N
         if parts:
             merge = partial(plan.launch, merge_parts, parts, results, cdiv(plan.place.sms * MERGING_WARPS, shares))
             plan.expect(partial(merge, rows=1), partial(merge, rows=4))
-            merge(rows=1 if tokens * heads <= _MOST_ROWS_MERGED_APART else 4)
+            merge(rows=1 if tokens * heads * width <= _MOST_SUMS_MERGED_APART else 4)
 
 
 def _parts(plan: Plan, shares: int, rows: int, width: int) -> Any:

@@ -49,56 +49,52 @@ def _attend(total: tw.Accumulator, tile: QueryTile) -> OnlineSoftmax:
 
 def _attend_ahead(total: tw.Accumulator, tile: QueryTile) -> OnlineSoftmax:
     (m, n, depth, width), dtype, span = tile.tiling[:4], tile.q.dtype, tile.scoring.queries
-    scorer, weights, columns = tw.role(range(m // 16)), tw.shared((m, n), dtype), tw.shared((m, 1), tw.float32, count=3)
-    factors, terms, ready = columns[0], (columns[1], columns[2]), tw.barrier(m // 16)
+    weights, columns = tw.shared((m, n), dtype), tw.shared((m, 1), tw.float32, count=3)
+    factors, references = columns[0], columns[1]
     rows = tile.q[span.start + tile.index, tile.scoring.head]
     queries = tw.stream(lambda _: rows.tile((m, depth - HELD), at=(0, HELD)), 1, stages=1)
-    keys = tw.stream(tile.keys_at, tile.steps, stages=tile.stages)
-    held, products, softmax = 0, 0.0, OnlineSoftmax()
+    keys = tw.stream(tile.keys_at, tile.steps + 1, stages=tile.stages)
+    with tw.warpgroup_scope():
+        products, softmax = tw.accumulator((m, n)), OnlineSoftmax()
+        held = tw.load(rows.tile((m, HELD), (0, 0)), like=tw.operand_layout(products, HELD, dtype))
 
     def score(key):
-        sums = tw.dot(held, key[:, :HELD].T)
-        tw.mma(sums, query, key[:, HELD:].T)
-        return sums
+        tw.mma(products, held, key[:, :HELD].T, overwrite=True)
+        tw.mma(products, query, key[:, HELD:].T)
+        tw.mma_wait(products)
 
-    def weigh(softmax, products, step):
-        softmax, own, factor = softmax.step(tile.scores(products, step), tile.exponent)
-        tw.store(weights, own.astype(dtype))
-        factors[tw.indices(factor)[0], 0] = factor
-        ready.arrive()
-        return softmax
-
-    def add(value, step):
-        ready.wait(step)
+    query, key = queries.take(), keys.take()
+    with tw.warpgroup_scope() as group:
+        if group == 0:
+            score(key)
+    for step in range(tile.steps):
+        value, key = tile.cleaned(key[:, :width], step), keys.take()
+        with tw.warpgroup_scope() as group:
+            if group == step % 2:
+                softmax, own, factor = softmax.step(tile.scores(products, step), tile.exponent)
+                tw.store(weights, own.astype(dtype))
+                row = tw.indices(factor)[0]
+                factors[row, 0], references[row, 0] = factor, softmax.reference
+            else:
+                score(key)
+        tw.sync()
         rescale(total, tw.load(factors, like=total))
         tw.mma(total, weights, value)
+        with tw.warpgroup_scope() as group:
+            if group != step % 2:
+                softmax = OnlineSoftmax(
+                    tw.load(references, like=products), softmax.total * tw.load(factors, like=products)
+                )
         keys.release()
         tw.sync()
-
-    with scorer:
-        held = tw.load(rows.tile((m, HELD), (0, 0)), like=tw.operand_layout(tw.accumulator((m, n)), HELD, dtype))
-    query, key = queries.take(), keys.take()
-    with scorer:
-        products = +score(key)
-    for step in range(tile.steps - 1):
-        value, key = tile.cleaned(key[:, :width], step), keys.take()
-        with scorer:
-            ahead = score(key)
-            softmax = weigh(softmax, products, step)
-            products = +ahead
-        add(value, step)
     queries.release()
-    value = tile.cleaned(key[:, :width], tile.steps - 1)
-    with scorer:
-        softmax = weigh(softmax, products, tile.steps - 1)
-    add(value, tile.steps - 1)
-    with scorer:
-        if tile.steps % 2:
-            ready.arrive()
-        for column, term in zip(terms, softmax, strict=True):
-            tw.store(column, term)
+    keys.release()
+    with tw.warpgroup_scope() as group:
+        tw.store(columns[2 * group], tw.full((m, 1), softmax.total, like=products))
     tw.sync()
-    return OnlineSoftmax(*(tw.load(column, like=total) for column in terms))
+    return OnlineSoftmax(
+        tw.load(references, like=total), tw.load(columns[0], like=total) + tw.load(columns[2], like=total)
+    )
 
 
 HELD = 128

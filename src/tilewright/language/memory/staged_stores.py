@@ -82,8 +82,9 @@ class _Staging:
         with trace.moved(body=trace.start.body, region=0):
             self._round = Cell.holding(0, "staging")
 
-    def slot(self, warp: Value) -> Value:
-        return self._round.get() * current().program.consumer_warps + warp if self.rounds > 1 else warp
+    def slot(self, warp: Value, rounds_later: int) -> Value:
+        round_ = (self._round.get() + rounds_later) % self.rounds if rounds_later else self._round.get()
+        return round_ * current().program.consumer_warps + warp if self.rounds > 1 else warp
 
     def end_round(self) -> None:
         """Each round is one group of TMA stores, if only an empty one, so that a wait can count back to it."""
@@ -151,26 +152,33 @@ def try_staged_store(
     member = warp % team if team > 1 else 0
     corner[1 - axis] += member * sent[1 - axis]
     starts = positions(tuple(f for f in layout.registers if f not in part.registers), 2)
-    for number, start in enumerate(starts):
-        address = buffer_address(staging.buffer, staging.slot(warp))
+    # A proxy fence waits for the warp's stores, which queue behind wgmma's reads. So slices that fit at once share one.
+    at_once = len(starts) if by_tma and len(starts) <= staging.rounds else 1
+    for first in range(0, len(starts), at_once):
+        slices = [
+            (start, buffer_address(staging.buffer, staging.slot(warp, later)))
+            for later, start in enumerate(starts[first : first + at_once])
+        ]
         with trace.changed(scope=teams):
-            if number == 0 and not manner.once and trace.target.has(Feature.TMA):
+            if first == 0 and not manner.once and trace.target.has(Feature.TMA):
                 trace.run(WaitGroups(Unit.TMA_STORE, 0))  # the last call may have written to the same place
             elif trace.target.has(Feature.TMA):
-                trace.run(WaitGroups(Unit.TMA_STORE, staging.rounds - 1, reads_only=True))
+                trace.run(WaitGroups(Unit.TMA_STORE, staging.rounds - at_once, reads_only=True))
             sync_threads()
-            staged = SharedTile._whole(staging.buffer, address - member * _SLICE_BYTES, tile.dtype, pooled)
-            write_shared(staged, part, elements.pick(registers_at(layout, start + register_positions(part))))
+            for start, address in slices:
+                staged = SharedTile._whole(staging.buffer, address - member * _SLICE_BYTES, tile.dtype, pooled)
+                write_shared(staged, part, elements.pick(registers_at(layout, start + register_positions(part))))
             sync_threads()
-        origin = tile._position([c + step for c, step in zip(corner, start.tolist(), strict=True)])
-        with trace.changed(scope=Scope(0, 1, warps)):
-            destination = replace(tile, _origin=tuple(origin), shape=sent)
-            rows = SharedTile._whole(staging.buffer, address, tile.dtype, own)
-            if by_tma:
-                _send_by_tma(destination, rows, manner.reduction)
-            else:
-                copy(destination, rows)
-        staging.end_round()
+        for start, address in slices:
+            origin = tile._position([c + step for c, step in zip(corner, start.tolist(), strict=True)])
+            with trace.changed(scope=Scope(0, 1, warps)):
+                destination = replace(tile, _origin=tuple(origin), shape=sent)
+                rows = SharedTile._whole(staging.buffer, address, tile.dtype, own)
+                if by_tma:
+                    _send_by_tma(destination, rows, manner.reduction)
+                else:
+                    copy(destination, rows)
+            staging.end_round()
     if not (by_tma or manner.once):
         with trace.changed(scope=teams):
             sync_threads()  # other threads wrote these elements, and their owners may read them back

@@ -5,16 +5,11 @@ from collections.abc import Callable, Sequence
 from tilewright import dtypes
 from tilewright.ir.values import Operand
 from tilewright.isa.descriptors import ADDRESS_MASK, DEPTH_BYTES, descriptor_fields
-from tilewright.language.core.elementwise import where
 from tilewright.language.core.trace import current
 from tilewright.language.core.values import Index, Value, opaque
 from tilewright.language.memory.shared import SharedTile
-from tilewright.language.sync.scopes import lane_index
-from tilewright.language.sync.threads import known_uniform
 from tilewright.layouts.memory import innermost_axis, linear_offset
 from tilewright.targets import Feature
-
-_MANY_INSTRUCTIONS = 24  # along one product's depth
 
 
 def is_mn_major(operand: SharedTile) -> bool:
@@ -64,12 +59,6 @@ def descriptors(operand: SharedTile, first_row: Index) -> Callable[[Sequence[int
         return start_field(operand._unswizzled_address([row, depth])) | low
 
     first = opaque(low_word(first_row, 0))
-    if operand.shape[1] * operand.dtype.size >= _MANY_INSTRUCTIONS * DEPTH_BYTES and current().target.has(
-        Feature.WGMMA
-    ):
-        # Short of uniform registers, ptxas may work out every descriptor in ordinary ones, which takes the warp as long
-        # as the MMAs take. A shuffle that it cannot see through starts them in a uniform one.
-        first = known_uniform(where(lane_index() == 0, first, 0))
 
     def at(offset: Sequence[int]) -> Operand:
         # Adding to the low word keeps this in 32 bits; a shared address cannot carry out of its field.
