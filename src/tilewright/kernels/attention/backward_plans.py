@@ -143,7 +143,7 @@ class BackwardPass:
                 attention_backward,
                 *(call.q, call.k, v, d_out, self._terms, sums, call.batch, call.rules),
                 *(splits if splits > 1 else None, start == 0 if len(starts) > 1 else None),
-                per_task=1 if call.deterministic else call.tiles_per_task,
+                per_task=1 if call.deterministic or call.batch.query_offsets else call.tiles_per_task,
                 copies=ORDERED_COPIES if call.deterministic else None,
                 is_grouped=bool(call.q.shape[1] != call.k.shape[1]),
                 **call.constants(),

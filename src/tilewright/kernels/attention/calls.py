@@ -61,8 +61,8 @@ class Attention:
         }
 
     def constants(self) -> dict[str, Any]:
-        """Of both main kernels. Only the GPU knows how long a masked task is, so those are handed out as they end."""
-        is_uneven = bool(self.rules.blocks) and self.q.shape[2] > _MOST_EVEN_QUERIES
+        """Of both main kernels. Only the GPU knows how long a masked or packed task is, so they go to free blocks."""
+        is_uneven = bool(self.rules.blocks or self.batch.query_offsets) and self.q.shape[2] > _MOST_EVEN_QUERIES
         return {"function": self.function, "mask_function": self.mask_function, "dynamic": is_uneven}
 
 

@@ -1,7 +1,7 @@
 """The forward pass in fp8. Tensor cores take its values only with the keys contiguous, so they are transposed."""
 
 from contextlib import nullcontext
-from math import ceil, inf, nan
+from math import ceil, nan
 from typing import NamedTuple
 
 import tilewright as tw
@@ -12,7 +12,7 @@ from tilewright.kernels.attention.tile_scheduler import TileScheduler
 from tilewright.kernels.attention.varlen import Batch
 from tilewright.kernels.common.types import Index
 
-WEIGHT_BITS = 7  # a row's reference weighs 2 ** 7, so few underflow, and e4m3 has room for 3.5 times as much
+WEIGHT_BITS = 8  # the largest weight is 2 ** 8, near e4m3's largest number, so that few underflow
 _WIDEST_PART = 128  # of a step's sums, which take registers beside the total
 
 
@@ -60,42 +60,24 @@ def _values_at(tile: QueryTile, key_head: Index, step: tw.Value) -> tw.GlobalTil
     return tile.v.tile((width, n), (*tile.scoring.keys.padded(key_head, n, tile.key_tile(step)), 0, 0))
 
 
-def _rounded(tile: QueryTile, weights: tw.Value, step: Index) -> tw.Value:
-    return _in_operand_order(tile.after_dropout(weights, step)).astype(tw.float8_e4m3fn)
+def _step(
+    tile: QueryTile, softmax: OnlineSoftmax, products: tw.Value, step: Index
+) -> tuple[OnlineSoftmax, tw.Value, tw.Value]:
+    softmax, weights, factor = softmax.step(tile.scores(products, step), tile.exponent, slack=0, lift=WEIGHT_BITS)
+    return softmax, tile.after_dropout(weights, step), factor
 
 
-def _saturates(rounded: tw.Value) -> tw.Value:
-    """Adding 2 carries into the sign bit of e4m3's largest number, and of its NaN."""
-    words = rounded.view(tw.uint32) + 0x02020202
-    while words.shape[1] % 8 == 0:  # within each thread
-        half = words.shape[1] // 2
-        words = words[:, :half] | words[:, half:]
-    return tw.any_in_warp(words & 0x80808080 != 0)
+def _rounded(weights: tw.Value) -> tw.Value:
+    return _in_operand_order(weights).astype(tw.float8_e4m3fn)
 
 
-def _weigh(
-    total: tw.Accumulator, tile: QueryTile, softmax: OnlineSoftmax, products: tw.Value, step: Index
-) -> tuple[OnlineSoftmax, tw.Value]:
-    """The rows' maxima would take a quarter of a step, so the old references serve while no weight saturates."""
-    scores, exponent = tile.scores(products, step), tile.exponent
-    hopeful, weights, is_unsafe = softmax.step_without_maxima(scores, exponent, lift=WEIGHT_BITS)
-    rounded = _rounded(tile, weights, step)
-    if tile.scoring.rules.dropout:  # a dropped weight does not show among the rounded ones
-        is_unsafe |= hopeful.total == inf
-    if tw.any_in_warp(is_unsafe) | _saturates(rounded):
-        hopeful, weights, factor = softmax.step(scores, exponent, slack=0, lift=WEIGHT_BITS)
-        rounded = _rounded(tile, weights, step)
-        total *= factor
-    return hopeful, rounded
-
-
-def _add_product(total: tw.Accumulator, rounded: tw.Value, values: tw.SharedTile) -> None:
+def _add_product(total: tw.Accumulator, factor: tw.Value, rounded: tw.Value, values: tw.SharedTile) -> None:
     """The tensor cores' own sums have 13 bits, so they sum only one step."""
     (m, width), n = total.shape, values.shape[1]
     side = width // ceil(width / _WIDEST_PART)
     for column in range(width // side):
         part = total.tile((m, side), (0, column))
-        part += tw.dot(rounded, values.tile((side, n), (column, 0)).T)
+        part.set(part * factor + tw.dot(rounded, values.tile((side, n), (column, 0)).T))
 
 
 def attend_in_fp8(total: tw.Accumulator, tile: QueryTile, key_head: Index) -> OnlineSoftmax:
@@ -106,8 +88,8 @@ def attend_in_fp8(total: tw.Accumulator, tile: QueryTile, key_head: Index) -> On
     )
     query, softmax = tile.take_queries(queries), OnlineSoftmax()
     for step, (key, value) in enumerate(pairs):
-        softmax, rounded = _weigh(total, tile, softmax, tw.dot(query, key.T), step)
-        _add_product(total, rounded, value)
+        softmax, weights, factor = _step(tile, softmax, tw.dot(query, key.T), step)
+        _add_product(total, factor, _rounded(weights), value)
     tile.release_queries(queries)
     return softmax._replace(total=softmax.total * 2.0**-WEIGHT_BITS)
 
@@ -118,20 +100,19 @@ def attend_overlapped_in_fp8(total: tw.Accumulator, tile: QueryTile, key_head: I
     keys = tw.stream(tile.keys_at, tile.steps, stages=tile.stages)
     values = tw.stream(lambda step: _values_at(tile, key_head, step), tile.steps, stages=tile.stages)
     query = tile.take_queries(queries)
-    softmax, weights, _ = OnlineSoftmax().step(
-        tile.scores(tw.dot(query, keys.take().T), 0), tile.exponent, 0, WEIGHT_BITS
-    )
+    softmax, weights, factor = _step(tile, OnlineSoftmax(), tw.dot(query, keys.take().T), 0)
     keys.release()
-    rounded = _rounded(tile, weights, 0)
+    rounded = _rounded(weights)
     for step in range(1, tile.steps):
         key, value = keys.take(), values.take()
         with turn():
-            sums, products = tw.dot(rounded, value.T), tw.dot(query, key.T)
-        total += sums
-        values.release()
+            products, sums = tw.dot(query, key.T), tw.dot(rounded, value.T)
         keys.release()
-        softmax, rounded = _weigh(total, tile, softmax, products, step)
+        softmax, weights, next_factor = _step(tile, softmax, products, step)
+        values.release()
+        total.set(total * factor + sums)
+        rounded, factor = _rounded(weights), next_factor
     tile.release_queries(queries)
-    _add_product(total, rounded, values.take())
+    _add_product(total, factor, rounded, values.take())
     values.release()
     return softmax._replace(total=softmax.total * 2.0**-WEIGHT_BITS)

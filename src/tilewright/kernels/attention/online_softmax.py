@@ -33,14 +33,6 @@ class OnlineSoftmax(NamedTuple):
         weights = tw.exp2(scores * exponent - (offset - lift if lift else offset), fast=True)
         return OnlineSoftmax(reference, self.total * factor + weights.sum(1, keepdims=True)), weights, factor
 
-    def step_without_maxima(
-        self, scores: tw.Value, exponent: tw.Value | float, lift: int = 0
-    ) -> tuple["OnlineSoftmax", tw.Value, tw.Value]:
-        """With the references as they are, so weights may be of any size. The last result is where that will not do."""
-        offset = self.reference * exponent
-        weights = tw.exp2(tw.fma(scores, exponent, lift - offset), fast=True)
-        return OnlineSoftmax(self.reference, self.total + weights.sum(1, keepdims=True)), weights, abs(offset) > _LARGE
-
     def gain(self) -> tw.Value:
         """What makes each row's weights add up to one. A row that saw no key gets zeros."""
         return tw.where(self.total == 0, 0, tw.reciprocal(self.total, fast=True))

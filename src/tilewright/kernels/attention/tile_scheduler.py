@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 import tilewright as tw
-from tilewright.kernels.attention.varlen import Span, last_at_most, start_of
+from tilewright.kernels.attention.varlen import Span, last_at_most
 from tilewright.kernels.common.types import Index
 
 
@@ -30,12 +30,8 @@ class TileScheduler:
         """The sequence, and the task's number within it, from the first and last index that `tw.tasks` gives."""
         if not self.offsets or self.per_sequence:
             return number - 1 if self.offsets else number, task
-        offsets = self.offsets
-
-        def first_task(sequence: Index) -> tw.Value:
-            return start_of(offsets, self.tensor.shape[2], sequence) // (self.side * self.per_task) + sequence + 1
-
-        return last_at_most(task, first_task, offsets.shape[0])
+        most = self.side * self.per_task
+        return last_at_most(task, lambda own, start: start // most + own + 1, self.offsets, self.tensor.shape[2])
 
     def rounds(self, span: Span, task: tw.Value) -> Index:
         """How many tiles a task gets."""

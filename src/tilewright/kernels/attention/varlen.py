@@ -79,14 +79,23 @@ def start_of(offsets: tw.Tensor, tokens: tw.Value, sequence: Index) -> tw.Value:
     return tw.where(sequence < 0, 0, tw.where(sequence < offsets.shape[0], inside, tokens))
 
 
-def last_at_most(number: tw.Value, first_of: Callable[[Index], tw.Value], count: Index) -> tuple[Index, tw.Value]:
-    """The last sequence, from -1 to `count - 1`, whose first number is at most this one; and their difference."""
-    low, high = 0 * number - 1, count
+def last_at_most(
+    number: tw.Value, first_of: Callable[[Index, tw.Value], tw.Value], offsets: tw.Tensor, tokens: tw.Value
+) -> tuple[Index, tw.Value]:
+    """The last sequence whose first number is at most this one, and their difference.
+
+    `first_of` takes a sequence and its first token. Sequence -1 starts at 0.
+    """
+    low, high, first = 0 * number - 1, offsets.shape[0], 0 * number
     while high - low > 1:
-        middle = (low + high) // 2
-        is_before = first_of(middle) <= number
-        low, high = tw.where(is_before, middle, low), tw.where(is_before, high, middle)
-    return low, number - first_of(low)
+        middle = (low + high) >> 1
+        is_before = (own := first_of(middle, clamped(offsets[middle], tokens))) <= number
+        low, high, first = (
+            tw.where(is_before, middle, low),
+            tw.where(is_before, high, middle),
+            tw.where(is_before, own, first),
+        )
+    return low, number - first
 
 
 def packed_span(offsets: tw.Tensor, tokens: tw.Value, sequence: Index, group: Index | None = None) -> Span:

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import tilewright as tw
-from tilewright.kernels.attention.varlen import Span, clamped, last_at_most, packed_span, start_of
+from tilewright.kernels.attention.varlen import Span, clamped, last_at_most, packed_span
 from tilewright.kernels.common.types import Index
 
 
@@ -24,15 +24,13 @@ class Requests(NamedTuple):
         """The sequence at that place in the list, and the tile's index in it."""
         if not self.offsets:
             return divmod(tile, tw.cdiv(group, m))
-        offsets = self.offsets
-        return last_at_most(tile, lambda s: start_of(offsets, self.tokens, s) * group // m + s + 1, offsets.shape[0])
+        return last_at_most(tile, lambda own, start: start * group // m + own + 1, self.offsets, self.tokens)
 
     def sequence_of(self, token: tw.Value) -> tuple[Index, Index]:
         """With the token's index in it."""
         if not self.offsets:
             return token, 0
-        offsets = self.offsets
-        return last_at_most(token, lambda sequence: start_of(offsets, self.tokens, sequence), offsets.shape[0])
+        return last_at_most(token, lambda _, start: start, self.offsets, self.tokens)
 
     def queries(self, sequence: Index, group: Index | None = None) -> Span:
         if not self.offsets:

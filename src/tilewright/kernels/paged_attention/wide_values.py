@@ -12,7 +12,7 @@ from tilewright.kernels.attention.query_tiles import QueryTile
 def attend_with_one_scorer(total: tw.Accumulator, tile: QueryTile) -> OnlineSoftmax:
     """As `attend`. It leaves no shared memory to spare, and so gives all of it back for the result's store."""
     with tw.shared_scope():
-        return (_attend_ahead if tile.tiling.overlaps else _attend)(total, tile)
+        return _attend(total, tile)
 
 
 def coalesced(values: tw.Value) -> tw.Value:
@@ -45,56 +45,3 @@ def _attend(total: tw.Accumulator, tile: QueryTile) -> OnlineSoftmax:
             tw.store(column, term)
     tw.sync()
     return OnlineSoftmax(*(tw.load(column, like=total) for column in terms))
-
-
-def _attend_ahead(total: tw.Accumulator, tile: QueryTile) -> OnlineSoftmax:
-    (m, n, depth, width), dtype, span = tile.tiling[:4], tile.q.dtype, tile.scoring.queries
-    weights, columns = tw.shared((m, n), dtype), tw.shared((m, 1), tw.float32, count=3)
-    factors, references = columns[0], columns[1]
-    rows = tile.q[span.start + tile.index, tile.scoring.head]
-    queries = tw.stream(lambda _: rows.tile((m, depth - HELD), at=(0, HELD)), 1, stages=1)
-    keys = tw.stream(tile.keys_at, tile.steps + 1, stages=tile.stages)
-    with tw.warpgroup_scope():
-        products, softmax = tw.accumulator((m, n)), OnlineSoftmax()
-        held = tw.load(rows.tile((m, HELD), (0, 0)), like=tw.operand_layout(products, HELD, dtype))
-
-    def score(key):
-        tw.mma(products, held, key[:, :HELD].T, overwrite=True)
-        tw.mma(products, query, key[:, HELD:].T)
-        tw.mma_wait(products)
-
-    query, key = queries.take(), keys.take()
-    with tw.warpgroup_scope() as group:
-        if group == 0:
-            score(key)
-    for step in range(tile.steps):
-        value, key = tile.cleaned(key[:, :width], step), keys.take()
-        with tw.warpgroup_scope() as group:
-            if group == step % 2:
-                softmax, own, factor = softmax.step(tile.scores(products, step), tile.exponent)
-                tw.store(weights, own.astype(dtype))
-                row = tw.indices(factor)[0]
-                factors[row, 0], references[row, 0] = factor, softmax.reference
-            else:
-                score(key)
-        tw.sync()
-        rescale(total, tw.load(factors, like=total))
-        tw.mma(total, weights, value)
-        with tw.warpgroup_scope() as group:
-            if group != step % 2:
-                softmax = OnlineSoftmax(
-                    tw.load(references, like=products), softmax.total * tw.load(factors, like=products)
-                )
-        keys.release()
-        tw.sync()
-    queries.release()
-    keys.release()
-    with tw.warpgroup_scope() as group:
-        tw.store(columns[2 * group], tw.full((m, 1), softmax.total, like=products))
-    tw.sync()
-    return OnlineSoftmax(
-        tw.load(references, like=total), tw.load(columns[0], like=total) + tw.load(columns[2], like=total)
-    )
-
-
-HELD = 128
