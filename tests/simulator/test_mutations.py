@@ -23,10 +23,11 @@ from tilewright.isa.tcgen05 import CommitToBarrier
 from tilewright.isa.tensor_memory import AwaitMoves, FreeColumns, TensorFence
 from tilewright.isa.warp import SyncWarp
 from tilewright.isa.wgmma import WgmmaFence
-from tilewright.kernels.attention.backward import Gradients, attention_backward
+from tilewright.kernels.attention.backward import attention_backward
 from tilewright.kernels.attention.forward import attention_forward
 from tilewright.kernels.attention.gradient_sums import BackwardTiling
 from tilewright.kernels.attention.query_tiles import Tiling
+from tilewright.kernels.attention.score_gradients import Gradients
 from tilewright.kernels.attention.scores import Rules
 from tilewright.kernels.attention.varlen import Batch
 from tilewright.kernels.gemm.epilogues import TriangleEpilogue

@@ -5,11 +5,12 @@ from math import prod
 from typing import NamedTuple
 
 from tilewright import dtypes
-from tilewright.kernels.attention.backward import Gradients, attention_backward
+from tilewright.kernels.attention.backward import attention_backward
 from tilewright.kernels.attention.calls import Attention, for_kernels, loadable, padded_tiles, with_safe_scale
 from tilewright.kernels.attention.configs import backward_config
 from tilewright.kernels.attention.costs import backward_splits
 from tilewright.kernels.attention.row_passes import finish_query_gradient, prepare_rows, sum_by_head, sum_parts
+from tilewright.kernels.attention.score_gradients import Gradients
 from tilewright.kernels.attention.scores import rescales
 from tilewright.kernels.common.powers_of_two import power_of_two
 from tilewright.kernels.common.repacking import fill, padded_scratch

@@ -83,8 +83,9 @@ def forward_configs(
     depth, width = (padded_size(size, (32, 64, 96, 128, 192, 256, 384, 512)) for size in (depth, width))
     largest, relays = max(depth, width), relays_weights(target, dtype)
     if dtype in dtypes.FP8 and largest <= 256 and target.has(Feature.WGMMA) and is_plain and not is_masked:
-        overlaps = width <= 128  # a step's sums then wait in registers beside the next scores
-        return [Forward(Tiling(128, 128, depth, width, 2 + (largest <= 128), overlaps, ping_pong=overlaps), 8)]
+        # The softmax takes longer than the products, and only a third warpgroup fills the gaps in its instructions.
+        m, n, stages = (192, 96, 3) if width <= 128 else (128, 128, 2)
+        return [Forward(Tiling(m, n, depth, width, stages), m // 16)]
     if dtype.size != 2 or largest > 256:
         return [_general_forward(target, depth, width, dtype)]
     is_plain = is_plain and (target.has(Feature.WGMMA) or not is_masked)

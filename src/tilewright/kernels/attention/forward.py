@@ -5,7 +5,7 @@ from math import inf
 
 import tilewright as tw
 from tilewright.kernels.attention.block_lists import MaskFunction
-from tilewright.kernels.attention.fp8 import WEIGHT_BITS, Scales, attend_in_fp8, attend_overlapped_in_fp8
+from tilewright.kernels.attention.fp8 import WEIGHT_BITS, Scales, attend_in_fp8
 from tilewright.kernels.attention.online_softmax import OnlineSoftmax, rescale
 from tilewright.kernels.attention.query_tiles import QueryTile, Tiling
 from tilewright.kernels.attention.scores import Rules, ScoreFunction, Scoring, precision_for
@@ -106,7 +106,7 @@ def attention_forward(
             factor = of_sums * 2.0**-WEIGHT_BITS if scales else 1
             if tile.steps > 0:
                 if scales:
-                    softmax = (attend_overlapped_in_fp8 if tiling.overlaps else attend_in_fp8)(total, tile, key_head)
+                    softmax = attend_in_fp8(total, tile, key_head)
                 else:
                     softmax = attend_overlapped(total, tile) if tiling.overlaps else attend(total, tile)
             if rules.sinks:  # one more score, whose value is zero

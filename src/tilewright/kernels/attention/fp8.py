@@ -1,6 +1,5 @@
 """The forward pass in fp8. Tensor cores take its values only with the keys contiguous, so they are transposed."""
 
-from contextlib import nullcontext
 from math import ceil, nan
 from typing import NamedTuple
 
@@ -91,28 +90,4 @@ def attend_in_fp8(total: tw.Accumulator, tile: QueryTile, key_head: Index) -> On
         softmax, weights, factor = _step(tile, softmax, tw.dot(query, key.T), step)
         _add_product(total, factor, _rounded(weights), value)
     tile.release_queries(queries)
-    return softmax._replace(total=softmax.total * 2.0**-WEIGHT_BITS)
-
-
-def attend_overlapped_in_fp8(total: tw.Accumulator, tile: QueryTile, key_head: Index) -> OnlineSoftmax:
-    """The same, in the order of `attend_overlapped`."""
-    queries, turn = tile.stream_queries(), tw.in_turns if tile.tiling.ping_pong else nullcontext
-    keys = tw.stream(tile.keys_at, tile.steps, stages=tile.stages)
-    values = tw.stream(lambda step: _values_at(tile, key_head, step), tile.steps, stages=tile.stages)
-    query = tile.take_queries(queries)
-    softmax, weights, factor = _step(tile, OnlineSoftmax(), tw.dot(query, keys.take().T), 0)
-    keys.release()
-    rounded = _rounded(weights)
-    for step in range(1, tile.steps):
-        key, value = keys.take(), values.take()
-        with turn():
-            products, sums = tw.dot(query, key.T), tw.dot(rounded, value.T)
-        keys.release()
-        softmax, weights, next_factor = _step(tile, softmax, products, step)
-        values.release()
-        total.set(total * factor + sums)
-        rounded, factor = _rounded(weights), next_factor
-    tile.release_queries(queries)
-    _add_product(total, factor, rounded, values.take())
-    values.release()
     return softmax._replace(total=softmax.total * 2.0**-WEIGHT_BITS)

@@ -26,20 +26,20 @@ class TileScheduler:
         sequences = self.offsets.shape[0] + 1
         return (sequences, heads, self.per_sequence) if self.per_sequence else (1, heads, tokens // most + sequences)
 
-    def find(self, number: tw.Value, task: tw.Value) -> tuple[Index, tw.Value]:
+    def find(self, number: tw.Value, task: tw.Value) -> tuple[Index, Index]:
         """The sequence, and the task's number within it, from the first and last index that `tw.tasks` gives."""
         if not self.offsets or self.per_sequence:
             return number - 1 if self.offsets else number, task
         most = self.side * self.per_task
         return last_at_most(task, lambda own, start: start // most + own + 1, self.offsets, self.tensor.shape[2])
 
-    def rounds(self, span: Span, task: tw.Value) -> Index:
+    def rounds(self, span: Span, task: Index) -> Index:
         """How many tiles a task gets."""
         tiles, tasks = span.tiles(self.side), self._tasks_of(span)
         rounds = tiles // self.per_sequence if self.per_sequence else self.per_task - 1
         return tw.where(task < tasks, rounds + (self.tile(span, task, rounds) < tiles), 0)
 
-    def tile(self, span: Span, task: tw.Value, round_: Index) -> Index:
+    def tile(self, span: Span, task: Index, round_: Index) -> Index:
         tasks = self._tasks_of(span)
         return round_ * tasks + tw.where(round_ % 2 == 0, task, tasks - 1 - task)
 

@@ -80,8 +80,8 @@ def start_of(offsets: tw.Tensor, tokens: tw.Value, sequence: Index) -> tw.Value:
 
 
 def last_at_most(
-    number: tw.Value, first_of: Callable[[Index, tw.Value], tw.Value], offsets: tw.Tensor, tokens: tw.Value
-) -> tuple[Index, tw.Value]:
+    number: Index, first_of: Callable[[Index, tw.Value], tw.Value], offsets: tw.Tensor, tokens: tw.Value
+) -> tuple[Index, Index]:
     """The last sequence whose first number is at most this one, and their difference.
 
     `first_of` takes a sequence and its first token. Sequence -1 starts at 0.

@@ -61,6 +61,8 @@ def _candidates(target: Target, problem: Problem, rows: int) -> Iterator[Forward
 
 
 def _with_sides(target: Target, problem: Problem, m: int, width: int) -> Iterator[Forward]:
+    if m == DECODING_ROWS and width == LARGEST_VALUE and target.has(Feature.TMA):  # half as many parts to merge
+        yield Forward(Tiling(m, 64, problem.depth, width, 2, warps=(1, 8)), 8)
     stagings = [(3, 2), (2, 2), (3, 1), (2, 1)] if target.has(Feature.CP_ASYNC) else [(2, 2), (1, 2), (2, 1)]
     # The producer can then load the next tile's queries, and the keys behind them, before this tile ends.
     holds_queries = m == DECODING_ROWS and problem.depth <= 128 and target.has(Feature.TMA)

@@ -52,7 +52,7 @@ def paged_attention(
     main_loop = attend_with_one_scorer if tiling.has_one_scorer else attend_overlapped if tiling.overlaps else attend
     requests.check_offsets()
 
-    def tile_at(number: tw.Value) -> _Tile:
+    def tile_at(number: Index) -> _Tile:
         sequence, i = requests.find(number, group, m)
         queries, keys = requests.queries(sequence, group), requests.keys(sequence)
         visits, rows = (
@@ -90,7 +90,9 @@ def paged_attention(
                 if parts and (done > 0 or stop < own.units):
                     parts.store(share, done > 0, own.rows, total * gain, softmax, scoring.exponent)
                     if done > 0:
-                        before, after = (tw.cdiv(rest, units).astype(tw.int32) for rest in (done, own.units - stop))
+                        before, after = (
+                            ((rest + units - 1) // units).astype(tw.int32) for rest in (done, own.units - stop)
+                        )
                         cut = Cut.of(head, own.queries, own.number * m, share - before, before + after)
                 else:
                     out = total * (gain * softmax.gain())

@@ -93,12 +93,7 @@ def _launch_by_columns(plan: Plan, call: Paged, out: View, log_sum_exp: View | N
     run, kinds = gcd(page_size, n), map(arrays.type_of, (call.k, call.v))
     suits_tma = plan.place.target.has(Feature.TMA) and all(each.aligned and each.unit_axis == 3 for each in kinds)
     suits_tma = suits_tma and run >= max(_LEAST_RUN, n // _MOST_RUNS)
-    paging = Paging(
-        page_size,
-        run if suits_tma else None,
-        call.shares_values and width >= sizes[1],
-        rows < MANY_ROWS or not call.requests.offsets,
-    )
+    paging = Paging(page_size, run if suits_tma else None, call.shares_values and width >= sizes[1], rows < MANY_ROWS)
 
     # Where a group fills several tiles, each is listed as a head: blocks then read the same keys at the same time.
     group = heads // call.k.shape[2]

@@ -20,7 +20,7 @@ class Requests(NamedTuple):
         """How many places the list of tiles has. Each sequence starts a new one, so a few have no tile."""
         return self.tokens * group // m + self.offsets.shape[0] + 1 if self.offsets else self.tokens * tw.cdiv(group, m)
 
-    def find(self, tile: tw.Value, group: Index, m: int) -> tuple[Index, Index]:
+    def find(self, tile: Index, group: Index, m: int) -> tuple[Index, Index]:
         """The sequence at that place in the list, and the tile's index in it."""
         if not self.offsets:
             return divmod(tile, tw.cdiv(group, m))

@@ -47,14 +47,14 @@ def steps_before(units: Index) -> Index:
 class WorkList:
     """No load starts before a block has found its share, so that takes one pass over the lengths, and one scan."""
 
-    units_of: Callable[[tw.Value], tw.Value]  # a tile's, for one head
+    units_of: Callable[[Index], tw.Value]  # a tile's, for one head
     tiles: Index
     heads: Index
     ends: tw.SharedTile  # of each run of tiles, in units
     of_a_head: tw.Value
 
     @classmethod
-    def of(cls, units_of: Callable[[tw.Value], tw.Value], tiles: Index, heads: Index) -> "WorkList":
+    def of(cls, units_of: Callable[[Index], tw.Value], tiles: Index, heads: Index) -> "WorkList":
         run, ends = tw.cdiv(tiles, _RUNS), tw.shared(_RUNS, tw.int64)
 
         def of_a_run(first: tw.Value) -> tw.Value:
