@@ -22,6 +22,7 @@ from tilewright.targets import Feature
 
 ORDERED_COPIES = 8  # of the queries' gradient, in a backward pass that repeats bit for bit
 _MOST_ORDERED_SPLITS = 8
+_SMALL_TILE = 64 * 128
 _ADDED_AT_ONCE = 4096
 
 
@@ -85,7 +86,7 @@ class BackwardPass:
     ) -> None:
         call = with_safe_scale(call)
         self._plan, self._call, self._q, self._d_out = plan, call, loadable(plan, call.q), loadable(plan, d_out)
-        self._config = backward_config(plan.place.target, **call.config_options())
+        self._config = backward_config(plan.place.target, **call.config_options(is_backward=True))
         (m, _, depth, width), (batch, heads, rows, _) = self._config.tiling[:4], self._q.shape
         copies, tiles = ORDERED_COPIES if call.deterministic else 1, padded_tiles(self._q, call.batch.query_offsets, m)
         self._terms = plan.scratch((batch, heads, tiles * 3 * m), dtypes.float32)
@@ -93,6 +94,8 @@ class BackwardPass:
         order = None if plan.place.target.has(Feature.TMA) else (0, 1, 3, 2)
         self._q_sums = plan.scratch((batch, heads * copies, tiles * m, depth), dtypes.float32, order)
         self._sides = {"m": m, "depth": depth, "copies": copies}
+        if call.batch.query_offsets and m * max(depth, width) <= _SMALL_TILE:
+            self._sides |= {"warps": 8, "blocks_per_sm": 4}  # some load while others search for their sequence
         if 0 in call.q.shape:
             return
         folded = None if rescales(call.rules, call.function) else call.exponent
@@ -142,7 +145,7 @@ class BackwardPass:
             sums = Gradients._make((self._q_sums, of_k, of_v, mask_sums, input_sums))
             (call.launch or plan.launch)(
                 attention_backward,
-                *(call.q, call.k, v, d_out, self._terms, sums, call.batch, call.rules),
+                *(call.q, call.k, v, d_out, self._terms, sums, call.batch, call.kernel_rules),
                 *(splits if splits > 1 else None, start == 0 if len(starts) > 1 else None),
                 per_task=1 if call.deterministic or call.batch.query_offsets else call.tiles_per_task,
                 copies=ORDERED_COPIES if call.deterministic else None,

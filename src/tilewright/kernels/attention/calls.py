@@ -4,12 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+from tilewright import dtypes
 from tilewright.kernels.attention.block_lists import Blocks, MaskFunction
 from tilewright.kernels.attention.score_functions import unchanged
 from tilewright.kernels.attention.scores import LEAST_PLAIN_SCALE, ScoreFunction, rescales
 from tilewright.kernels.common.repacking import repacked
 from tilewright.kernels.common.types import LOG2_E
 from tilewright.language.core.elementwise import cdiv
+from tilewright.runtime.planning import views
 from tilewright.runtime.planning.plans import Plan, View
 
 MOST_TOKENS = 2**29  # positions and windows are added in 32 bits
@@ -50,14 +52,25 @@ class Attention:
         """Under a causal mask, a short tile and a long one make a task as long as any other."""
         return 2 if (self.rules.left is None) != (self.rules.right is None) else 1
 
-    def config_options(self) -> dict[str, Any]:
+    @property
+    def hides_only_keys(self) -> bool:
+        """As padding does. The kernels then load one row of the mask for a tile."""
+        mask: View | None = self.rules.mask
+        return bool(mask and mask.dtype is dtypes.bool_ and mask.strides[2] == 0)
+
+    @property
+    def kernel_rules(self) -> Any:
+        return self.rules._replace(mask=views.without_axis(self.rules.mask, 2)) if self.hides_only_keys else self.rules
+
+    def config_options(self, *, is_backward: bool = False) -> dict[str, Any]:
+        """In the backward pass a thread has few keys, so a row of the mask takes few registers."""
         is_additive = bool(self.rules.mask and self.rules.mask.dtype.is_float)
         return {
             "depth": self.q.shape[3],
             "width": self.v.shape[3],
             "dtype": self.q.dtype,
             "is_plain": not (is_additive or self.rules.dropout or self.function),
-            "is_masked": bool(self.rules.mask or self.mask_function),
+            "is_masked": bool(self.mask_function or (self.rules.mask and not (is_backward and self.hides_only_keys))),
         }
 
     def constants(self) -> dict[str, Any]:

@@ -84,8 +84,8 @@ def forward_configs(
     largest, relays = max(depth, width), relays_weights(target, dtype)
     if dtype in dtypes.FP8 and largest <= 256 and target.has(Feature.WGMMA) and is_plain and not is_masked:
         # The softmax takes longer than the products, and only a third warpgroup fills the gaps in its instructions.
-        m, n, stages = (192, 96, 3) if width <= 128 else (128, 128, 2)
-        return [Forward(Tiling(m, n, depth, width, stages), m // 16)]
+        m, n, stages = (192, 128, 3) if width <= 128 else (128, 128, 2)
+        return [Forward(Tiling(m, n, depth, width, stages, sums_by_mma=True), m // 16)]
     if dtype.size != 2 or largest > 256:
         return [_general_forward(target, depth, width, dtype)]
     is_plain = is_plain and (target.has(Feature.WGMMA) or not is_masked)

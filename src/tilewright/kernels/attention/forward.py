@@ -5,7 +5,7 @@ from math import inf
 
 import tilewright as tw
 from tilewright.kernels.attention.block_lists import MaskFunction
-from tilewright.kernels.attention.fp8 import WEIGHT_BITS, Scales, attend_in_fp8
+from tilewright.kernels.attention.fp8 import WEIGHT_BITS, Scales, attend_in_fp8, shared_ones
 from tilewright.kernels.attention.online_softmax import OnlineSoftmax, rescale
 from tilewright.kernels.attention.query_tiles import QueryTile, Tiling
 from tilewright.kernels.attention.scores import Rules, ScoreFunction, Scoring, precision_for
@@ -82,7 +82,7 @@ def attention_forward(
     With `scales`, the operands are fp8, and `v` is as `transpose_values` leaves it.
     """
     m, scheduler = tiling.m, TileScheduler(q, batch.query_offsets, tiling.m, per_task)
-    counts = scheduler.tasks(out.shape[1])
+    counts, ones = scheduler.tasks(out.shape[1]), shared_ones(tiling.n) if tiling.sums_by_mma else None
     for number, slot, place in tw.tasks(counts, band=1, first_block=first_block, dynamic=dynamic):
         head, split = (slot, 0) if splits is None else divmod(slot, splits)
         sequence, task = scheduler.find(number, place)
@@ -106,7 +106,7 @@ def attention_forward(
             factor = of_sums * 2.0**-WEIGHT_BITS if scales else 1
             if tile.steps > 0:
                 if scales:
-                    softmax = attend_in_fp8(total, tile, key_head)
+                    softmax = attend_in_fp8(total, tile, key_head, ones)
                 else:
                     softmax = attend_overlapped(total, tile) if tiling.overlaps else attend(total, tile)
             if rules.sinks:  # one more score, whose value is zero

@@ -83,7 +83,7 @@ def _transposed(plan: Plan, call: Attention, v: View, config: Forward) -> View:
 
 def _launch(plan: Plan, call: Attention, out: View, statistics: View | None, config: Forward, splits: int) -> None:
     keywords = config.keywords() | call.constants() | {"per_task": call.tiles_per_task}
-    inputs, how = (call.q, call.k, call.v), (call.batch, call.rules, splits if splits > 1 else None, call.scales)
+    inputs, how = (call.q, call.k, call.v), (call.batch, call.kernel_rules, splits if splits > 1 else None, call.scales)
     launch = call.launch or plan.launch
     if splits == 1:
         launch(attention_forward, *inputs, out, statistics, *how, **keywords)

@@ -1,7 +1,7 @@
 """The forward pass in fp8. Tensor cores take its values only with the keys contiguous, so they are transposed."""
 
 from math import ceil, nan
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import tilewright as tw
 from tilewright.kernels.attention.online_softmax import OnlineSoftmax
@@ -12,7 +12,6 @@ from tilewright.kernels.attention.varlen import Batch
 from tilewright.kernels.common.types import Index
 
 WEIGHT_BITS = 8  # the largest weight is 2 ** 8, near e4m3's largest number, so that few underflow
-_WIDEST_PART = 128  # of a step's sums, which take registers beside the total
 
 
 class Scales(NamedTuple):
@@ -59,35 +58,40 @@ def _values_at(tile: QueryTile, key_head: Index, step: tw.Value) -> tw.GlobalTil
     return tile.v.tile((width, n), (*tile.scoring.keys.padded(key_head, n, tile.key_tile(step)), 0, 0))
 
 
-def _step(
-    tile: QueryTile, softmax: OnlineSoftmax, products: tw.Value, step: Index
-) -> tuple[OnlineSoftmax, tw.Value, tw.Value]:
-    softmax, weights, factor = softmax.step(tile.scores(products, step), tile.exponent, slack=0, lift=WEIGHT_BITS)
-    return softmax, tile.after_dropout(weights, step), factor
-
-
-def _rounded(weights: tw.Value) -> tw.Value:
-    return _in_operand_order(weights).astype(tw.float8_e4m3fn)
-
-
 def _add_product(total: tw.Accumulator, factor: tw.Value, rounded: tw.Value, values: tw.SharedTile) -> None:
     """The tensor cores' own sums have 13 bits, so they sum only one step."""
     (m, width), n = total.shape, values.shape[1]
-    side = width // ceil(width / _WIDEST_PART)
+    widest = 128 if tw.warp_count() <= 8 or width % 64 else 64  # that has registers beside the total
+    side = width // ceil(width / widest)
     for column in range(width // side):
         part = total.tile((m, side), (0, column))
         part.set(part * factor + tw.dot(rounded, values.tile((side, n), (column, 0)).T))
 
 
-def attend_in_fp8(total: tw.Accumulator, tile: QueryTile, key_head: Index) -> OnlineSoftmax:
+def shared_ones(n: int) -> tw.SharedTile:
+    """A product with these adds up each row's weights, which spares the warps a sixth of their instructions."""
+    ones = tw.shared((8, n), tw.float8_e4m3fn)
+    tw.store(ones, tw.full(ones.shape, 1.0).astype(ones.dtype))
+    tw.sync()
+    return ones
+
+
+def attend_in_fp8(total: tw.Accumulator, tile: QueryTile, key_head: Index, ones: tw.SharedTile | None) -> OnlineSoftmax:
     """As `attend`, for transposed values. The sums are `2 ** WEIGHT_BITS` times too large."""
     queries = tile.stream_queries()
     pairs = tw.stream(
         lambda step: (tile.keys_at(step), _values_at(tile, key_head, step)), tile.steps, stages=tile.stages
     )
     query, softmax = tile.take_queries(queries), OnlineSoftmax()
+    summed: Any = 0.0
     for step, (key, value) in enumerate(pairs):
-        softmax, weights, factor = _step(tile, softmax, tw.dot(query, key.T), step)
-        _add_product(total, factor, _rounded(weights), value)
+        scores = tile.scores(tw.dot(query, key.T), step)
+        softmax, weights, factor = softmax.step(scores, tile.exponent, slack=0, lift=WEIGHT_BITS)
+        rounded = _in_operand_order(tile.after_dropout(weights, step)).astype(tw.float8_e4m3fn)
+        more = None if ones is None else tw.dot(rounded, ones.T)
+        _add_product(total, factor, rounded, value)
+        if more is not None:
+            summed = summed * factor + more
     tile.release_queries(queries)
-    return softmax._replace(total=softmax.total * 2.0**-WEIGHT_BITS)
+    of_rows = softmax.total if ones is None else summed.max(1, keepdims=True)  # its columns are alike
+    return softmax._replace(total=of_rows * 2.0**-WEIGHT_BITS)

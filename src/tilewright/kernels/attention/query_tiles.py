@@ -19,6 +19,7 @@ class Tiling(NamedTuple):
     holds_queries: bool = False  # in registers
     ping_pong: bool = False  # the warpgroups take turns at the tensor cores
     warps: tuple[int, int] | None = None  # down and across the scores and the sums; by default all down
+    sums_by_mma: bool = False  # each row's fp8 weights
     has_one_scorer: bool = False  # or only the first of those across computes scores
 
 

@@ -6,7 +6,7 @@ import tilewright as tw
 from tilewright.kernels.attention.online_softmax import OnlineSoftmax
 from tilewright.kernels.attention.scores import sink_scores
 from tilewright.kernels.attention.tile_scheduler import TileScheduler
-from tilewright.kernels.attention.varlen import Batch
+from tilewright.kernels.attention.varlen import Batch, Span
 from tilewright.kernels.common.types import LOG2_E, Index
 from tilewright.layouts import ThreadLayout
 
@@ -14,6 +14,14 @@ from tilewright.layouts import ThreadLayout
 def _from_the_end(task: tuple[tw.Value, ...], counts: tuple[Index, ...]) -> list[tw.Value]:
     """Against the main pass's order, so that each kernel starts on what the one before has left in L2."""
     return [count - 1 - index for index, count in zip(task, counts, strict=True)]
+
+
+def _own_sums(q_sums: tw.Tensor, queries: Span, head: Index, shape: tuple[int, int], i: Index) -> tw.GlobalTile:
+    """Short sequences leave many rows unused. What the main pass adds to those is never read."""
+    sequence, _, tile = queries.padded(head, shape[0], i)
+    rows: tw.Tensor = q_sums[sequence, head]
+    rows = rows if queries.start is None else rows[: (tile - i) * shape[0] + queries.length]
+    return rows.tile(shape, (tile, 0))
 
 
 @tw.kernel(warps=16, blocks_per_sm=2)
@@ -38,7 +46,7 @@ def prepare_rows(
         gradient = tw.load(queries.of(d_out, head).tile((m, width), (i, 0)), like=output)
         reference, log_total = (tw.load(queries.of(statistics, head).tile((m, 1), (i, n)), like=output) for n in (1, 2))
         for copy in tw.loop(copies):
-            tw.store(q_sums.tile((m, depth), (*queries.padded(head * copies + copy, m, i), 0)), 0)
+            tw.store(_own_sums(q_sums, queries, head * copies + copy, (m, depth), i), 0)
         mean = (output * gradient).sum(1, keepdims=True)
         if d_log_sum_exp:
             mean -= tw.load(queries.of(d_log_sum_exp, head).tile((m, 1), (i, 0)), like=output)
@@ -66,9 +74,9 @@ def finish_query_gradient(
         queries = batch.queries(d_q, sequence)
         if i * m >= queries.length:
             continue
-        total = tw.load(q_sums.tile((m, depth), (*queries.padded(head * copies, m, i), 0)))
+        total = tw.load(_own_sums(q_sums, queries, head * copies, (m, depth), i))
         for copy in tw.loop(1, copies):
-            total += tw.load(q_sums.tile((m, depth), (*queries.padded(head * copies + copy, m, i), 0)))
+            total += tw.load(_own_sums(q_sums, queries, head * copies + copy, (m, depth), i))
         rows = tw.convert((total * scale).astype(d_q.dtype), like=ThreadLayout.spread((m, depth), tw.warp_count()))
         tw.store(queries.of(d_q, head).tile((m, depth), (i, 0)), rows)
 

@@ -32,7 +32,7 @@ class Rules(NamedTuple):
     left: tw.Value | None = None
     right: tw.Value | None = None
     from_end: tw.Value | bool = False  # whether the last query has the last key's position, or the first the first's
-    mask: tw.Tensor | None = None
+    mask: tw.Tensor | None = None  # [batch, heads, queries, keys], or without the queries if they all share a row
     dropout: Dropout | None = None
     inputs: tuple[Any, ...] = ()  # of the score function and the mask function
     blocks: Blocks | None = None
@@ -115,6 +115,8 @@ class Scoring:
         return sink_scores(self.queries.of(self.rules.sinks, self.head), like, tile, self.exponent)
 
     def mask_tile(self, mask: tw.Tensor, shape: tuple[int, ...], top: Index, start: Index) -> tw.GlobalTile:
+        if mask.ndim == 3:
+            return mask.tile((1, shape[1]), (self.queries.sequence, self.head, start // shape[1]))
         return mask.tile(shape, (self.queries.sequence, self.head, top // shape[0], start // shape[1]))
 
     def hidden(
