@@ -75,6 +75,13 @@ def products(call):
 
 
 @pytest.mark.exhaustive
+@sampled("sm_90")
+@pytest.mark.parametrize(("depth", "width"), [(64, 64), (128, 128), (192, 128)])
+def test_padding_with_holes_under_a_causal_mask(machine, depth, width):
+    is_token = (torch.arange(400) % 150 != 7) & (torch.arange(400) < 290)
+    check(machine, *operands(400, 400, depth, width, heads=1), is_token[None, None, None], is_causal=True)
+
+
 def test_hidden_tiles_are_not_visited_in_either_pass():
     q, k, v = (x.requires_grad_() for x in operands(384, 384, 32))
     document = documents(128, 128, 128)

@@ -29,6 +29,12 @@ def test_the_usual(machine, name):
     CASES[name]().check(machine)
 
 
+@on("sm_90")
+@pytest.mark.exhaustive
+def test_a_share_starts_inside_a_run_of_tiles(machine):
+    served([700 if number % 97 == 50 else number % 5 for number in range(270)], heads=(2, 1)).check(machine)
+
+
 @on("sm_70")
 @pytest.mark.exhaustive
 def test_decoding_without_a_producer(machine):
