@@ -1,7 +1,6 @@
 """Attention's forward pass: each task keeps a tile of queries, and streams the keys and values past it."""
 
 from contextlib import nullcontext
-from math import inf
 
 import tilewright as tw
 from tilewright.kernels.attention.block_lists import MaskFunction
@@ -109,8 +108,8 @@ def attention_forward(
                     softmax = attend_in_fp8(total, tile, key_head, ones)
                 else:
                     softmax = attend_overlapped(total, tile) if tiling.overlaps else attend(total, tile)
-            if rules.sinks:  # one more score, whose value is zero
-                softmax, _, shrunk = softmax.step(tw.where(split == 0, scoring.sink(total, i), -inf), scoring.exponent)
+            if rules.sinks:
+                softmax, shrunk = tile.with_sink(softmax, total, split == 0)
                 factor *= shrunk
             gain = softmax.gain() * (factor * (rules.dropout.gain if rules.dropout else 1))
             tw.store(queries.of(out, slot).tile(total.shape, (i, 0)), (total * gain).astype(out.dtype), once=True)

@@ -1,10 +1,12 @@
 """One tile of queries in the forward pass: where its operands lie, and what happens to its scores at each step."""
 
 from dataclasses import dataclass
+from math import inf
 from typing import NamedTuple
 
 import tilewright as tw
 from tilewright.kernels.attention.block_lists import Visits
+from tilewright.kernels.attention.online_softmax import OnlineSoftmax
 from tilewright.kernels.attention.scores import Scoring
 from tilewright.kernels.common.types import Index
 
@@ -91,6 +93,13 @@ class QueryTile:
         tile, is_masked = self.visits.tile_at(self.visits.position(step))
         where = self.index * self.tiling.m, tile * self.tiling.n, is_masked
         return self.scoring.hidden(self.scoring.changed(products, *where)[0], *where)
+
+    def with_sink(
+        self, softmax: OnlineSoftmax, like: tw.Value, counts: tw.Value | bool
+    ) -> tuple[OnlineSoftmax, tw.Value]:
+        """One more score, whose value is zero, if it `counts` in this part of the keys; and the factor for the sums."""
+        softmax, _, factor = softmax.step(tw.where(counts, self.scoring.sink(like, self.index), -inf), self.exponent)
+        return softmax, factor
 
     def after_dropout(self, weights: tw.Value, step: Index) -> tw.Value:
         if not self.scoring.rules.dropout:

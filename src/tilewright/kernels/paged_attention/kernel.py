@@ -1,6 +1,5 @@
 """Attention over pages. The heads that share a key head are rows of one tile, which reads their keys once."""
 
-from math import inf
 from typing import NamedTuple
 
 import tilewright as tw
@@ -82,9 +81,8 @@ def paged_attention(
                 total, softmax = tw.accumulator((m, tiling.width), warps=tiling.warps), OnlineSoftmax()
                 if tile.steps > 0:
                     softmax = main_loop(total, tile)
-                if rules.sinks:  # one more score, whose value is zero
-                    sinks = tw.where(done == 0, scoring.sink(total, own.number), -inf)
-                    softmax, _, shrunk = softmax.step(sinks, scoring.exponent)
+                if rules.sinks:
+                    softmax, shrunk = tile.with_sink(softmax, total, done == 0)
                     gain *= shrunk
 
                 if parts and (done > 0 or stop < own.units):

@@ -1,4 +1,4 @@
-"""The tile sizes that a product with packed weights may use, by target. None has been timed on a GPU."""
+"""The tile sizes that a product with packed weights may use, by target. Only Hopper's have been timed."""
 
 from typing import Any, NamedTuple
 
