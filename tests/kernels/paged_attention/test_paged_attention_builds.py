@@ -22,6 +22,7 @@ CASES = {
     "fp8, mixed": USUAL | FP8 | {"queries": [1, 40]},
     "MLA, 16 heads": LATENT | {"heads": (16, 1)},
     "MLA, 128 heads": LATENT | {"heads": (128, 1)},
+    "MLA, fp8": LATENT | FP8 | {"heads": (128, 1)},
 }
 TARGETS = [name for name in ("sm_70", "sm_75", "sm_80", "sm_89", "sm_90", "sm_100", "sm_120") if name in BUILDABLE]
 

@@ -66,12 +66,13 @@ def _with_sides(target: Target, problem: Problem, m: int, width: int) -> Iterato
     stagings = [(3, 2), (2, 2), (3, 1), (2, 1)] if target.has(Feature.CP_ASYNC) else [(2, 2), (1, 2), (2, 1)]
     # The producer can then load the next tile's queries, and the keys behind them, before this tile ends.
     holds_queries = m == DECODING_ROWS and problem.depth <= 128 and target.has(Feature.TMA)
-    if target.has(Feature.TMA) and problem.cache_dtype is problem.dtype:  # widening fp8 needs more registers
+    is_fp8 = problem.cache_dtype is not problem.dtype  # widening it takes registers, or shared memory in each role
+    if target.has(Feature.TMA) and not is_fp8:
         stagings.insert(0, (2, 3))
     sides = (64, 32, 16) if problem.depth >= 128 else (128, 64, 32, 16)
     for depths, n in product((stagings if m == DECODING_ROWS else [(2, 1)], [(1, 1)]), sides):
         if across := _warps_across(target, problem, (m, n), width):
-            has_one_scorer = across > 1 and m == SOME_ROWS and target.has(Feature.WGMMA)
+            has_one_scorer = across > 1 and m == SOME_ROWS and target.has(Feature.WGMMA) and not is_fp8
             for stages, blocks in depths:
                 tiling = Tiling(m, n, problem.depth, width, stages, warps=(m // 16, across))
                 yield Forward(
