@@ -54,6 +54,8 @@ def _candidates(target: Target, problem: Problem, rows: int) -> Iterator[Forward
     """The best first."""
     is_asynchronous = target.has(Feature.WGMMA) or target.has(Feature.TCGEN05)
     most_rows = min(rows, MANY_ROWS if is_asynchronous and problem.width <= 128 else SOME_ROWS)
+    if target.has(Feature.TCGEN05) and problem.width > 256 and problem.cache_dtype is not problem.dtype:
+        most_rows = min(most_rows, 32)  # beside an MMA warp, more would leave too few registers to widen the keys
     for width in dict.fromkeys((problem.width, min(problem.width, 128))):
         for m in (m for m in (128, 64, 32, 16) if m <= most_rows):
             yield from _with_sides(target, problem, m, width)
