@@ -109,7 +109,7 @@ def test_float32_with_larger_heads_and_a_mask(machine, size):
     check(machine, *operands(40, 150, size, dtype=torch.float32), torch.randn(40, 150), mask_gradient=True)
 
 
-def fp8_error(machine, inputs, scales, **options):
+def fp8_error(machine, inputs, scales, with_lse=True, **options):
     """Against float64 on the same fp8 numbers. `scales` are for each head, or numbers."""
     rounded = [x.to(torch.float8_e4m3fn) for x in inputs]
     axes = (-1, 1) if "query_offsets" in options else (-1, 1, 1)
@@ -118,9 +118,11 @@ def fp8_error(machine, inputs, scales, **options):
     options |= dict(zip(("q_scale", "k_scale", "v_scale"), scales, strict=True))
     with running_on(machine):
         given = {name: moved(machine, value) for name, value in options.items()}
-        out, lse = ops.attention(*moved(machine, tuple(rounded)), return_lse=True, **given)
+        out = ops.attention(*moved(machine, tuple(rounded)), return_lse=with_lse, **given)
+    if with_lse:
+        out, lse = out
+        torch.testing.assert_close(lse.cpu().double(), exact_lse, atol=5e-3, rtol=1e-3)
     assert out.dtype == options.get("out_dtype", torch.bfloat16)
-    torch.testing.assert_close(lse.cpu().double(), exact_lse, atol=5e-3, rtol=1e-3)
     return (out.cpu().double() - exact).norm() / exact.norm()
 
 
@@ -133,18 +135,18 @@ def test_fp8(machine):
 
 @sampled("sm_90")
 @pytest.mark.parametrize("size", [96, 128, 192, 256, 384])
-def test_fp8_in_a_packed_batch(machine, size):
+@pytest.mark.parametrize("with_lse", [False, True])
+def test_fp8_in_a_packed_batch(machine, size, with_lse):
     options = dict.fromkeys(("query_offsets", "key_offsets"), integers(0, 3, 3, 200))
     inputs = [normal(200, 2, size) for _ in range(3)]
-    assert fp8_error(machine, inputs, (1.0, 1.0, 2.0), out_dtype=torch.float32, **options) < 0.03
+    assert fp8_error(machine, inputs, (1.0, 1.0, 2.0), with_lse, out_dtype=torch.float32, **options) < 0.03
 
 
-@pytest.mark.gpu
-def test_fp8_sums_do_not_drift_over_128k_keys():
-    from machines import Machine
-
-    q, k, v = operands(4, 2**17, 128)
-    assert fp8_error(Machine("sm_90", True), (q, k, v + 3), (0.5, 1.0, 1.0), out_dtype=torch.float32) < 3e-3
+@sampled("sm_90")
+@pytest.mark.parametrize("with_lse", [False, True])
+def test_fp8_sums_do_not_drift_over_128k_keys(machine, with_lse):
+    q, k, v = operands(4, 2**17, 128 if machine.is_gpu else 32)
+    assert fp8_error(machine, (q, k, v + 3), (0.5, 1.0, 1.0), with_lse, out_dtype=torch.float32) < 3e-3
 
 
 @pytest.mark.parametrize(

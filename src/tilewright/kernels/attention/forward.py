@@ -81,7 +81,10 @@ def attention_forward(
     With `scales`, the operands are fp8, and `v` is as `transpose_values` leaves it.
     """
     m, scheduler = tiling.m, TileScheduler(q, batch.query_offsets, tiling.m, per_task)
-    counts, ones = scheduler.tasks(out.shape[1]), shared_ones(tiling.n) if tiling.sums_by_mma else None
+    counts = scheduler.tasks(out.shape[1])
+    ones = (
+        shared_ones(tiling.n) if tiling.sums_by_mma and not statistics else None
+    )  # rounded weights would show in those
     for number, slot, place in tw.tasks(counts, band=1, first_block=first_block, dynamic=dynamic):
         head, split = (slot, 0) if splits is None else divmod(slot, splits)
         sequence, task = scheduler.find(number, place)
