@@ -83,7 +83,7 @@ class Config(NamedTuple):
         }
 
 
-class _Tile(NamedTuple):
+class Tile(NamedTuple):
     """A configuration for any element size, with as many stages as fit."""
 
     m: int
@@ -145,11 +145,11 @@ def _is_plain_wgmma(target: Target, dtype: DType, arithmetic: Arithmetic) -> boo
 _ALONE, _DOWN, _ACROSS, _BOTH_WAYS = (1, 1), (2, 1), (1, 2), (2, 2)
 
 
-def _plain(m: int, n: int, warps: int, cluster: tuple[int, int] = _ALONE, depth_bytes: int = 128, **how: Any) -> _Tile:
+def _plain(m: int, n: int, warps: int, cluster: tuple[int, int] = _ALONE, depth_bytes: int = 128, **how: Any) -> Tile:
     """Each warpgroup has all of one side, which may be any multiple of 16. The longer that is, the less A is read."""
     transposed = bool(m % 64)
     split, speed = (1, warps) if transposed else (warps, 1), 1 / (1 + 1.8 / (m if transposed else n))
-    return _Tile(m, n, depth_bytes, split, speed, cluster, transposed=transposed, may_be_cut=False)._replace(**how)
+    return Tile(m, n, depth_bytes, split, speed, cluster, transposed=transposed, may_be_cut=False)._replace(**how)
 
 
 _WGMMA = {
@@ -199,45 +199,45 @@ _WGMMA = {
         _plain(64, 64, 4, depth_bytes=256, may_be_cut=True),
     ),
     Arithmetic.PROMOTED: (
-        _Tile(128, 256, 128, (4, 2), 1.0, _DOWN),
-        _Tile(256, 128, 128, (8, 1), 0.99, _ACROSS),
-        _Tile(128, 192, 128, (8, 1), 1.0, _DOWN),
-        _Tile(128, 128, 128, (8, 1), 0.9),
-        _Tile(64, 128, 128, (4, 1), 0.49),
-        _Tile(64, 32, 128, (4, 1), 0.35),
-        _Tile(32, 64, 128, (1, 4), 0.3, transposed=True),
-        _Tile(16, 64, 128, (1, 4), 0.2, transposed=True),
-        _Tile(64, 64, 128, (4, 1), 0.48),
+        Tile(128, 256, 128, (4, 2), 1.0, _DOWN),
+        Tile(256, 128, 128, (8, 1), 0.99, _ACROSS),
+        Tile(128, 192, 128, (8, 1), 1.0, _DOWN),
+        Tile(128, 128, 128, (8, 1), 0.9),
+        Tile(64, 128, 128, (4, 1), 0.49),
+        Tile(64, 32, 128, (4, 1), 0.35),
+        Tile(32, 64, 128, (1, 4), 0.3, transposed=True),
+        Tile(16, 64, 128, (1, 4), 0.2, transposed=True),
+        Tile(64, 64, 128, (4, 1), 0.48),
     ),
 }
 _WGMMA[Arithmetic.TF32] = _WGMMA[Arithmetic.PLAIN]
 _WGMMA[Arithmetic.BLOCK_SCALED] = tuple(tile for tile in _WGMMA[Arithmetic.PROMOTED] if tile.n <= 128)
 _WGMMA[Arithmetic.COLUMN_SCALED] = _WGMMA[Arithmetic.BLOCK_SCALED][1:]
 
-_SPLIT = (_Tile(128, 128, 64, (8, 1), 1.0, _DOWN), _Tile(128, 128, 64, (8, 1), 0.97), _Tile(64, 64, 64, (4, 1), 0.5))
+_SPLIT = (Tile(128, 128, 64, (8, 1), 1.0, _DOWN), Tile(128, 128, 64, (8, 1), 0.97), Tile(64, 64, 64, (4, 1), 0.5))
 
 # These speeds are guesses, from how much of the tensor cores a tile fills and how much shared memory it reads.
 _TCGEN05 = (
-    _Tile(128, 256, 128, (8, 1), 1.0, _DOWN),
-    _Tile(128, 256, 128, (8, 1), 0.85),
-    _Tile(128, 192, 128, (8, 1), 0.8),
-    _Tile(128, 128, 128, (8, 1), 0.7),
-    _Tile(128, 64, 128, (8, 1), 0.45),
-    _Tile(32, 128, 128, (1, 4), 0.25, transposed=True),
-    _Tile(16, 128, 128, (1, 4), 0.15, transposed=True),
-    _Tile(64, 64, 128, (4, 1), 0.3),
+    Tile(128, 256, 128, (8, 1), 1.0, _DOWN),
+    Tile(128, 256, 128, (8, 1), 0.85),
+    Tile(128, 192, 128, (8, 1), 0.8),
+    Tile(128, 128, 128, (8, 1), 0.7),
+    Tile(128, 64, 128, (8, 1), 0.45),
+    Tile(32, 128, 128, (1, 4), 0.25, transposed=True),
+    Tile(16, 128, 128, (1, 4), 0.15, transposed=True),
+    Tile(64, 64, 128, (4, 1), 0.3),
 )
 
-_THIN = _Tile(16, 128, 128, (1, 4), 0.3, blocks_per_sm=2)
-_SQUARE, _SMALL = _Tile(128, 128, 128, (2, 4), 1.0), _Tile(64, 64, 128, (2, 2), 0.6)
-_ROOMY = (_Tile(128, 256, 128, (2, 4), 1.0), _SQUARE._replace(speed=0.85), _THIN, _SMALL._replace(blocks_per_sm=3))
+_THIN = Tile(16, 128, 128, (1, 4), 0.3, blocks_per_sm=2)
+_SQUARE, _SMALL = Tile(128, 128, 128, (2, 4), 1.0), Tile(64, 64, 128, (2, 2), 0.6)
+_ROOMY = (Tile(128, 256, 128, (2, 4), 1.0), _SQUARE._replace(speed=0.85), _THIN, _SMALL._replace(blocks_per_sm=3))
 _TIGHT = (_SQUARE, _THIN._replace(blocks_per_sm=1), _SMALL)
 _OLDEST = tuple(tile._replace(depth_bytes=64) for tile in (_SQUARE, _THIN, _SMALL._replace(blocks_per_sm=2)))
-_TURING = (_Tile(128, 256, 64, (2, 4), 1.15), *_OLDEST)
-_CROWDED = (_Tile(64, 64, 128, (4, 2), 1.0), _Tile(32, 32, 128, (2, 2), 0.6, blocks_per_sm=2))
+_TURING = (Tile(128, 256, 64, (2, 4), 1.15), *_OLDEST)
+_CROWDED = (Tile(64, 64, 128, (4, 2), 1.0), Tile(32, 32, 128, (2, 2), 0.6, blocks_per_sm=2))
 
 
-def _tiles(target: Target, dtype: DType, arithmetic: Arithmetic) -> tuple[_Tile, ...]:
+def _tiles(target: Target, dtype: DType, arithmetic: Arithmetic) -> tuple[Tile, ...]:
     if arithmetic is Arithmetic.MICROSCALED:
         if target.has(Feature.TCGEN05):
             return tuple(tile for tile in _TCGEN05 if tile.m % 128 == tile.n % 128 == 0)
@@ -270,7 +270,7 @@ def configs_for(target: Target, dtype: DType, arithmetic: Arithmetic = Arithmeti
 def stand_in_config(target: Target, dtype: DType, arithmetic: Arithmetic) -> Config:
     """It has room for two accumulators. Its sides divide the first configuration's, and its step every one's."""
     is_wgmma = _is_plain_wgmma(target, dtype, arithmetic)
-    tiles = [_Tile(128, 128, 128, (8, 1), 1.0)] if is_wgmma else _tiles(target, dtype, arithmetic)
+    tiles = [Tile(128, 128, 128, (8, 1), 1.0)] if is_wgmma else _tiles(target, dtype, arithmetic)
     squares = [tile for tile in tiles if tile[:2] == (128, 128) and dtype.size < 8]
     return (squares or tiles)[-1].on(target, dtype, arithmetic)
 

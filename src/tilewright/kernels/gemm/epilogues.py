@@ -55,9 +55,9 @@ class Epilogue:
     def store(self, c: tw.Tensor, place: Place, total: tw.Value, inputs: Inputs) -> None:
         *batch, top, left = corner = _corner(total.shape, place)
         early = self._loaded_early(total, corner, inputs)
-        for rows, columns in product(*map(_cuts, total.shape, self.part or total.shape)):
-            given = tuple(_part_of(x, rows, columns) for x in early)
-            self._store_part(c, (*batch, top + rows.start, left + columns.start), _part_of(total, rows, columns), given)
+        for rows, columns in parts(total.shape, self.part or total.shape):
+            given = tuple(part_of(x, rows, columns) for x in early)
+            self._store_part(c, (*batch, top + rows.start, left + columns.start), part_of(total, rows, columns), given)
 
     def _loaded_early(self, total: tw.Value, corner: Place, inputs: Inputs) -> Inputs:
         """Vectors are loaded whole, under the last MMAs, unless they would crowd the registers."""
@@ -85,6 +85,10 @@ def _as(dtype: tw.DType, index: Index) -> Index:
     return index.astype(dtype) if isinstance(index, tw.Value) else index
 
 
+def parts(shape: Shape, largest: Shape) -> list[tuple[slice, ...]]:
+    return list(product(*map(_cuts, shape, largest)))
+
+
 def _cuts(side: int, longest: int) -> list[slice]:
     """Into long runs, which store fastest, and then powers of two."""
     cuts, start = [], 0
@@ -95,7 +99,7 @@ def _cuts(side: int, longest: int) -> list[slice]:
     return cuts
 
 
-def _part_of(given: Any, rows: slice, columns: slice) -> Any:
+def part_of(given: Any, rows: slice, columns: slice) -> Any:
     if not isinstance(given, tw.Value) or not given.shape:
         return given
     cuts = [cut if whole > 1 else slice(0, 1) for cut, whole in zip((rows, columns), given.shape, strict=True)]

@@ -234,7 +234,7 @@ def _with_fast_operands(plan: Plan, product: Product) -> Product:
     return replace(product, a=fast_a, b=views.transposed(fast_b))
 
 
-def _step_for(config: Config, step: Step) -> Step:
+def step_for(config: Config, step: Step) -> Step:
     if not isinstance(step, PromotedStep):
         return step
     sums = config.m * config.n // (32 * prod(config.split))
@@ -254,7 +254,7 @@ def launch_product(plan: Plan, product: Product, choice: Choice) -> None:
     epilogue, inputs = _epilogue_and_inputs(product, config)
 
     def multiply(tiles: Config, schedule: Schedule, work: Work) -> None:
-        how = {"step": _step_for(tiles, product.step), "epilogue": replace(epilogue, part=tiles.part)}
+        how = {"step": step_for(tiles, product.step), "epilogue": replace(epilogue, part=tiles.part)}
         arguments = product.a, product.b, product.c, inputs, product.scales, work
         plan.launch(gemm, *arguments, schedule=schedule, **how, **tiles.keywords())
 

@@ -96,6 +96,11 @@ class PackedViews:
         return Weights._make((self.words, *of_groups))
 
     @property
+    def group_bytes(self) -> int:
+        """Of one stored scale and its zero point."""
+        return sum(each.dtype.size for each in (self.scales, self.zeros) if each)
+
+    @property
     def product_factors(self) -> View:
         """`[1, rows]`."""
         return views.element_by_element(views.with_axis(views.indexed(self.factors, 0), 0))

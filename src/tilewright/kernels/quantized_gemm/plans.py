@@ -7,7 +7,7 @@ from typing import Any
 from tilewright import dtypes
 from tilewright.cuda.driver import Device
 from tilewright.kernels.common.repacking import fill, padded_scratch, repacked, with_merged
-from tilewright.kernels.gemm.epilogues import Epilogue, multiply
+from tilewright.kernels.gemm.epilogues import Epilogue, Inputs, multiply
 from tilewright.kernels.gemm.plans import Product, plan_product
 from tilewright.kernels.gemm.split_k import Work, add_partial_sums
 from tilewright.kernels.quantized_gemm.activations import narrow_rows, permute_columns
@@ -55,7 +55,7 @@ def plan_quantized_product(plan: Plan, product: QuantizedProduct, is_invariant: 
     (m, n), k = product.out.shape, product.x.shape[1]
     if k == 0:
         return fill(plan, product.out, product.bias and product.bias.broadcast_to((m, n)))
-    product = _with_fast_activations(plan, product)
+    product = with_fast_activations(plan, product)
     model, launch = _model_of(plan, product), partial(launch_choice, plan, product)
     choice = calculated(pick, model, m, n, k, is_invariant)
     if plan.place.rehearsal:
@@ -63,7 +63,7 @@ def plan_quantized_product(plan: Plan, product: QuantizedProduct, is_invariant: 
     return plan.prefer(partial(launch, choice), partial(launch, choice, stand_in=model.configs[0]))
 
 
-def _with_fast_activations(plan: Plan, product: QuantizedProduct) -> QuantizedProduct:
+def with_fast_activations(plan: Plan, product: QuantizedProduct) -> QuantizedProduct:
     x, weights = product.x, product.weights
     if weights.order:
         plan.launch(permute_columns, x, weights.order, x := padded_scratch(plan, x.shape, x.dtype))
@@ -92,23 +92,27 @@ def launch_choice(plan: Plan, product: QuantizedProduct, choice: Choice, stand_i
         launch_tiles(plan, part, Launch(stand_in, launch.splits * launch.config.splits, True) if stand_in else launch)
 
 
+def scaling(product: QuantizedProduct) -> tuple[Epilogue, Inputs]:
+    """What turns the main loop's sums into the result."""
+    over_gain = product.over_gains or 1 / product.weights.description.encoding.gain(product.x.dtype)
+    inputs = product.weights.product_factors, over_gain, *[product.bias] * bool(product.bias)
+    varies = (False, True), (bool(product.over_gains), False), (False, True)
+    return Epilogue(((scaled, len(inputs)),), varies[: len(inputs)]), inputs
+
+
 def launch_tiles(plan: Plan, product: QuantizedProduct, launch: Launch) -> None:
     (config, splits, is_serial), x, weights, out = launch, product.x, product.weights, product.out
     encoding, group = weights.description.encoding, config.group
-    over_gain = product.over_gains or 1 / encoding.gain(x.dtype)
-    inputs = weights.product_factors, over_gain, *[product.bias] * bool(product.bias)
-    varies = (False, True), (bool(product.over_gains), False), (False, True)
-    epilogue = Epilogue(((scaled, len(inputs)),), varies[: len(inputs)])
+    epilogue, inputs = scaling(product)
     groups = cdiv(out.shape[0], group[0]) * cdiv(out.shape[1], group[1])
     through_memory = not is_serial and splits > 1
     sums = plan.scratch((groups, splits * group[0], group[1]), dtypes.float32) if through_memory else None
     work = Work._make((0, groups, splits if through_memory else 1, sums, None))
-    group_bytes = sum(each.dtype.size for each in (weights.scales, weights.zeros) if each)
     plan.launch(
         quantized_gemm,
         *(x, weights.streamed, out, inputs, work, splits if is_serial else None),
         epilogue=replace(epilogue, part=config.part),
-        **config.keywords(plan.place.target, encoding, group_bytes),
+        **config.keywords(plan.place.target, encoding, weights.group_bytes),
     )
     if through_memory:
         plan.launch(add_partial_sums, out, inputs, work, group=group, schedule=SCHEDULE, epilogue=epilogue)

@@ -1,0 +1,43 @@
+"""The grouped GEMM's tile sizes. The host knows only the groups' mean size, and chooses by that."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+from tilewright.dtypes import DType
+from tilewright.kernels.gemm.configs import Arithmetic, Config, Tile, configs_for
+from tilewright.targets import Feature, Target
+
+BAND = 8  # tiles of rows that a wave goes down, before it goes across
+THIN_ROWS = 32
+SHARES_OUT_DYNAMICALLY = True  # the tiles of the matrices' gradient, whose depths differ
+
+
+def _wgmma(m: int, n: int, warps: int, **how: Any) -> Tile:
+    return Tile(m, n, 128, (1, warps) if m < 64 else (warps, 1), 1.0, transposed=m < 64, **how)
+
+
+# Thin tiles are bound by reading the matrices, so two in an SM keep loads in flight between tasks.
+_LOW = _wgmma(64, 128, 4), _wgmma(32, 128, 4, blocks_per_sm=2), _wgmma(16, 128, 4, blocks_per_sm=2)
+# Blocks side by side share their rows by multicast. Blocks one above the other would round each group up to 256 rows.
+WGMMA_TILES = {
+    "rows": (_wgmma(128, 256, 8, cluster=(1, 2)), *_LOW),
+    "gathered rows": (_wgmma(128, 256, 8), *_LOW),
+    "outer products": (_wgmma(128, 256, 8, cluster=(2, 1)),),
+}
+
+
+@cache
+def configs(target: Target, dtype: DType, use: str, arithmetic: Arithmetic = Arithmetic.PLAIN) -> tuple[Config, ...]:
+    """`use` is a key of `WGMMA_TILES`. The one for large groups comes first."""
+    if target.has(Feature.WGMMA) and dtype.size == 2:
+        return tuple(tile.on(target, dtype, arithmetic) for tile in WGMMA_TILES[use])
+    return tuple(config for config in configs_for(target, dtype, arithmetic) if config.blocks == 1)
+
+
+def for_groups(choices: Sequence[Any], rows: int, groups: int) -> Any:
+    """The lowest tile with room for twice the mean, so that most groups read their matrix once."""
+    for config in sorted(choices, key=lambda each: each.m):
+        if config.m < choices[0].m and config.m * groups >= 2 * rows:
+            return config
+    return choices[0]

@@ -1,0 +1,61 @@
+"""The grouped GEMM, and the gradient of its matrices. Both run the GEMM's main loop."""
+
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import tilewright as tw
+from tilewright.kernels.gemm.epilogues import Epilogue
+from tilewright.kernels.gemm.main_loop import MainLoop
+from tilewright.kernels.gemm.tile_scheduler import in_bands
+from tilewright.kernels.grouped_gemm.products import DenseProduct, GroupEpilogue, Operands, PackedProduct
+from tilewright.kernels.grouped_gemm.row_tiles import Rows, RowTiles
+from tilewright.kernels.grouped_gemm.views import GatheredColumns, RowsFrom
+
+_LEAST_ROWS_FOR_TMA = 64  # a lower tile is seldom full
+
+
+@dataclass(frozen=True)
+class GroupedGemm:
+    """Its `RowTiles` are as high as a whole cluster's tiles, so that a cluster's blocks share a group."""
+
+    shape: tuple[int, int]
+    product: DenseProduct | PackedProduct
+    epilogue: GroupEpilogue
+    band: int = 8
+    ping_pong: bool = False
+
+    def store(self, results: Any, rows: Rows, column: tw.Value, total: tw.Value) -> None:
+        if self.shape[0] >= _LEAST_ROWS_FOR_TMA and rows.stop - rows.first >= self.shape[0]:
+            self.epilogue.store(results, lambda out: RowsFrom(out, rows.first), rows, column, total)
+        else:
+            self.epilogue.store(results, lambda out: out[rows.first : rows.stop], rows, column, total)
+
+
+@tw.kernel(warps=8)
+def grouped_gemm(tiles: RowTiles, operands: Operands, results: Any, width: tw.Value, *, gemm: GroupedGemm) -> None:
+    """`width` is that of the product, in columns."""
+    down, across = tw.cluster_shape()
+    count, columns = tw.maximum(tiles.count[0], 0), tw.maximum(tw.cdiv(width, gemm.shape[1] * across), 0)
+    with tw.warpgroup_scope() if gemm.ping_pong else nullcontext():
+        among: Any = "groups" if gemm.ping_pong else "blocks"
+        for number, i, j in tw.tasks((count * columns, down, across), band=1, among=among):
+            tile, column = in_bands(tw.maximum(number, 0), count, columns, gemm.band)
+            rows, column = tiles.rows(tile), column * across + j if across > 1 else column
+            if down > 1:
+                rows = rows._replace(first=tw.minimum(rows.first + i * gemm.shape[0], rows.stop))
+            gemm.epilogue.prefetch(results, rows, column, gemm.shape)
+            gemm.store(results, rows, column, gemm.product.multiply(operands, rows, column))
+
+
+@tw.kernel(warps=8)
+def grouped_outer_products(
+    bounds: tw.Tensor, order: tw.Tensor, a: tw.Tensor, sources: tw.Tensor | None, b: tw.Tensor, out: tw.Tensor,
+    *, loop: MainLoop, epilogue: Epilogue, dynamic: bool,
+) -> None:  # fmt: skip
+    """`out[g] = a[rows].T @ b[rows]` over each group's rows. With `sources`, it is `a[sources[rows]]`."""
+    for number, i, j in tw.tasks(out.grid(loop.m, loop.n), dynamic=dynamic):
+        group = order[number]
+        rows = slice(bounds[group], bounds[group + 1])
+        own: Any = GatheredColumns(a.T, sources[rows]) if sources else a[rows].T
+        epilogue.store(out, (group, i, j), loop.product(own, b[rows], (i, j)), ())

@@ -1,0 +1,1 @@
+"""A mixture of experts, and its router."""
