@@ -10,7 +10,6 @@ from tilewright.targets import Feature, Target
 
 BAND = 8  # tiles of rows that a wave goes down, before it goes across
 THIN_ROWS = 32
-SHARES_OUT_DYNAMICALLY = True  # the tiles of the matrices' gradient, whose depths differ
 
 
 def _wgmma(m: int, n: int, warps: int, **how: Any) -> Tile:
@@ -33,6 +32,11 @@ def configs(target: Target, dtype: DType, use: str, arithmetic: Arithmetic = Ari
     if target.has(Feature.WGMMA) and dtype.size == 2:
         return tuple(tile.on(target, dtype, arithmetic) for tile in WGMMA_TILES[use])
     return tuple(config for config in configs_for(target, dtype, arithmetic) if config.blocks == 1)
+
+
+def pairs_of_strips(config: Config) -> int:
+    """For a `GroupMatrix` in two halves: one for each warp across."""
+    return 1 if config.transposed else config.split[1]
 
 
 def for_groups(choices: Sequence[Any], rows: int, groups: int) -> Any:

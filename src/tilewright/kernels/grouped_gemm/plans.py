@@ -54,7 +54,8 @@ def launch_keywords(config: Config) -> dict[str, Any]:
 
 
 def dense_gemm(config: Config, epilogue: GroupEpilogue, step: Step = Step()) -> GroupedGemm:
-    product = DenseProduct(main_loop(config, step_for(config, step)), config.m <= configs.THIN_ROWS)
+    loop = main_loop(config, step_for(config, step))
+    product = DenseProduct(loop, config.m <= configs.THIN_ROWS, configs.pairs_of_strips(config))
     return GroupedGemm((config.m, config.n), product, epilogue, configs.BAND, config.ping_pong)
 
 
@@ -116,6 +117,5 @@ def plan_outer_products(
         *(bounds, order, repacked(plan, a, needs_rows=True), sources, repacked(plan, b, needs_rows=True), out),
         loop=main_loop(config),
         epilogue=Epilogue(part=config.part),
-        dynamic=configs.SHARES_OUT_DYNAMICALLY,
         **launch_keywords(config),
     )

@@ -39,16 +39,25 @@ class RowsFrom(_View):
 
 @dataclass(frozen=True)
 class GroupMatrix(_View):
-    """`[k, n]`; or `[2, k, n]`, of which a tile has the same columns of both halves, side by side."""
+    """`[k, n]`; or `[2, k, n]`, of which a tile has the same columns of both halves, in `pairs` of strips."""
 
     is_read_once: bool
+    pairs: int
 
     def tile(self, shape: Shape, index: Place, **hints: Any) -> Any:
         evict = "first" if self.is_read_once else None
         if self.tensor.ndim == 2:
             return self.tensor.tile(shape, index, evict=evict, **hints)
-        half = shape[0], shape[1] // 2
-        return tw.concatenate([self.tensor.tile(half, (side, *index), evict=evict) for side in (0, 1)], 1)
+        strip, (depth, j) = (shape[0], shape[1] // (2 * self.pairs)), index
+        places = [(side, depth, j * self.pairs + pair) for pair in range(self.pairs) for side in (0, 1)]
+        return tw.concatenate([self.tensor.tile(strip, place, evict=evict) for place in places], 1)
+
+
+def halves_of(total: tw.Value, pairs: int) -> list[tw.Value]:
+    """The products with each half of a `GroupMatrix`. If each pair of strips is one warp's, no data moves."""
+    (m, n), strip = total.shape, total.shape[1] // (2 * pairs)
+    by_pair = tw.reshape(total, (m * pairs, 2 * strip))
+    return [tw.reshape(by_pair[:, start : start + strip], (m, n // 2)) for start in (0, strip)]
 
 
 @dataclass(frozen=True)

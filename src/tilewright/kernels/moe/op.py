@@ -128,16 +128,16 @@ def plan_moe_gradients(plan: Plan, given: dict[str, Any], settings: tuple[Any, .
     plan_backward(plan, checked_layer(given, settings), given["kept"], given["d_out"], found)
 
 
-def _fake_forward(settings: tuple[Any, ...], keeps: bool, **given: Any) -> Any:
+def fake_forward(settings: tuple[Any, ...], keeps: bool, **given: Any) -> Any:
     return fakes(given["x"], forward_specs(checked_layer(without_data(given), settings), keeps))
 
 
-def _fake_backward(inputs: tuple[Any, ...], wanted: tuple[str, ...], **_: Any) -> Any:
+def fake_backward(inputs: tuple[Any, ...], wanted: tuple[str, ...], **_: Any) -> Any:
     given = without_data(dict(zip(NAMES, inputs, strict=True)))
     return fakes(inputs[0], [_like(given[name]) for name in wanted])
 
 
-def saved_for_backward(result: Any, settings: tuple[Any, ...], **given: Any) -> Any:
+def _saved(result: Any, settings: tuple[Any, ...], **given: Any) -> Any:
     return SimpleNamespace(inputs=tuple(given[name] for name in NAMES), kept=result[1], settings=settings)
 
 
@@ -151,16 +151,20 @@ def _flops(experts: Any, w_down: Any) -> Any:
     return 2 * experts.numel() * w_down.shape[1] * w_down.shape[2]
 
 
-def _backward_flops(result: Any, inputs: tuple[Any, ...], wanted: tuple[str, ...], **_: Any) -> Any:
+def forward_flops(result: Any, experts: Any, w_down: Any, **_: Any) -> Any:
+    return 3 * _flops(experts, w_down)
+
+
+def backward_flops(result: Any, inputs: tuple[Any, ...], wanted: tuple[str, ...], **_: Any) -> Any:
     return _flops(inputs[3], inputs[2]) * (1 + 2 * ("x" in wanted) + 2 * ("w_up" in wanted) + ("w_down" in wanted))
 
 
 @op(
     backward=_gradients,
-    save=saved_for_backward,
+    save=_saved,
     autocast=AUTOCAST,
-    fake=_fake_forward,
-    flops=lambda result, experts, w_down, **_: 3 * _flops(experts, w_down),
+    fake=fake_forward,
+    flops=forward_flops,
     name="moe",
 )
 def moe_forward(
@@ -172,9 +176,10 @@ def moe_forward(
     return tuple(run_planned("moe", plan_moe, given, settings, keeps))
 
 
-@op(backward=no_second_derivative("moe"), save=lambda result, **_: None, fake=_fake_backward, flops=_backward_flops)
+@op(backward=no_second_derivative("moe"), save=lambda result, **_: None, fake=fake_backward, flops=backward_flops)
 def moe_backward(
     inputs: tuple[Any, ...], kept: Any, d_out: Any, settings: tuple[Any, ...], wanted: tuple[str, ...]
 ) -> tuple[Any, ...]:
+    """Without `kept`, it works the first product out again."""
     given = dict(zip(NAMES, inputs, strict=True)) | {"kept": kept, "d_out": d_out}
     return tuple(run_planned("moe", plan_moe_gradients, given, settings, wanted))

@@ -21,10 +21,11 @@ from tilewright.kernels.grouped_gemm.plans import (
 )
 from tilewright.kernels.grouped_gemm.products import ElementwiseEpilogue, GroupEpilogue, Operands, Results
 from tilewright.kernels.grouped_gemm.row_tiles import RowTiles
-from tilewright.kernels.moe.epilogues import Activated, GateEpilogue, GateGradientEpilogue, GateGradients
+from tilewright.kernels.moe.epilogue import Activated, GateEpilogue
+from tilewright.kernels.moe.gate_gradient import gate_gradient
 from tilewright.kernels.moe.gates import GATES, Gate
 from tilewright.kernels.moe.sorting import WARPS, Choices, Routing, count_choices, sort_choices
-from tilewright.kernels.moe.sums import add_weight_terms, bias_terms, combine, sum_by_expert
+from tilewright.kernels.moe.sums import bias_terms, combine, sum_by_expert
 from tilewright.language.core.elementwise import cdiv
 from tilewright.layouts.thread import WARP
 from tilewright.runtime.planning import views
@@ -52,7 +53,7 @@ class Layer:
     bias_up: View | None
     bias_down: View | None
     settings: Settings
-    first_expert: int | None = None  # if `experts` also names others, which count as none
+    ranks: int = 1  # that share the rows out, so that most are of no expert here
 
     @property
     def rows(self) -> int:
@@ -76,13 +77,13 @@ class Layer:
 
     def config(self, plan: Plan, use: str) -> Config:
         choices = configs.configs(plan.place.target, self.x.dtype, use)
-        return configs.for_groups(choices, self.rows, self.w_up.shape[0])  # type: ignore[no-any-return]
+        return configs.for_groups(choices, self.rows, self.w_up.shape[0] * self.ranks)  # type: ignore[no-any-return]
 
 
 class Sorted(NamedTuple):
     tokens: View
     rows: View  # [tokens, top]
-    weights: View | None  # [rows, 1]
+    choices: View | None
     tiles: RowTiles
     height: int
 
@@ -96,21 +97,24 @@ def _as_vector(plan: Plan, of_choices: View) -> View:
     return views.element_by_element(with_merged(plan, of_choices, range(2)))
 
 
-def plan_sort(plan: Plan, layer: Layer, height: int, *, with_weights: bool = False) -> Sorted:
+def _as_column(plan: Plan, of_choices: View) -> View:
+    return views.with_axis(_as_vector(plan, of_choices), 1)
+
+
+def plan_sort(plan: Plan, layer: Layer, height: int, *, lists_choices: bool = False) -> Sorted:
     rows, count, top = layer.rows, layer.w_up.shape[0], layer.experts.shape[1]
     capacity = max(power_of_two(count), WARPS * WARP)
     share = larger(cdiv(rows, _MOST_SORTING_BLOCKS * WARPS * WARP) * WARP, _LEAST_SORTED_IN_A_WARP)
     blocks = cdiv(rows, share * WARPS)
-    choices = Choices._make((_as_vector(plan, layer.experts), count, share, layer.first_expert))
+    choices = Choices._make((_as_vector(plan, layer.experts), count, share))
     of_blocks = index_scratch(plan, blocks, capacity) if blocks > 1 else None
     if of_blocks:
         plan.launch(count_choices, choices, of_blocks, capacity=capacity, grid=blocks)
     tokens, of_choices = index_scratch(plan, rows), index_scratch(plan, rows)
-    weights = views.element_by_element(plan.scratch((rows,), dtypes.float32)) if with_weights else None
-    tiles, routing = room_for_tiles(plan, rows, count, height), Routing._make((tokens, of_choices, weights))
-    arguments = choices, top, weights and _as_vector(plan, layer.weights), of_blocks, routing, tiles
+    of_rows, tiles = index_scratch(plan, rows) if lists_choices else None, room_for_tiles(plan, rows, count, height)
+    arguments = choices, top, of_blocks, Routing._make((tokens, of_choices, of_rows)), tiles
     plan.launch(sort_choices, *arguments, capacity=capacity, height=height, grid=blocks)
-    return Sorted(tokens, views.split(of_choices, 0, top), weights and views.with_axis(weights, 1), tiles, height)
+    return Sorted(tokens, views.split(of_choices, 0, top), of_rows, tiles, height)
 
 
 def _halves(both: View, *, is_interleaved: bool = False) -> tuple[View, ...]:
@@ -122,10 +126,6 @@ def _halves(both: View, *, is_interleaved: bool = False) -> tuple[View, ...]:
     return views.columns(both, 0, inner), views.columns(both, inner, 2 * inner)
 
 
-def _kept_halves(kept: View | None) -> tuple[View, ...]:
-    return (views.indexed(kept, 0), views.indexed(kept, 1)) if kept else ()
-
-
 def _multiply(
     plan: Plan, config: Config, tiles: RowTiles, operands: tuple[Any, ...], results: Any, epilogue: GroupEpilogue
 ) -> None:
@@ -135,11 +135,14 @@ def _multiply(
     plan.launch(grouped_gemm, tiles, given, results, width, gemm=gemm, **launch_keywords(config))
 
 
-def _plain_product(plan: Plan, layer: Layer, by_expert: Sorted, a: View, b: View, bias: View | None = None) -> View:
-    config, out = layer.config(plan, "rows"), padded_scratch(plan, (layer.rows, b.shape[2]), a.dtype)
+def _plain_product(
+    plan: Plan, layer: Layer, by_expert: Sorted, a: View, b: View, bias: View | None = None, *, gathers: bool = False
+) -> View:
+    config = layer.config(plan, "gathered rows" if gathers else "rows")
+    out = padded_scratch(plan, (layer.rows, b.shape[2]), a.dtype)
     inputs = (views.element_by_element(views.with_axis(bias, 1)),) if bias else ()
     epilogue = ElementwiseEpilogue(Epilogue(((add, 1),) * len(inputs), ((False, True),) * len(inputs), config.part))
-    operands = a, repacked(plan, b, needs_rows=False), None
+    operands = a, repacked(plan, b, needs_rows=False), by_expert.tokens if gathers else None
     _multiply(plan, config, by_expert.tiles_for(plan, config), operands, Results._make((out, inputs)), epilogue)
     return out
 
@@ -151,8 +154,16 @@ def first_product(plan: Plan, layer: Layer, config: Config, kept: View | None) -
         matrices = repacked(plan, views.split(matrices, 2, layer.inner).permuted(0, 2, 1, 3), False)
     biases = _halves(views.element_by_element(layer.bias_up), is_interleaved=is_interleaved) if layer.bias_up else ()
     hidden = padded_scratch(plan, (layer.rows, layer.inner), layer.x.dtype)
-    results = Activated._make((hidden, _kept_halves(kept), biases, layer.gate_settings))
-    return matrices, results, GateEpilogue(layer.gate, config.part)
+    halves = (views.indexed(kept, 0), views.indexed(kept, 1)) if kept else ()
+    results = Activated._make((hidden, halves, biases, layer.gate_settings))
+    return matrices, results, GateEpilogue(layer.gate, config.part, configs.pairs_of_strips(config))
+
+
+def _activated(plan: Plan, layer: Layer, by_expert: Sorted, kept: View | None) -> Any:
+    config, x = layer.config(plan, "gathered rows"), repacked(plan, layer.x, needs_rows=True)
+    matrices, results, epilogue = first_product(plan, layer, config, kept)
+    _multiply(plan, config, by_expert.tiles, (x, matrices, by_expert.tokens), results, epilogue)
+    return results.hidden
 
 
 def second_product(plan: Plan, layer: Layer, by_expert: Sorted, hidden: View) -> View:
@@ -162,51 +173,51 @@ def second_product(plan: Plan, layer: Layer, by_expert: Sorted, hidden: View) ->
 def plan_forward(plan: Plan, layer: Layer, out: View, kept: View | None) -> None:
     if layer.is_empty:
         return fill(plan, out)
-    config, x = layer.config(plan, "gathered rows"), repacked(plan, layer.x, needs_rows=True)
-    matrices, results, epilogue = first_product(plan, layer, config, kept)
-    by_expert = plan_sort(plan, layer, config.group[0])
-    _multiply(plan, config, by_expert.tiles, (x, matrices, by_expert.tokens), results, epilogue)
-    outputs = second_product(plan, layer, by_expert, results.hidden)
+    by_expert = plan_sort(plan, layer, layer.config(plan, "gathered rows").group[0])
+    outputs = second_product(plan, layer, by_expert, _activated(plan, layer, by_expert, kept))
     return plan.launch(combine, outputs, by_expert.rows, views.element_by_element(layer.weights), out)
 
 
-def plan_backward(plan: Plan, layer: Layer, kept: View, d_out: View, found: dict[str, View]) -> None:
+def plan_backward(plan: Plan, layer: Layer, kept: View | None, d_out: View, found: dict[str, View]) -> None:
     """`found` has the gradients that are wanted, by name."""
     if layer.is_empty:
         for gradient in found.values():
             fill(plan, gradient)
         return
-    config, d_out = layer.config(plan, "gathered rows"), repacked(plan, d_out, needs_rows=True)
-    by_expert = plan_sort(plan, layer, config.group[0], with_weights=True)
+    d_out, weights = repacked(plan, d_out, needs_rows=True), _as_column(plan, layer.weights)
+    by_expert = plan_sort(plan, layer, layer.config(plan, "gathered rows").group[0], lists_choices=True)
+    bounds, tokens, choices = by_expert.tiles.bounds, by_expert.tokens, by_expert.choices
+    if not kept:
+        _activated(plan, layer, by_expert, kept := padded_scratch(plan, (2, layer.rows, layer.inner), d_out.dtype))
+    hidden = _plain_product(plan, layer, by_expert, d_out, layer.w_down, gathers=True)
     d_kept = padded_scratch(plan, (layer.rows, 2 * layer.inner), d_out.dtype)
-    weighted = padded_scratch(plan, (layer.rows, layer.inner), d_out.dtype)
-    terms = views.element_by_element(plan.scratch((layer.rows, cdiv(layer.inner, config.n)), dtypes.float32))
-    of_kept = (d_kept,) if layer.settings.interleaved else _halves(d_kept)
-    results = GateGradients._make((_kept_halves(kept), by_expert.weights, layer.gate_settings, of_kept, weighted, terms))
-    operands = d_out, repacked(plan, layer.w_down, needs_rows=False), by_expert.tokens
-    _multiply(plan, config, by_expert.tiles, operands, results, GateGradientEpilogue(layer.gate, config.part))
-    if "weights" in found:
-        _plan_weights_gradient(plan, layer, by_expert, d_out, terms, found["weights"])
+    plan.launch(
+        gate_gradient,
+        *(bounds, choices, weights, kept, layer.gate_settings, hidden),
+        (d_kept,) if layer.settings.interleaved else _halves(d_kept),
+        *_begin_weights_gradient(plan, layer, d_out, found.get("weights")),
+        gate=layer.gate,
+    )
     if "x" in found:
-        plan.launch(combine, _plain_product(plan, layer, by_expert, d_kept, layer.w_up), by_expert.rows, None, found["x"])
+        d_rows = _plain_product(plan, layer, by_expert, d_kept, layer.w_up)
+        plan.launch(combine, d_rows, by_expert.rows, None, found["x"])
     if found.keys() <= {"x", "weights"}:
         return
-    bounds, tokens = by_expert.tiles.bounds, by_expert.tokens
     order = ordered_by_size(plan, bounds)
     if "w_up" in found:
         plan_outer_products(plan, bounds, order, layer.x, d_kept, views.transposed(found["w_up"]), tokens)
     if "w_down" in found:
-        plan_outer_products(plan, bounds, order, d_out, weighted, found["w_down"], tokens)
+        plan_outer_products(plan, bounds, order, d_out, hidden, found["w_down"], tokens)
     if "bias_up" in found:
-        plan.launch(sum_by_expert, bounds, order, d_kept, None, None, found["bias_up"])
+        plan.launch(sum_by_expert, bounds, order, d_kept, found["bias_up"])
     if "bias_down" in found:
-        plan.launch(sum_by_expert, bounds, order, d_out, tokens, by_expert.weights, found["bias_down"])
+        plan.launch(sum_by_expert, bounds, order, d_out, found["bias_down"], (tokens, weights, choices))
 
 
-def _plan_weights_gradient(plan: Plan, layer: Layer, by_expert: Sorted, d_out: View, terms: View, out: View) -> None:
-    of_bias = layer.bias_down and plan.scratch(out.shape, dtypes.float32)
+def _begin_weights_gradient(plan: Plan, layer: Layer, d_out: View, out: View | None) -> tuple[View | None, ...]:
+    """Gives its terms from `bias_down`, and itself, as columns. It stays zero for a choice of no expert."""
+    fill(plan, out)
+    of_bias = out and layer.bias_down and views.element_by_element(plan.scratch(out.shape, dtypes.float32))
     if of_bias:
-        experts, dots = (views.element_by_element(each) for each in (layer.experts, of_bias))
-        plan.launch(bias_terms, d_out, layer.bias_down, experts, dots)
-    rows, of_bias, out = (each and _as_vector(plan, each) for each in (by_expert.rows, of_bias, out))
-    plan.launch(add_weight_terms, terms, rows, of_bias, out)
+        plan.launch(bias_terms, d_out, layer.bias_down, views.element_by_element(layer.experts), of_bias)
+    return tuple(each and _as_column(plan, each) for each in (of_bias, out))

@@ -23,3 +23,8 @@ def exact_moe(
         result = hidden @ down_matrix.double().T + (0 if bias_down is None else bias_down[expert].double())
         out = out.index_add(0, tokens, result * weights[tokens, choices, None])
     return out
+
+
+def exact_router(logits: Any, top: int, *, normalize: bool = True) -> tuple[Any, Any]:
+    best, experts = (each[:, :top] for each in logits.double().sort(dim=1, descending=True, stable=True))
+    return experts, best.softmax(1) if normalize else logits.double().softmax(1).gather(1, experts)

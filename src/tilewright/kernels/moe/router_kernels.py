@@ -22,7 +22,9 @@ def _softmax_terms(values: tw.Value, is_counted: tw.Value) -> tuple[tw.Value, tw
 
 
 @tw.kernel(warps=WARPS, blocks_per_sm=4)
-def route(logits: tw.Tensor, experts: tw.Tensor, weights: tw.Tensor, *, shape: Shape, top: int, normalize: bool) -> None:
+def route(
+    logits: tw.Tensor, experts: tw.Tensor, weights: tw.Tensor, *, shape: Shape, top: int, normalize: bool
+) -> None:
     """`top` is a power of two, and no less than the results' width."""
     for i in tw.tasks(logits.grid(*shape)[0]):
         values, is_real = _logits(logits, shape, i)

@@ -3,7 +3,7 @@
 Atomics would give the rows another order in each run, and the weights' gradients other bits.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import tilewright as tw
 from tilewright.kernels.grouped_gemm.row_tiles import Rows, RowTiles
@@ -12,19 +12,22 @@ WARPS, _LANES = 8, 32
 _COUNTS_AT_ONCE = 16  # blocks' counts, whose loads are in flight together
 
 
+def check_expert(expert: tw.Value, count: tw.Value) -> None:
+    tw.check((expert >= -1) & (expert < count), "`experts` has the number", expert, "and there are", count, "experts")
+
+
 class Routing(NamedTuple):
     tokens: tw.Tensor  # for each row
     rows: tw.Tensor  # for each choice, or -1
-    weights: tw.Tensor | None = None  # for each row, in float32
+    choices: tw.Tensor | None = None  # for each row
 
 
 class Choices(NamedTuple):
     """Each warp has `share` of them, in order."""
 
     experts: tw.Tensor  # [tokens * top]
-    count: tw.Value  # of experts
+    expert_count: tw.Value
     share: tw.Value
-    first_expert: tw.Value | None = None  # if only those from there on are to be sorted
 
     def own(self) -> range:
         first = (tw.block_index() * WARPS + tw.warp_index()) * self.share
@@ -32,15 +35,11 @@ class Choices(NamedTuple):
 
     def expert(self, choice: tw.Value) -> tw.Value:
         """Or -1."""
-        expert = -1
+        expert: Any = -1
         if choice < self.experts.shape[0]:
-            given = self.experts[choice]
-            if self.first_expert is None:
-                tw.check((given >= -1) & (given < self.count), "`experts` names", given, "and there are", self.count)
-            else:
-                given -= self.first_expert
-            expert = tw.where((given >= 0) & (given < self.count), given, -1).astype(tw.int32)  # type: ignore[assignment]
-        return expert  # type: ignore[return-value]
+            check_expert(given := self.experts[choice], self.expert_count)
+            expert = tw.where((given >= 0) & (given < self.expert_count), given, -1).astype(tw.int32)
+        return expert  # type: ignore[no-any-return]
 
     def counted(self, capacity: int) -> tw.SharedTile:
         """How many each warp has of each expert."""
@@ -72,7 +71,7 @@ def count_choices(choices: Choices, of_blocks: tw.Tensor, *, capacity: int) -> N
 
 @tw.kernel(warps=WARPS)
 def sort_choices(
-    choices: Choices, top: tw.Value, weights: tw.Tensor | None, of_blocks: tw.Tensor | None, routing: Routing,
+    choices: Choices, top: tw.Value, of_blocks: tw.Tensor | None, routing: Routing,
     tiles: RowTiles, *, capacity: int, height: int,
 ) -> None:  # fmt: skip
     """One block needs no `of_blocks`. `capacity` is a power of two, and no less than the number of experts."""
@@ -95,7 +94,7 @@ def sort_choices(
         before += counts
     tw.sync()
     for first in choices.own():
-        _place(choices, first + tw.lane_index(), next_rows, top, weights, routing)
+        _place(choices, first + tw.lane_index(), next_rows, top, routing)
     if block == 0:
         expert = tw.indices(sizes)[0]
         tiles.bounds[expert + 1] = stops
@@ -104,15 +103,12 @@ def sort_choices(
             tiles.bounds[0], tiles.count[0] = 0, count
 
 
-def _place(
-    choices: Choices, choice: tw.Value, next_rows: tw.SharedTile, top: tw.Value, weights: tw.Tensor | None,
-    routing: Routing,
-) -> None:  # fmt: skip
+def _place(choices: Choices, choice: tw.Value, next_rows: tw.SharedTile, top: tw.Value, routing: Routing) -> None:
     """Gives each lane's choice the next row of its expert, in the order of the lanes."""
     expert, warp, lane = choices.expert(choice), tw.warp_index(), tw.lane_index().astype(tw.uint32)
     alike, row = _lanes_alike(expert, next_rows.shape[1]), -1
     if expert >= 0:
-        row = next_rows[warp, expert] + alike.bit_count().astype(tw.int32) - (alike >> lane).bit_count().astype(tw.int32)
+        row = next_rows[warp, expert] + (alike.bit_count() - (alike >> lane).bit_count()).astype(tw.int32)
     with tw.warp_scope():
         tw.sync()
         if expert >= 0 and alike >> lane == 1:
@@ -122,5 +118,5 @@ def _place(
         routing.rows[choice] = row
     if expert >= 0:
         routing.tokens[row] = choice // top
-        if weights and routing.weights:
-            routing.weights[row] = weights[choice].astype(tw.float32)
+        if routing.choices:
+            routing.choices[row] = choice

@@ -23,20 +23,6 @@ def combine(outputs: tw.Tensor, rows: tw.Tensor, weights: tw.Tensor | None, out:
         tw.store(out.tile((1, _RUN), (token, j)), total.astype(out.dtype))
 
 
-@tw.kernel(warps=8, blocks_per_sm=4)
-def add_weight_terms(terms: tw.Tensor, rows: tw.Tensor, of_bias: tw.Tensor | None, out: tw.Tensor) -> None:
-    """For each choice, the sum of its row of `terms`, and its element of `of_bias`."""
-    threads = tw.warp_count() * 32
-    for number in tw.tasks(tw.cdiv(out.shape[0], threads)):
-        if (choice := number * threads + tw.thread_index()) < out.shape[0]:
-            row, total = rows[choice], 0.0
-            if row >= 0:
-                total = of_bias[choice] if of_bias else total
-                for column in range(terms.shape[1]):
-                    total += terms[row, column]
-            out[choice] = total
-
-
 @tw.kernel(warps=4, blocks_per_sm=4)
 def bias_terms(gradient: tw.Tensor, biases: tw.Tensor, experts: tw.Tensor, out: tw.Tensor) -> None:
     """For each choice, the dot product of its token's gradient and its expert's bias."""
@@ -51,16 +37,18 @@ def bias_terms(gradient: tw.Tensor, biases: tw.Tensor, experts: tw.Tensor, out: 
 
 @tw.kernel(warps=8, blocks_per_sm=4)
 def sum_by_expert(
-    bounds: tw.Tensor, order: tw.Tensor, x: tw.Tensor, sources: tw.Tensor | None, weights: tw.Tensor | None,
-    out: tw.Tensor,
+    bounds: tw.Tensor, order: tw.Tensor, x: tw.Tensor, out: tw.Tensor, of_tokens: tuple[tw.Tensor, ...] = ()
 ) -> None:  # fmt: skip
-    """`out[e]` is the sum of that expert's rows of `x`; or of `x[sources] * weights`."""
+    """`out[e]` is the sum of that expert's rows of `x`; or of `x[tokens] * weights[choices]`, given those three."""
+    tokens, weights, choices = of_tokens or (None, None, None)
     layout = ThreadLayout.spread(_SLAB, tw.warp_count(), vector=8)
     for number, j in tw.tasks(out.grid(_SLAB[1]), band=1):
         expert = order[number]
         rows, total = slice(bounds[expert], bounds[expert + 1]), tw.zeros(_SLAB, like=layout)
-        own = x[sources[rows]] if sources else x[rows]
+        own = x[tokens[rows]] if tokens else x[rows]
         for i in range(own.grid(*_SLAB)[0]):
             values = tw.load(own.tile(_SLAB, (i, j)), like=total).astype(tw.float32)
-            total += values * tw.load(weights[rows].tile((_SLAB[0], 1), (i, 0)), like=total) if weights else values
+            if weights and choices:
+                values *= tw.load(weights[choices[rows]].tile((_SLAB[0], 1), (i, 0)), like=total).astype(tw.float32)
+            total += values
         tw.store(out.tile(_SLAB[1], (expert, j)), total.sum(0).astype(out.dtype))

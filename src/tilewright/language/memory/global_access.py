@@ -42,25 +42,28 @@ def _looked_up(indices: Tensor | SharedTile, positions: Value, in_range: Value) 
     if isinstance(indices, SharedTile):
         inputs, load = (indices._address_of([positions])._operand, in_range._operand), Load(Space.SHARED, dtype)
         found = current().compute(load, dtype, count, *inputs, repeat=count, buffers=(indices._buffer,))
-        return Value(found).astype(dtypes.int64)
+        return Value(found)
     source = indices._source
     place = [positions if axis in indices._axes else start for axis, start in enumerate(indices._origin)]
     inputs = (source.address + source.offset(place))._operand, in_range._operand
     found = current().compute(Load(Space.GLOBAL, dtype), dtype, count, *inputs, repeat=count, tensor=source.argument)
-    return Value(found).astype(dtypes.int64)
+    return Value(found)
 
 
 def _rows_at(source: Source, lookup: Lookup, positions: Value, in_range: Value) -> tuple[Value, Value]:
-    """Their offsets in elements, and whether they exist."""
+    """Their offsets in elements, and whether those that are in range exist."""
     offsets: Index = 0
-    exists = in_range
+    exists = as_value(True)
     if inner := lookup.inner:
         positions, within = inner.split(positions)
         offsets, exists = within.astype(dtypes.int64) * source.strides[inner.axis], within < source.sizes[inner.axis]
     if lookup.indices is None:
         return positions.astype(dtypes.int64) * source.strides[lookup.axis] + offsets, exists
-    found = _looked_up(lookup.indices, positions, in_range)
-    return found * source.strides[lookup.axis] + offsets, exists & (found >= 0) & (found < lookup.limit)
+    # As an unsigned number, a negative index is past the end, and multiplies sooner.
+    unsigned = dtypes.UNSIGNED[lookup.indices.dtype.size]
+    found = _looked_up(lookup.indices, positions, in_range).view(unsigned)
+    exists &= found < lookup.limit.astype(unsigned)
+    return found.astype(dtypes.int64) * source.strides[lookup.axis] + offsets, exists
 
 
 def global_places(tile: GlobalTile, vectors: Vectors) -> Places:
