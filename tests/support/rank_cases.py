@@ -7,6 +7,7 @@ import torch
 from attentions import assert_close, formula
 
 from tilewright import distributed
+from tilewright.kernels.moe.reference import exact_moe
 
 
 @dataclass(frozen=True)
@@ -138,6 +139,28 @@ def collective_gradients(rank):
         assert_near(found, right[rank.number], rank.count)
 
 
+def moe(rank, gradients=False, **settings):
+    """In the second call no token wants the last rank's experts, and the first rank has only padding."""
+    (hidden, inner), each = rank.size((36, 16), (520, 264)), 2
+    for seed, tokens in enumerate(rank.size((5,) if gradients else (5, 11), (9, 700))):
+        shapes = {"x": (tokens, hidden), "weights": (tokens, 3)}
+        shapes |= {"w_up": (each, 2 * inner, hidden), "w_down": (each, hidden, inner)}
+        shapes |= {"bias_up": (each, 2 * inner), "bias_down": (each, hidden)} if settings else {}
+        every = {name: rank.data(*shape, seed=seed + i) / 4 for i, (name, shape) in enumerate(shapes.items())}
+        experts = rank.data(tokens, 3, dtype=torch.int64, seed=seed) % ((rank.count - seed) * each + 1) - 1
+        experts[:seed] = -1
+        own = {name: rank.own(x, scrambled=name == "x").requires_grad_(gradients) for name, x in every.items()}
+        whole = {name: x.flatten(0, 1).double().requires_grad_() for name, x in every.items()}
+        found = [distributed.moe(**own, experts=rank.own(experts), **settings)]
+        exact = [exact_moe(**whole, experts=experts.flatten(0, 1), **settings)]
+        if gradients:
+            d_out = rank.data(tokens, hidden, seed=9)
+            found += torch.autograd.grad(found, [*own.values()], rank.own(d_out))
+            exact += torch.autograd.grad(exact, [*whole.values()], d_out.flatten(0, 1).double())
+        for ours, right in zip(found, exact, strict=True):
+            assert_near(ours.detach(), right.detach().chunk(rank.count)[rank.number], 3)
+
+
 def one_element(rank):
     """It counts as contiguous whatever its stride, which in the gradient of a sum is 0."""
     x = torch.ones(rank.count, device=rank.device, requires_grad=True)
@@ -171,6 +194,7 @@ OPS = {
     **{name: partial(product, name=name) for name in PRODUCTS},
     "ring_attention": partial(attention, name="ring_attention", is_causal=True),
     "ulysses_attention": partial(attention, name="ulysses_attention", is_causal=True),
+    "moe": moe,
 }
 _ONCE = {"gradients": True, "calls": 1}
 GRADIENTS = {
@@ -182,6 +206,7 @@ GRADIENTS = {
         attention, name="ring_attention", is_causal=True, striped=True, deterministic=True, **_ONCE
     ),
     "ulysses": partial(attention, name="ulysses_attention", enable_gqa=True, window=(9, 30), scale=0.3, **_ONCE),
+    "moe": partial(moe, gradients=True, activation="clamped_swiglu", interleaved=True, limit=50.0),
 }
 VARIANTS = {
     "all_reduce float32 max": partial(all_reduce, dtype=torch.float32, op="max"),

@@ -153,13 +153,15 @@ def named(*functions):
 
 
 COLLECTIVES = {
-    name: case for name, case in (OPS | VARIANTS).items() if "matmul" not in name and "attention" not in name
+    name: case
+    for name, case in (OPS | VARIANTS).items()
+    if not any(word in name for word in ("matmul", "attention", "moe"))
 }
 PARTS = {
     "falls back": named(says_once_that_it_falls_back, a_group_of_some_ranks) | COLLECTIVES,
     "with kernels": {
         "collective gradients": GRADIENTS["collectives"],
-        **{name: GRADIENTS[name] for name in (*rank_cases.PRODUCTS, "ring striped")},
+        **{name: GRADIENTS[name] for name in (*rank_cases.PRODUCTS, "ring striped", "moe")},
         "ulysses_attention": partial(OPS["ulysses_attention"], calls=1),
     },
     "in torch": named(compiled, as_torch_operators, the_benchmark_gives_both_sides_the_same_problem),

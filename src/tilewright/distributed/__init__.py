@@ -1,6 +1,7 @@
 """Ops that span the GPUs of a `torch.distributed` group, or the devices of a simulation."""
 
 from tilewright.distributed.collectives import all_gather, all_reduce, all_to_all, reduce_scatter
+from tilewright.distributed.expert_parallel import moe
 from tilewright.distributed.failures import set_time_limit, synchronize
 from tilewright.distributed.memory import maps_peers, signals, zeros
 from tilewright.distributed.products import all_gather_matmul, matmul_all_reduce, matmul_reduce_scatter
@@ -18,6 +19,7 @@ __all__ = [
     "maps_peers",
     "matmul_all_reduce",
     "matmul_reduce_scatter",
+    "moe",
     "reduce_scatter",
     "ring_attention",
     "set_time_limit",
