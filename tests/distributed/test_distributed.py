@@ -8,7 +8,7 @@ from rank_cases import GRADIENTS, OPS, VARIANTS, Rank
 from simulated_ranks import on_devices, small_tiles  # noqa: F401
 
 import tilewright as tw
-from tilewright import distributed
+from tilewright import distributed, ops
 from tilewright.errors import DeadlockError, RankError
 
 THROUGH_THE_SWITCH = "all_reduce", "all_gather_matmul", "matmul_all_reduce"
@@ -19,6 +19,7 @@ def settings():
         for devices in (2, 3, 4, 8):
             for multicast in (False, True):
                 is_usual = (devices, multicast) == ((4, True) if name in THROUGH_THE_SWITCH else (2, False))
+                is_usual &= name != "moe"
                 is_usual |= (name, devices, multicast) == ("all_reduce", 8, False)
                 yield pytest.param(name, devices, multicast, marks=[] if is_usual else [slow])
 
@@ -65,6 +66,19 @@ def test_a_fused_product_is_one_launch(monkeypatch, name):
         run.on_each_device(lambda _: getattr(distributed, name)(x, x))
     assert len(launched) == 2
     assert launched[0] is launched[1]
+
+
+@slow
+@pytest.mark.parametrize("target", ["sm_80", "sm_90"])
+def test_experts_on_two_ranks_give_the_bits_of_one(target):
+    generator = torch.Generator().manual_seed(0)
+    shapes = (300, 72), (4, 80, 72), (4, 72, 40), (300, 2)
+    x, w_up, w_down, weights = (torch.randn(shape, generator=generator).half() / 4 for shape in shapes)
+    given = x, w_up, w_down, torch.randint(-1, 4, (300, 2), generator=generator), weights
+    with tw.simulate(target, devices=2, sms=3) as run:
+        parts = run.on_each_device(lambda rank: distributed.moe(*(each.chunk(2)[rank] for each in given)))
+    with tw.simulate(target):
+        assert torch.equal(torch.cat(parts), ops.moe(*given))
 
 
 def test_all_ranks_get_the_same_bits():

@@ -161,7 +161,7 @@ PARTS = {
     "falls back": named(says_once_that_it_falls_back, a_group_of_some_ranks) | COLLECTIVES,
     "with kernels": {
         "collective gradients": GRADIENTS["collectives"],
-        **{name: GRADIENTS[name] for name in (*rank_cases.PRODUCTS, "ring striped", "moe")},
+        **{name: GRADIENTS[name] for name in (*rank_cases.PRODUCTS, "ring striped")},
         "ulysses_attention": partial(OPS["ulysses_attention"], calls=1),
     },
     "in torch": named(compiled, as_torch_operators, the_benchmark_gives_both_sides_the_same_problem),

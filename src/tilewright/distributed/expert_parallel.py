@@ -66,7 +66,8 @@ def layer(
         return ranks.run("moe", plan_layer, given, settings)[0]
     local.checked_layer(without_data(given), settings)
     fallback.agree(ranks, x, described_layer(given, settings))
-    return exchange(local.moe_forward(*_with_all_tokens(inputs, group), settings, False)[0], SCATTER_ROWS, group)
+    gathered = dict(zip(NAMES, _with_all_tokens(inputs, group), strict=True))
+    return exchange(local.moe_forward(**gathered, settings=settings, keeps=False)[0], SCATTER_ROWS, group)
 
 
 @op(

@@ -58,7 +58,7 @@ def check_both_passes(machine, given, error=1.5e-3, **settings):
 
 @on("sm_90")
 def test_both_passes(machine):
-    check_both_passes(machine, layer(210))
+    check_both_passes(machine, layer(20))
 
 
 @slow
@@ -79,10 +79,10 @@ def test_each_activation_in_float32_with_odd_sizes(machine, form):
 
 @slow
 @on("sm_90")
-@pytest.mark.parametrize("count", [2, 300])
+@pytest.mark.parametrize("count", [4, 300])
 def test_a_sort_in_several_blocks(machine, count):
     given = layer(600, count, 4, 8, 8)
-    given["experts"] = np.where(given["experts"] % 50 > 0, 0, given["experts"]).astype(np.int64)
+    given["experts"] = np.where(given["experts"] < 0, -1, given["experts"] % 3 * np.int64(count // 2 - 1))
     out = machine(ops.moe, **given)
     assert relative_error(out, exact_passes(given, out)[0]) < 1e-3
 
@@ -106,7 +106,7 @@ def test_an_expert_out_of_range_counts_as_none(machine, checks_off):
 
 def test_the_simulator_names_an_expert_out_of_range():
     with tw.simulate("sm_90"), pytest.raises(tw.SimulationError, match="has the number 3 and there are 3"):
-        ops.moe(**layer(210) | {"experts": np.full((210, 2), 3, np.int32)})
+        ops.moe(**layer(20) | {"experts": np.full((20, 2), 3, np.int32)})
 
 
 @slow

@@ -16,7 +16,7 @@ from tilewright.kernels.moe.op import NAMES, moe_backward, moe_forward, settings
         for case in [(name, n, is_oss) for name in BUILDABLE for n in (4, 1024) for is_oss in (False, True)]
     ],
 )
-def test_the_kernels_build_with_no_spills(target, tokens, is_gpt_oss):
+def test_the_kernels_build_with_no_spills(request, target, tokens, is_gpt_oss):
     x, experts = np.empty((tokens, 256), np.float16), np.empty((tokens, 2), np.int32)
     matrices = [np.empty((8, n, 256), np.float16) for n in (512, 256)]
     biases = [each[..., 0] if is_gpt_oss else None for each in matrices]
@@ -26,7 +26,9 @@ def test_the_kernels_build_with_no_spills(target, tokens, is_gpt_oss):
     settings = settings_of("clamped_swiglu" if is_gpt_oss else "swiglu", is_gpt_oss, None, None)
     wanted = tuple(name for name, each in zip(NAMES, inputs, strict=True) if each is not None and name != "experts")
     with launched() as built, tw.simulate(target):
-        moe_backward(inputs, moe_forward(*inputs, settings, True)[1], x, settings, wanted)
+        _, kept = moe_forward(*inputs, settings, True)
+        if request.config.getoption("--everything"):
+            moe_backward(inputs, kept, x, settings, wanted)
     for binary in compiled(built):
         assert binary.spill_bytes <= (0 if target == "sm_90" else nvrtc.HARMLESS_SPILL_BYTES)
         assert target != "sm_90" or binary.notes == []

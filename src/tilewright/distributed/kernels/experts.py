@@ -78,7 +78,7 @@ def dispatch_and_multiply(
                 rank, token = divmod(tokens[row], outbox.shape[0])
                 _copy_row(fetched[row], outbox.on_rank(rank)[token])
             arrived[band].signal()
-    count, columns = tw.maximum(tiles.count[0], 0), tw.cdiv(results.hidden.shape[1], width // 2)
+    count, columns = tw.maximum(tiles.listed[0], 0), tw.maximum(tw.cdiv(results.hidden.shape[1], width // 2), 0)
     for number in tw.tasks(count * columns, first_block=fetchers):
         tile, column = in_bands(number, count, columns, gemm.band)
         rows = tiles.rows(tile)

@@ -29,7 +29,7 @@ class GroupedGemm:
 def grouped_gemm(tiles: RowTiles, operands: Operands, results: Any, width: tw.Value, *, gemm: GroupedGemm) -> None:
     """`width` is that of the product, in columns."""
     down, across = tw.cluster_shape()
-    count, columns = tw.maximum(tiles.count[0], 0), tw.maximum(tw.cdiv(width, gemm.shape[1] * across), 0)
+    count, columns = tw.maximum(tiles.listed[0], 0), tw.maximum(tw.cdiv(width, gemm.shape[1] * across), 0)
     with tw.warpgroup_scope() if gemm.ping_pong else nullcontext():
         among: Any = "groups" if gemm.ping_pong else "blocks"
         for number, i, j in tw.tasks((count * columns, down, across), band=1, among=among):

@@ -28,6 +28,7 @@ from tilewright.runtime.planning.running import run_planned
 from tilewright.runtime.planning.specs import TensorSpec, fakes
 
 Result = tuple[tuple[int, ...], DType]
+_WHOLE_GROUP = 2**30  # the height of a tile, where only the bounds are wanted
 
 
 def grouped_matmul(
@@ -147,7 +148,7 @@ def plan_matrix_gradient(plan: Plan, given: dict[str, Any]) -> None:
     (a, b, offsets), out = given.values(), plan.result(*_outer_spec(given))
     if 0 in (*a.shape, *out.shape):
         return fill(plan, out)
-    bounds = plans.listed_tiles(plan, offsets, a.shape[0], arrays.LONGEST_AXIS // 2).bounds
+    bounds = plans.listed_tiles(plan, offsets, a.shape[0], _WHOLE_GROUP).bounds
     return plans.plan_outer_products(plan, bounds, plans.ordered_by_size(plan, bounds), a, b, out)
 
 

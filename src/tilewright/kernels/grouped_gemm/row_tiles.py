@@ -1,6 +1,6 @@
 """Cuts groups of rows into tiles, on the GPU, since only it knows the groups' sizes."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import tilewright as tw
 from tilewright.kernels.common.types import Index
@@ -20,14 +20,14 @@ class Rows(NamedTuple):
 class RowTiles(NamedTuple):
     bounds: tw.Tensor  # [groups + 1]: where each starts. They never fall, and lie within the rows
     table: tw.Tensor  # [3, most tiles]: each one's `Rows`, with its group's end as the stop
-    count: tw.Tensor  # [1]
+    listed: tw.Tensor  # [1]: how many tiles there are
 
     def rows(self, number: Index) -> Rows:
         return Rows(self.table[0, number], self.table[1, number], self.table[2, number])
 
-    def write(self, groups: Rows, before: Index, height: int) -> tw.Value:
+    def write(self, groups: Rows, before: Index, height: int) -> Any:
         """Lists the tiles of a vector of groups, after `before` others. Gives how many there then are."""
-        counts = tw.cdiv(groups.stop - groups.first, height)
+        counts: Any = tw.cdiv(groups.stop - groups.first, height)
         starts = before + tw.cumsum(counts, 0) - counts
         for number in range(counts.max()):
             place = tw.where(number < counts, starts + number, -1)
@@ -39,7 +39,8 @@ class RowTiles(NamedTuple):
 @tw.kernel(warps=8)
 def list_tiles(offsets: tw.Tensor, rows: tw.Value, tiles: RowTiles, *, height: int) -> None:
     """An offset outside the rows counts as their nearest end, and one below an earlier one as that one."""
-    count, reached, last = 0, 0, offsets.shape[0] - 1
+    reached: Index = 0
+    count, last = 0, offsets.shape[0] - 1
     for start in range(0, last + 1, _AT_ONCE):
         group = start + tw.indices(tw.zeros(_AT_ONCE))[0]
         given = [offsets[tw.minimum(group + side, last)] for side in (0, 1)]
@@ -51,7 +52,7 @@ def list_tiles(offsets: tw.Tensor, rows: tw.Value, tiles: RowTiles, *, height: i
         tiles.bounds[group] = first
         count, reached = tiles.write(Rows(group, first, stop), count, height), stop.max()
     if tw.thread_index() == 0:
-        tiles.count[0] = count
+        tiles.listed[0] = count
 
 
 @tw.kernel(warps=8)

@@ -17,8 +17,8 @@ def routed(torch: Any, tokens: int, count: int, top: int, routing: str, device: 
 
 
 def random_offsets(torch: Any, rows: int, groups: int, routing: str, device: str = "cpu") -> Any:
-    sizes = routed(torch, rows, groups, 1, routing, device).flatten().bincount(minlength=groups)
-    return torch.nn.functional.pad(sizes.cumsum(0), (1, 0)).int()
+    in_order = routed(torch, rows, groups, 1, routing, device).flatten().sort().values
+    return torch.searchsorted(in_order, torch.arange(groups + 1, device=device).int(), out_int32=True)
 
 
 def exact_grouped_matmul(a: Any, b: Any, offsets: Any) -> Any:

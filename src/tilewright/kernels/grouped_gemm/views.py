@@ -45,7 +45,7 @@ class GroupMatrix(_View):
     pairs: int
 
     def tile(self, shape: Shape, index: Place, **hints: Any) -> Any:
-        evict = "first" if self.is_read_once else None
+        evict: Any = "first" if self.is_read_once else None
         if self.tensor.ndim == 2:
             return self.tensor.tile(shape, index, evict=evict, **hints)
         strip, (depth, j) = (shape[0], shape[1] // (2 * self.pairs)), index

@@ -64,8 +64,12 @@ def plan_router_gradient(plan: Plan, given: dict[str, Any], normalize: bool) -> 
         plan.launch(route_gradient, *arguments, shape=_tile(logits), normalize=normalize)
 
 
+def _gradients(saved: Any, wanted: Any, gradient: tuple[Any, ...]) -> dict[str, Any]:
+    return {"logits": router_backward(saved.logits, saved.experts, gradient[1], saved.normalize)}
+
+
 @op(
-    backward=lambda saved, wanted, d: {"logits": router_backward(saved.logits, saved.experts, d[1], saved.normalize)},
+    backward=_gradients,
     save=lambda result, logits, normalize, **_: SimpleNamespace(logits=logits, experts=result[0], normalize=normalize),
     fake=lambda logits, top, normalize: fakes(logits, _specs(without_data({"x": logits})["x"], top, normalize)),
 )

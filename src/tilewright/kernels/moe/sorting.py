@@ -100,7 +100,7 @@ def sort_choices(
         tiles.bounds[expert + 1] = stops
         count = tiles.write(Rows(expert, stops - sizes, stops), 0, height)
         if tw.thread_index() == 0:
-            tiles.bounds[0], tiles.count[0] = 0, count
+            tiles.bounds[0], tiles.listed[0] = 0, count
 
 
 def _place(choices: Choices, choice: tw.Value, next_rows: tw.SharedTile, top: tw.Value, routing: Routing) -> None:
