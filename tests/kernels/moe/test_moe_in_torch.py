@@ -58,6 +58,7 @@ def assert_same_passes(found, expected, leaves, tolerance):
 
 
 def check_layer(machine, name):
+    machine(lambda: None)  # which skips a target that the GPU lacks
     ours, block, x = tiny(name, "cuda" if machine.is_gpu else "cpu")
     with tw.target(machine.target) if machine.is_gpu else tw.simulate(machine.target):
         found, expected = ours(block, x), block(x[None])
@@ -69,8 +70,6 @@ def check_layer(machine, name):
 @on("sm_75", "sm_80", "sm_90", "sm_100")
 @pytest.mark.parametrize("name", LAYERS)
 def test_transformers_layers_give_the_same_outputs_and_gradients(machine, name):
-    if machine.is_gpu and machine.target == "sm_100" and torch.cuda.get_device_capability()[0] != 10:
-        pytest.skip("it needs tcgen05")
     check_layer(machine, name)
 
 
@@ -116,7 +115,8 @@ def test_opcheck():
     choices = logits.topk(2).indices, torch.rand(11, 2, requires_grad=True)
     settings = settings_of("swiglu", False, None, None)
     with tw.simulate("sm_80"):
-        torch.library.opcheck(*ops.moe_router.as_torch_op(logits, 2))
+        # torch's check of compiled gradients adds floats into the first result, and here that holds integers.
+        torch.library.opcheck(*ops.moe_router.as_torch_op(logits, 2), test_utils=("test_schema", "test_faketensor"))
         torch.library.opcheck(
             *moe_forward.as_torch_op(x, *block.experts.parameters(), *choices, None, None, settings, True)
         )

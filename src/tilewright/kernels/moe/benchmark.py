@@ -28,14 +28,15 @@ OTHERS = Sizes(512), Sizes(8192, 2880, 2880, 32, 4), Sizes(8192, 2048, 512, 512,
 
 
 def torch_layer(torch: Any) -> Function:
-    @torch.compile(dynamic=False)  # type: ignore[untyped-decorator]
-    def activate(both: Any) -> Any:
+    def swiglu(both: Any) -> Any:
         gate, up = both.chunk(2, -1)
         return torch.nn.functional.silu(gate) * up
 
-    @torch.compile(dynamic=False)  # type: ignore[untyped-decorator]
-    def combine(outputs: Any, rows: Any, weights: Any) -> Any:
+    def weighted_sum(outputs: Any, rows: Any, weights: Any) -> Any:
         return (outputs[rows].float() * weights[..., None]).sum(1).to(outputs.dtype)
+
+    torch.compiler.reset()  # or past its limit of shapes, it would run them uncompiled
+    activate, combine = (torch.compile(function, dynamic=False) for function in (swiglu, weighted_sum))
 
     def layer(x: Any, w_up: Any, w_down: Any, experts: Any, weights: Any) -> Any:
         in_order, order = experts.flatten().sort()
