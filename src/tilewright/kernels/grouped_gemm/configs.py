@@ -13,7 +13,8 @@ THIN_ROWS = 32
 
 
 def _wgmma(m: int, n: int, warps: int, **how: Any) -> Tile:
-    return Tile(m, n, 128, (1, warps) if m < 64 else (warps, 1), 1.0, transposed=m < 64, **how)
+    transposed = m % 64 != 0  # the instruction's other side may be any multiple of 8
+    return Tile(m, n, 128, (1, warps) if transposed else (warps, 1), 1.0, transposed=transposed, **how)
 
 
 # Thin tiles are bound by reading the matrices, so two in an SM keep loads in flight between tasks.
