@@ -68,13 +68,14 @@ def test_a_fused_product_is_one_launch(monkeypatch, name):
     assert launched[0] is launched[1]
 
 
-@slow
-@pytest.mark.parametrize("target", ["sm_80", "sm_90"])
-def test_experts_on_two_ranks_give_the_bits_of_one(target):
+@pytest.mark.parametrize(
+    ("target", "tokens"), [("sm_90", 6), *(pytest.param(t, 300, marks=slow) for t in ("sm_80", "sm_90"))]
+)
+def test_experts_on_two_ranks_give_the_bits_of_one(target, tokens):
     generator = torch.Generator().manual_seed(0)
-    shapes = (300, 72), (4, 80, 72), (4, 72, 40), (300, 2)
+    shapes = (tokens, 72), (4, 80, 72), (4, 72, 40), (tokens, 2)
     x, w_up, w_down, weights = (torch.randn(shape, generator=generator).half() / 4 for shape in shapes)
-    given = x, w_up, w_down, torch.randint(-1, 4, (300, 2), generator=generator), weights
+    given = x, w_up, w_down, torch.randint(-1, 4, (tokens, 2), generator=generator), weights
     with tw.simulate(target, devices=2, sms=3) as run:
         parts = run.on_each_device(lambda rank: distributed.moe(*(each.chunk(2)[rank] for each in given)))
     with tw.simulate(target):

@@ -57,8 +57,10 @@ def check_both_passes(machine, given, error=1.5e-3, **settings):
 
 
 @on("sm_90")
-def test_both_passes(machine):
-    check_both_passes(machine, layer(20))
+def test_the_forward_pass(machine):
+    given = layer(210)
+    out = machine(ops.moe, **given)
+    assert relative_error(out, exact_passes(given, out)[0]) < 1e-3
 
 
 @slow
@@ -106,7 +108,7 @@ def test_an_expert_out_of_range_counts_as_none(machine, checks_off):
 
 def test_the_simulator_names_an_expert_out_of_range():
     with tw.simulate("sm_90"), pytest.raises(tw.SimulationError, match="has the number 3 and there are 3"):
-        ops.moe(**layer(20) | {"experts": np.full((20, 2), 3, np.int32)})
+        ops.moe(**layer(210) | {"experts": np.full((210, 2), 3, np.int32)})
 
 
 @slow
