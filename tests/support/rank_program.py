@@ -153,7 +153,9 @@ def named(*functions):
 
 
 COLLECTIVES = {
-    name: case for name, case in (OPS | VARIANTS).items() if "matmul" not in name and "attention" not in name
+    name: case
+    for name, case in (OPS | VARIANTS).items()
+    if not any(word in name for word in ("matmul", "attention", "moe"))
 }
 PARTS = {
     "falls back": named(says_once_that_it_falls_back, a_group_of_some_ranks) | COLLECTIVES,
