@@ -54,6 +54,8 @@ nav:
       - ops/matmul.md
       - ops/quantized.md
       - ops/quantized-weights.md
+      - ops/grouped-matmul.md
+      - ops/moe.md
       - ops/attention.md
       - ops/paged-attention.md
       - ops/transformers.md

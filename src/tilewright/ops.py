@@ -5,7 +5,10 @@ from tilewright.kernels.attention.block_masks import block_mask
 from tilewright.kernels.attention.op import attention
 from tilewright.kernels.fft_conv.op import fft_conv
 from tilewright.kernels.gemm.op import matmul
+from tilewright.kernels.grouped_gemm.op import grouped_matmul
 from tilewright.kernels.linear_attention.op import linear_attention
+from tilewright.kernels.moe.op import moe
+from tilewright.kernels.moe.router_op import moe_router
 from tilewright.kernels.paged_attention.append_op import append_paged_kv
 from tilewright.kernels.paged_attention.op import paged_attention
 from tilewright.kernels.quantize.op import quantize
@@ -27,9 +30,12 @@ __all__ = [
     "attention",
     "block_mask",
     "fft_conv",
+    "grouped_matmul",
     "layer_norm",
     "linear_attention",
     "matmul",
+    "moe",
+    "moe_router",
     "pack_awq",
     "pack_compressed_tensors",
     "pack_gptq",

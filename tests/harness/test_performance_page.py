@@ -33,7 +33,9 @@ from tilewright.harness.skipping import Skipped
 from tilewright.harness.tables import Table
 from tilewright.kernels.attention import benchmark as bench_attention, models_benchmark
 from tilewright.kernels.gemm import benchmark as bench_matmul, ladder, ladder_benchmark
+from tilewright.kernels.grouped_gemm import benchmark as bench_grouped
 from tilewright.kernels.linear_attention import benchmark as bench_linear_attention
+from tilewright.kernels.moe import benchmark as bench_moe
 from tilewright.kernels.syrk import benchmark as bench_syrk
 from tilewright.models import benchmark as bench_models
 from tilewright.runtime.kernel import Kernel
@@ -115,6 +117,8 @@ def pretend_the_rest(patch):
     patch.setattr(models_benchmark, "_flex", lambda *_: torch.nn.functional.scaled_dot_product_attention)
     patch.setattr(bench_attention, "decoders", lambda _, q, k, v: {"cuDNN": list} if len(q) > 1 else {})
     patch.setattr(bench_linear_attention, "recurrence", lambda q, *_: [q])
+    patch.setattr(bench_grouped, "exact_grouped_matmul", lambda a, b, _: a @ b[0])
+    patch.setattr(bench_moe, "exact_moe", lambda x, up, down, _, weights: x * (up.sum() + down.sum() + weights.sum()))
     patch.setattr(profiles, "profiled_seconds", lambda *_: 1e-3)
     patch.setattr(profiles, "early_matmul", torch.matmul)
     patch.setattr(profiles, "_PRODUCTS", 1)
