@@ -21,6 +21,7 @@ class Variant:
     width: int
     shape: tuple[int, int, int]  # batch, heads and length, on a GPU
     prefers_bfloat16: bool = True
+    decays_by_channel: bool = False
 
 
 _VARIANTS = {
@@ -28,6 +29,7 @@ _VARIANTS = {
     "size 128": Variant(128, 128, (2, 4, 500)),
     "sizes 256 and 40": Variant(256, 40, (2, 4, 333)),
     "one long sequence": Variant(64, 64, (1, 2, 5000)),
+    "a decay for each channel": Variant(64, 128, (2, 4, 500), decays_by_channel=True),
 }
 
 
@@ -37,8 +39,9 @@ def recurrence(q: Any, k: Any, v: Any, log_decay: Any = None, initial_state: Any
     q, k, v = q.double(), k.double(), v.double()
     state = q.new_zeros(*q.shape[:2], q.shape[3], v.shape[3]) if initial_state is None else initial_state.double()
     decays, rows = q.new_ones(q.shape[:3]) if log_decay is None else log_decay.double().exp(), [v[:, :, :0]]
+    decays = decays if decays.ndim == 4 else decays[..., None]
     for query, key, value, decay in zip(*(x.unbind(2) for x in (q, k, v, decays)), strict=True):
-        state = decay[..., None, None] * state + key[..., None] * value[..., None, :]
+        state = decay[..., None] * state + key[..., None] * value[..., None, :]
         rows.append(query[..., None, :] @ state)
     return torch.cat(rows, 2), state
 
@@ -55,7 +58,7 @@ def _check(subject: Subject, variant: Variant) -> Outcome:
     q, k = torch.randn(2, *shape, variant.depth).to(dtype)
     v, d_out = torch.randn(2, *shape, variant.width).to(dtype)
     state, d_state = torch.randn(2, *shape[:2], variant.depth, variant.width)
-    log_decay = torch.rand(shape) * -0.03
+    log_decay = torch.rand(q.shape if variant.decays_by_channel else shape) * -0.03
     log_decay[:, 0, shape[2] // 2] = -inf
 
     def both_passes(function: Callable[..., Any], *tensors: Any) -> list[Any]:

@@ -6,7 +6,8 @@ cancels, and leaves rounding errors that grow with the length.
 """
 
 import tilewright as tw
-from tilewright.kernels.linear_attention.decays import Decays, down
+from tilewright.kernels.common.columns import down
+from tilewright.kernels.linear_attention.decays import Decays
 
 
 @tw.kernel

@@ -1,6 +1,7 @@
 """How much of a state is left between any two places in a chunk of linear attention."""
 
 import tilewright as tw
+from tilewright.kernels.common.columns import down
 from tilewright.kernels.common.types import LOG2_E
 
 _RESET = -65536  # an exponent that leaves nothing; float32 holds the sum of 256 of them exactly
@@ -36,9 +37,3 @@ class Decays:
         """From each column's token to each row's, or the other way. Where that is backwards, it may be infinite."""
         wholes, fractions = (down(sums, pairs) - tw.load(sums, like=pairs) for sums in (self._wholes, self._fractions))
         return tw.exp2(-(wholes + fractions) if reverse else wholes + fractions, fast=True)
-
-
-def down(vector: tw.SharedTile, tile: tw.Value) -> tw.Value:
-    """A column, with an element for each of the tile's rows."""
-    assert tile.layout
-    return tw.load(vector, like=tile.layout.T)[:, None]

@@ -7,7 +7,8 @@ loop carries the state's gradient, so it gives the gradients of the queries, key
 from typing import NamedTuple
 
 import tilewright as tw
-from tilewright.kernels.linear_attention.decays import Decays, down
+from tilewright.kernels.common.columns import down
+from tilewright.kernels.linear_attention.decays import Decays
 
 Split = tuple[int, int]  # how the warps divide a product
 

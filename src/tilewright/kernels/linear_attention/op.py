@@ -5,6 +5,8 @@ from typing import Any
 
 from tilewright import dtypes
 from tilewright.errors import InvalidTypeError, InvalidValueError, UnsupportedError
+from tilewright.kernels.delta_rule import plans as by_channel
+from tilewright.kernels.delta_rule.op import spec_like
 from tilewright.kernels.linear_attention.configs import LARGEST_HEAD
 from tilewright.kernels.linear_attention.plans import Scan, plan_backward, plan_forward
 from tilewright.runtime.op import op
@@ -16,7 +18,7 @@ from tilewright.runtime.planning.arguments import (
     no_second_derivative,
     without_data,
 )
-from tilewright.runtime.planning.plans import Plan, View
+from tilewright.runtime.planning.plans import Plan
 from tilewright.runtime.planning.running import run_planned
 from tilewright.runtime.planning.specs import TensorSpec, fakes
 
@@ -29,8 +31,9 @@ def linear_attention(
     """`out[t] = q[t] @ S[t]`, where `S[t] = exp(log_decay[t]) * S[t - 1] + outer(k[t], v[t])`.
 
     `q`, `k` and `v` are `[batch, heads, length, size]`, and `log_decay` is `[batch, heads, length]`; where it is -inf,
-    the state starts afresh. `initial_state` is `[batch, heads, key size, value size]`, and zeros by default.
-    `return_state` also gives the state after the last token, in float32.
+    the state starts afresh. With the shape of `k`, it has a decay for each row of the state. `initial_state` is
+    `[batch, heads, key size, value size]`, and zeros by default. `return_state` also gives the state after the last
+    token, in float32.
     """
     results = linear_attention_forward(q, k, v, log_decay, initial_state, return_state)
     return results if return_state else results[0]
@@ -57,7 +60,7 @@ def _check(given: dict[str, Any], return_state: object) -> None:
     shapes = {
         "k": q.shape,
         "v": (*q.shape[:3], v.shape[3]),
-        "log_decay": q.shape[:3],
+        "log_decay": q.shape if _decays_by_channel(given) else q.shape[:3],
         "initial_state": _state_shape(given),
     }
     for name, shape in shapes.items():
@@ -68,37 +71,47 @@ def _check(given: dict[str, Any], return_state: object) -> None:
             )
 
 
+def _decays_by_channel(given: dict[str, Any]) -> bool:
+    return given["log_decay"] is not None and len(given["log_decay"].shape) > 3
+
+
+def _as_delta_rule(given: dict[str, Any]) -> by_channel.Problem:
+    """Whose kernels, with no `beta`, write each value as it is."""
+    return by_channel.Problem._make(map(given.get, by_channel.Problem._fields))
+
+
 def _state_shape(given: dict[str, Any]) -> tuple[int, ...]:
     return *given["q"].shape[:2], given["q"].shape[3], given["v"].shape[3]
 
 
-def _like(tensor: View) -> TensorSpec:
-    """With the heads after the tokens in memory, if that is where the tensor has them."""
-    heads_follow = len(tensor.shape) == 4 and 0 < tensor.strides[1] < tensor.strides[2]
-    return TensorSpec(tensor.shape, tensor.dtype, (0, 2, 1, 3) if heads_follow else None)
-
-
 def _forward_specs(given: dict[str, Any], return_state: bool) -> list[TensorSpec]:
     _check(given, return_state)
-    out = _like(given["v"])
+    out = spec_like(given["v"])
     return [out, TensorSpec(_state_shape(given), dtypes.float32)] if return_state else [out]
 
 
 def _backward_specs(given: dict[str, Any], wanted: tuple[str, ...]) -> list[TensorSpec]:
     return [
-        TensorSpec(given[name].shape, dtypes.float32) if name == NAMES[-1] else _like(given[name]) for name in wanted
+        TensorSpec(given[name].shape, dtypes.float32) if name == NAMES[-1] else spec_like(given[name])
+        for name in wanted
     ]
 
 
 def plan_linear_attention(plan: Plan, given: dict[str, Any], return_state: bool = False) -> None:
     out, *final = (plan.result(*spec) for spec in _forward_specs(given, return_state))
-    plan_forward(plan, Scan(*(given[name] for name in NAMES)), out, final[0] if final else None)
+    if _decays_by_channel(given):
+        by_channel.plan_forward(plan, _as_delta_rule(given), out, final[0] if final else None)
+    else:
+        plan_forward(plan, Scan(*(given[name] for name in NAMES)), out, final[0] if final else None)
 
 
 def plan_linear_attention_gradients(plan: Plan, given: dict[str, Any], wanted: tuple[str, ...]) -> None:
-    results = [plan.result(*spec) for spec in _backward_specs(given, wanted)]
-    scan = Scan(*(given[name] for name in NAMES))
-    plan_backward(plan, scan, given["d_out"], given["d_state"], dict(zip(wanted, results, strict=True)))
+    results = {name: plan.result(*spec) for name, spec in zip(wanted, _backward_specs(given, wanted), strict=True)}
+    if _decays_by_channel(given):
+        results |= {name: plan.scratch(*spec_like(given[name])) for name in NAMES[:4] if name not in wanted}
+        by_channel.plan_backward(plan, _as_delta_rule(given), given["d_out"], given["d_state"], results)
+    else:
+        plan_backward(plan, Scan(*(given[name] for name in NAMES)), given["d_out"], given["d_state"], results)
 
 
 def _fake_forward(return_state: bool, **given: Any) -> Any:

@@ -1,0 +1,1 @@
+"""The gated delta rule, and the scans whose decay differs from channel to channel."""
