@@ -39,11 +39,13 @@ class Inverse:
         for j, remainder in enumerate(remainders):
             row, column = tw.indices(remainder)
             remainder.set(tw.where((row == column) & (i == j), 1.0, 0.0))
+        found = {}
         for j in reversed(range(blocks)):
-            found = tw.dot(remainders[j].astype(working), _block(self._diagonal, j, 0))
+            found[j] = tw.dot(remainders[j].astype(working), _block(self._diagonal, j, 0))
             for earlier in reversed(range(j)):
-                tw.mma(remainders[earlier], found.astype(working), _block(self._coupling, j, earlier))
-            tw.store(_block(self.result, i, j), found.astype(self.result.dtype))
+                tw.mma(remainders[earlier], found[j].astype(working), _block(self._coupling, j, earlier))
+        for j, block in found.items():  # together, so that they share one proxy fence
+            tw.store(_block(self.result, i, j), block.astype(self.result.dtype))
 
 
 def _block(tile: tw.SharedTile, i: Index, j: Index) -> tw.SharedTile:
