@@ -20,6 +20,7 @@ class Tiling(NamedTuple):
     split: Split  # of the state, and of what has a row for each token
     pair_split: Split
     stages: int = 2
+    blocks_per_sm: int = 1
 
     def dot(self, a: tw.SharedTile, b: tw.Value | tw.SharedTile) -> tw.Accumulator:
         """Transposed, which makes `b` the left operand, so that it can stay in registers."""

@@ -23,20 +23,15 @@ SHORTEST_CUT_SEQUENCE, SHORTEST_SPAN, MOST_SPANS = 32, 4, 32  # the first two in
 class Config(NamedTuple):
     scan: Tiling
     gradients: GradientTiling
-    blocks_per_sm: int = 1  # of the kernels that have a task for each chunk
 
     @property
     def fade_keywords(self) -> dict[str, Any]:
-        n, depth, _, _, stages = self.gradients
-        return {"n": n, "depth": depth, "stages": stages, "warps": n // 16, "blocks_per_sm": self.blocks_per_sm}
-
-    @property
-    def gradient_keywords(self) -> dict[str, Any]:
-        return keywords(self.gradients) | {"blocks_per_sm": self.blocks_per_sm}
+        n, depth, _, _, stages, blocks = self.gradients
+        return {"n": n, "depth": depth, "stages": stages, "warps": n // 16, "blocks_per_sm": blocks}
 
 
 def keywords(tiling: Tiling | GradientTiling) -> dict[str, Any]:
-    return {"tiling": tiling, "warps": tiling.split[0] * tiling.split[1]}
+    return {"tiling": tiling, "warps": tiling.split[0] * tiling.split[1], "blocks_per_sm": tiling.blocks_per_sm}
 
 
 def padded_depth(depth: int) -> int:
@@ -54,7 +49,7 @@ def config_for(target: Target, dtype: DType, depth: int, width: int, *, by_chann
     n, stages = scan.chunk, 2 if dtype.size == 2 and target.shared_bytes >= 2**16 else 1
     if by_channel:
         is_hopper = n == 64 and target.has(Feature.WGMMA)
-        return Config(scan, GradientTiling(n, min(n, 32), min(n, 32), (n // 16, 1), stages), 2 if is_hopper else 1)
+        return Config(scan, GradientTiling(n, min(n, 32), min(n, 32), (n // 16, 1), stages, 2 if is_hopper else 1))
     if n == 64:
         return Config(scan, GradientTiling(n, min(scan.depth, 128), 64, (4, 2)))
     return Config(scan, GradientTiling(n, 64 if _chains(target, dtype) else n, n, (n // 16, n // 16), stages))
@@ -71,6 +66,8 @@ def _scans(target: Target, dtype: DType, depth: int, width: int) -> Iterator[Til
     if _chains(target, dtype):
         for n in (64, 32) if target.has(Feature.WGMMA) or target.has(Feature.TCGEN05) else (32,):
             down = n // 16
+            if depth == 64 and warps == 4 and n == 64 and target.has(Feature.WGMMA):
+                yield Tiling(n, depth, 64, (1, 4), (4, 1), blocks_per_sm=2)
             if depth <= 128:
                 yield Tiling(n, depth, 16 * warps, (1, warps), (down, warps // down))
             else:
@@ -80,12 +77,13 @@ def _scans(target: Target, dtype: DType, depth: int, width: int) -> Iterator[Til
 
 
 def _shared_bytes(tiling: Tiling, target: Target, dtype: DType, by_channel: bool) -> int:
-    """At most."""
+    """At most, in one SM."""
     (n, depth, width), warps = tiling[:3], tiling.split[0] * tiling.split[1]
     stage, pairs = (n * (3 * depth + width + 2 * n), 0) if by_channel else (n * (2 * depth + width), n * (3 * n + 16))
     passed = 0 if tiling.split[0] == 1 and _chains(target, dtype) else (depth + 2 * n) * width
     staging = STAGING_BYTES_PER_WARP // 2 * warps * target.has(Feature.TMA)
-    return (tiling.stages * stage + pairs + passed) * dtype.size + (2 * tiling.stages + 1) * _LINE_BYTES + staging
+    own = (tiling.stages * stage + pairs + passed) * dtype.size + (2 * tiling.stages + 1) * _LINE_BYTES + staging
+    return own * tiling.blocks_per_sm
 
 
 def span_for(chunks: int, tasks: int, sms: int) -> int:

@@ -46,7 +46,8 @@ def _check(subject: Subject, variant: Variant) -> Outcome:
     torch = import_torch()
     is_bfloat16 = variant.prefers_bfloat16 and as_target(subject.target).has(Feature.BF16)
     dtype = torch.bfloat16 if is_bfloat16 else torch.float16
-    shape = batch, heads, length = subject.size(variant.shape, (1, 2, min(variant.shape[2], 70)))
+    small = variant.shape if variant.shape[2] == 1 else (1, 2, 70)  # a few scalars' relative errors would be luck
+    shape = batch, heads, length = subject.size(variant.shape, small)
     keys = torch.randn(2, batch, heads // variant.group, length, variant.depth) + 0.3
     q, k = torch.nn.functional.normalize(keys, dim=-1).to(dtype)
     v, d_out = torch.randn(2, *shape, variant.width).to(dtype)

@@ -15,6 +15,7 @@ class GradientTiling(NamedTuple):
     width: int  # and of the values
     split: Split
     stages: int = 2
+    blocks_per_sm: int = 1
 
 
 class Scanned(NamedTuple):
@@ -50,7 +51,7 @@ def sum_over_values(
     beta_of: Callable[[tw.Value], tw.Value | float], tiling: GradientTiling,
 ) -> Sums:  # fmt: skip
     """Only linear attention gives `v`. The delta rule's first `part` also stores the gradients of `v` and `beta`."""
-    n, depth, width, split, stages = tiling
+    n, depth, width, split, stages, _ = tiling
 
     def tiles_at(j: tw.Value) -> list[tw.GlobalTile]:
         states = [x.tile((depth, width), (*place.slot, part, j)) for x in scanned[:2] if x]

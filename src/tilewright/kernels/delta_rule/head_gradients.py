@@ -15,7 +15,7 @@ def head_gradients(
     keys: Gated, d_out: tw.Tensor, offsets: tw.Tensor | None, scanned: Scanned, gradients: Gradients,
     *, tiling: GradientTiling,
 ) -> None:  # fmt: skip
-    (n, depth, _, split, stages), dtype = tiling, d_out.dtype
+    (n, depth, _, split, stages, _), dtype = tiling, d_out.dtype
     d_scores, d_overlaps = (tw.shared((n, n), dtype) for _ in range(2))
     for row, slot, head in tw.tasks(tuple(keys.gates.shape[i] for i in (0, 2, 1)), band=1):
         place = chunk_in_slot(offsets, row, head, slot, d_out.shape[2], n)

@@ -98,10 +98,10 @@ def plan_backward(plan: Plan, problem: Problem, d_out: View, d_final: View | Non
     own = Gradients._make(map((gradients | parts).get, Gradients._fields))
     common = d_out, offsets, Scanned._make((states, d_states, residuals, d_written)), own
     if isinstance(keys, Gated):
-        plan.launch(head_gradients, keys, *common, **config.gradient_keywords)
+        plan.launch(head_gradients, keys, *common, **keywords(config.gradients))
     else:
         plan.launch(
-            channel_gradients, q, k, v, log_decay, keys.beta, *common, problem.group, **config.gradient_keywords
+            channel_gradients, q, k, v, log_decay, keys.beta, *common, problem.group, **keywords(config.gradients)
         )
     for name, total in shared.items():
         plan.launch(sum_groups, parts[name], total, problem.group, shape=(16, config.scan.depth))
