@@ -84,7 +84,7 @@ def followed_by_nan(x):
 @sampled("sm_80", "sm_90")
 @pytest.mark.parametrize("length", [1, 63, 64, 65, 257])
 def test_lengths(machine, length):
-    check(machine, {name: followed_by_nan(x) for name, x in operands(length, heads=2).items()})
+    check(machine, {name: followed_by_nan(x) for name, x in operands(length, heads=24 if length == 1 else 2).items()})
 
 
 @ON_AMPERE

@@ -32,7 +32,7 @@ _VARIANTS = {
     "sizes 256 and 40": Variant(256, 40, (2, 4, 333)),
     "one long sequence": Variant(64, 64, (1, 2, 5000)),
     "packed": Variant(128, 128, (1, 4, 900), is_packed=True),
-    "one token": Variant(128, 128, (9, 4, 1), group=2),
+    "one token": Variant(64, 64, (9, 4, 1), group=2),
     "a decay for each channel": Variant(128, 128, (2, 4, 500), decays_by_channel=True),
 }
 
@@ -46,7 +46,7 @@ def _check(subject: Subject, variant: Variant) -> Outcome:
     torch = import_torch()
     is_bfloat16 = variant.prefers_bfloat16 and as_target(subject.target).has(Feature.BF16)
     dtype = torch.bfloat16 if is_bfloat16 else torch.float16
-    small = variant.shape if variant.shape[2] == 1 else (1, 2, 70)  # a few scalars' relative errors would be luck
+    small = (3, 4, 1) if variant.shape[2] == 1 else (1, 2, 70)  # the relative error of two scalars would be luck
     shape = batch, heads, length = subject.size(variant.shape, small)
     keys = torch.randn(2, batch, heads // variant.group, length, variant.depth) + 0.3
     q, k = torch.nn.functional.normalize(keys, dim=-1).to(dtype)
