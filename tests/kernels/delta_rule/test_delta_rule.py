@@ -39,7 +39,7 @@ def test_both_passes_with_shared_keys_and_a_reset(machine):
     assert found["d_log_decay"][0, 1, 20] == 0
 
 
-@sampled("sm_80", "sm_90", quick=["sm_80"])
+@sampled("sm_80", "sm_90")
 def test_each_channel_has_its_own_decay(machine):
     inputs = operands(40, channels=True)
     inputs["log_decay"] *= torch.logspace(-2, 4, 64)

@@ -61,6 +61,7 @@ def test_autocast_converts_only_the_queries_keys_and_values():
             assert all(map(torch.equal, with_state(**inputs), by_hand))
 
 
+@pytest.mark.exhaustive
 def test_flops_are_those_of_the_recurrence():
     inputs = {name: x.to("meta") for name, x in operands(10, 16, 8, heads=4, key_heads=2).items()}
     with FlopCounterMode(display=False) as counter:
@@ -130,6 +131,7 @@ def test_the_benchmark_says_that_its_rival_is_missing(monkeypatch):
 def test_the_benchmark_checks_the_gradients_that_it_times(monkeypatch, layer):
     change = partial(monkeypatch.setattr, benchmark)
     monkeypatch.setattr(torch, "randn", lambda *sizes, device, randn=torch.randn: randn(*sizes))
+    monkeypatch.setattr(torch.cuda, "synchronize", list)
     change("sixteen_bit_type", lambda _: "float16")
     change("device_seconds", lambda *_: (4.0, 1.0, 6.0))
     change("or_skipped", lambda *arguments: arguments[-1]())

@@ -19,7 +19,7 @@ def by_channel(*sizes, **options):
 
 @sampled("sm_70", "sm_75", "sm_80", "sm_90", quick=["sm_80"], only_simulated=["sm_100"])
 def test_both_passes_with_some_channels_reset(machine):
-    inputs = by_channel(68)
+    inputs = by_channel(36 if machine.target == "sm_80" else 68, 32)  # two chunks
     inputs["log_decay"][..., 20, ::2] = -INF
     found, _ = check(machine, inputs)
     assert not found["d_log_decay"][..., 20, ::2].any()
