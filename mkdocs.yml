@@ -61,6 +61,7 @@ nav:
       - ops/transformers.md
       - ops/rows.md
       - ops/linear-attention.md
+      - ops/delta-rule.md
       - ops/fft-conv.md
       - ops/sampling.md
       - ops/distributed.md

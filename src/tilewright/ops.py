@@ -3,6 +3,7 @@
 from tilewright.harness.precompiling import precompile
 from tilewright.kernels.attention.block_masks import block_mask
 from tilewright.kernels.attention.op import attention
+from tilewright.kernels.delta_rule.op import gated_delta_rule
 from tilewright.kernels.fft_conv.op import fft_conv
 from tilewright.kernels.gemm.op import matmul
 from tilewright.kernels.grouped_gemm.op import grouped_matmul
@@ -30,6 +31,7 @@ __all__ = [
     "attention",
     "block_mask",
     "fft_conv",
+    "gated_delta_rule",
     "grouped_matmul",
     "layer_norm",
     "linear_attention",

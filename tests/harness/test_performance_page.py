@@ -128,6 +128,8 @@ def pretend_the_rest(patch):
     patch.setattr(bench_models, "_seconds", lambda *_: 0.1)
     rival = SimpleNamespace(chunk_simple_gla=lambda q, k, v, g, scale: [q * k * v * g[..., None]])
     patch.setitem(sys.modules, "fla.ops.simple_gla", rival)
+    for name in "gated_delta_rule", "kda", "gla":
+        patch.setitem(sys.modules, f"fla.ops.{name}", None)
 
 
 def run_bench(file, *arguments):

@@ -29,6 +29,11 @@ ON_KEPT_ROWS = {
     "layer_norm": (lambda x, w: ops.layer_norm(x, [16], w, w, residual=x)[0], (4, 2, 16), (16,)),
     "softmax": (lambda x, w: ops.softmax(x * w, -1), (4, 16), (16,)),
     "rotary": (lambda x, w: ops.rotary(x, w.cos(), w.sin()), (4, 2, 8, 16), (8, 8)),
+    "gated_delta_rule": (
+        lambda x, w: ops.gated_delta_rule(x, x * w / 16, x, -x[..., 0].abs(), x[..., 1].sigmoid()),
+        (4, 1, 8, 16),
+        (16,),
+    ),
     "linear_attention": (lambda x, w: ops.linear_attention(x, x * w, x), (4, 1, 8, 16), (16,)),
     "fft_conv": (lambda x, w: ops.fft_conv(x, w), (4, 2, 16), (2, 16)),
 }

@@ -42,6 +42,7 @@ def registered_and_offline(monkeypatch):
 @pytest.mark.parametrize(
     "family", [pytest.param(each, marks=[] if each in SAMPLE else pytest.mark.exhaustive) for each in families()]
 )
+@pytest.mark.thinned
 def test_a_family_is_like_eager(family):
     try:
         kind, config, weights, trials = reference(family)

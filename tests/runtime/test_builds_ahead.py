@@ -52,6 +52,7 @@ def test_a_precompiled_op_is_neither_traced_nor_compiled(install, traced):
 
 
 @pytest.mark.parametrize("name", by_op("rehearsal", "REHEARSALS"))
+@pytest.mark.thinned
 def test_a_rehearsal_finds_the_kernels_for_other_sizes_too(name, monkeypatch):
     def builds():
         with choosing(rehearsal := Rehearsal(Device(0, "", 90, 132, 2**18, None))), torch.inference_mode():

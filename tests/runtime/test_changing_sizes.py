@@ -60,6 +60,7 @@ CALLS = {
     "paged_attention": lambda n: ops.paged_attention(
         half(n, 8, 64), *[half(n, 16, 2, 64)] * 2, half(n, 20 + n).int(), half(n).int(), scale=1 / n
     ),
+    "gated_delta_rule": lambda n: ops.gated_delta_rule(*[half(1, 2, n, 32)] * 3, *[half(1, 2, n)] * 2),
     "linear_attention": lambda n: ops.linear_attention(*[half(1, 2, n, 32)] * 3),
     "fft_conv": lambda n: ops.fft_conv(half(n, 2, 64), half(2, 64)),
     "sample": lambda n: ops.sample(half(n, 1000), temperature=1 / n, top_k=n, top_p=1 - 1 / n),

@@ -47,6 +47,7 @@ CALLS = {
     ),
     "softmax": (lambda x: ops.softmax(x, 0), halves((5, 24))),
     "rotary": (ops.rotary, halves(HEADS, (24, 16), (24, 16))),
+    "gated_delta_rule": (ops.gated_delta_rule, halves(*[(1, 2, 1, 16)] * 3, (1, 2, 1), (1, 2, 1))),
     "linear_attention": (lambda *qkv: ops.linear_attention(*qkv, return_state=True), halves(HEADS, HEADS, HEADS)),
     "fft_conv": (ops.fft_conv, halves((1, 2, 40), (2, 7))),
     "sample": (lambda x, t: ops.sample(x, temperature=t), halves((3, 200), (3,))),

@@ -69,6 +69,7 @@ def locks_lane_by_lane(lock, total, *, unlocks=True):
 
 
 @on("sm_70", "sm_90")
+@pytest.mark.thinned
 def test_a_lock_is_taken_lane_by_lane(machine):
     total, blocks = ints(1), 64 if machine.is_gpu else 1 + (machine.target == "sm_90")
     machine(locks_lane_by_lane, ints(1), total, grid=blocks)

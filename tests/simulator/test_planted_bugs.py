@@ -27,5 +27,6 @@ def test_the_bug_is_reported(case):
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.thinned
 def test_the_mended_twin_passes(case):
     case(bug=False)

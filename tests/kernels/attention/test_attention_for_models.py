@@ -26,6 +26,7 @@ pytestmark = QUIET
 
 @sampled("sm_80", "sm_90", quick=["sm_80"])
 @pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.thinned
 def test_many_heads_on_one_key_head(machine, deterministic):
     inputs, options = operands(200, 70, 32, heads=5, key_heads=1), {"enable_gqa": True, "deterministic": deterministic}
     d_out = normal(1, 5, 200, 32)

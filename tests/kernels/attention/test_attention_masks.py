@@ -44,6 +44,7 @@ def test_a_function_of_the_batch_and_head(machine, deterministic):
 
 @sampled("sm_75", "sm_80", "sm_90", quick=["sm_80"])
 @pytest.mark.parametrize("is_additive", [False, True])
+@pytest.mark.thinned
 def test_hidden_whole_and_partial_blocks_of_a_tensor(machine, is_additive):
     mask = dense(striped, 200, 300)
     if is_additive:

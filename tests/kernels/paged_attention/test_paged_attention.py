@@ -25,6 +25,7 @@ CASES = {
 
 @on("sm_90")
 @pytest.mark.parametrize("name", ["decoding", "mixed", "MLA"])
+@pytest.mark.thinned
 def test_the_usual(machine, name):
     CASES[name]().check(machine)
 

@@ -136,6 +136,7 @@ CUTS = {
 @SM_90
 @pytest.mark.thinned
 @pytest.mark.parametrize("name", CUTS)
+@pytest.mark.thinned
 def test_cuts(machine, name):
     values, settings, kept = CUTS[name]
     row, places = scattered(304, values)
