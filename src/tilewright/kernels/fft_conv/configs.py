@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from tilewright import dtypes
 from tilewright.dtypes import DType
+from tilewright.kernels.fft_conv.butterflies import Radices
 from tilewright.kernels.fft_conv.fourier import Blocking
 from tilewright.targets import Feature, Target
 
@@ -28,13 +29,39 @@ _SMALL = Config((16, 16), 1, 12), Config((32, 16), 2, 6), Config((32, 32), 2, 4)
 _WITHOUT_TENSOR_CORES = Config((16, 16), 1, 8), Config((32, 16), 2, 4), Config((32, 32), 2, 4)
 
 
+SHORT_ROWS = 8, 16, 32, 64  # the sizes of the plain sum
+_MOST_IN_THREAD, _WARPS = 32, 4
+
+
+def _has_tensor_cores(target: Target, dtype: DType) -> bool:
+    needs = Feature.MMA_TURING if dtype is dtypes.float16 else Feature.MMA_AMPERE
+    return dtype is not dtypes.float32 and target.has(needs)
+
+
 def configs_for(target: Target, dtype: DType, *, keeps_filter: bool) -> tuple[Config, ...]:
     """The shortest first. `keeps_filter`: for `convolve_rows`, which has no sums to hold."""
-    needs = Feature.MMA_TURING if dtype is dtypes.float16 else Feature.MMA_AMPERE
-    if dtype is dtypes.float32 or not target.has(needs):
+    if not _has_tensor_cores(target, dtype):
         return _WITHOUT_TENSOR_CORES
     if not target.has(Feature.CP_ASYNC):
         return (*_SMALL, Config((64, 32), 4, 1))
     small = (*_SMALL[:2], Config((32, 32), 2, 6)) if keeps_filter else _SMALL
     longest = [Config((64, 64), 4, 2 if target.has(Feature.MULTICAST) else 1, shares_twiddles=True)]
     return (*small, Config((64, 32), 4, 2), *longest * keeps_filter)
+
+
+def most_pairs(target: Target, dtype: DType) -> int:
+    """How many blocks may reach each one, on average, before it is quicker to pass their spectra through memory."""
+    return 4 if _has_tensor_cores(target, dtype) else 2
+
+
+def long_row_config(target: Target, dtype: DType) -> Config:
+    """Its kernels hold no filter, which leaves registers for the twiddles."""
+    return configs_for(target, dtype, keeps_filter=True)[-1]._replace(shares_twiddles=False)
+
+
+def butterfly_keywords(blocks: int, *, holds_sums: bool) -> dict[str, Any]:
+    points = next(points for points in (8, 16, 32, 64, 128) if points >= 2 * blocks)
+    in_thread = points if points <= _MOST_IN_THREAD // (1 + holds_sums) else _MOST_IN_THREAD // 2
+    warps = max(points // in_thread, _WARPS)
+    radices = Radices(in_thread, points // in_thread, 32 * warps * in_thread // points)
+    return {"radices": radices, "warps": warps, "blocks_per_sm": 12 // warps}

@@ -7,10 +7,11 @@ A padded transform is that of the block followed by as many zeros, at the odd mu
 come in conjugate pairs, so half of them say everything, and the doubled length costs nothing.
 """
 
-from math import pi
+from math import pi, prod
 from typing import Any, NamedTuple
 
 import tilewright as tw
+from tilewright.kernels.common.types import Index
 
 Spectrum = tw.Complex[tw.Value]
 SharedPair = tw.Complex[tw.SharedTile]
@@ -49,6 +50,14 @@ def make_tables(tables: Tables, *, is_padded: bool) -> None:
 
 def shared_pair(shape: tuple[int, int], dtype: tw.DType) -> SharedPair:
     return tw.Complex(tw.shared(shape, dtype), tw.shared(shape, dtype))
+
+
+def fetch_block(matrix: tw.SharedTile, tensor: tw.Tensor, *block: Index) -> None:
+    tw.copy_async(tw.reshape(matrix, prod(matrix.shape)), tensor.tile(prod(matrix.shape), block))
+
+
+def send_block(matrix: tw.SharedTile, tensor: tw.Tensor, *block: Index) -> None:
+    tw.copy(tensor.tile(prod(matrix.shape), block), tw.reshape(matrix, prod(matrix.shape)))
 
 
 def _swapped(z: Spectrum) -> Spectrum:

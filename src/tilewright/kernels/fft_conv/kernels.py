@@ -8,18 +8,9 @@ All three are `[batch, channels, length]`, and `h[0]` is the first element of `h
 from math import prod
 
 import tilewright as tw
-from tilewright.kernels.common.types import Index
-from tilewright.kernels.fft_conv.fourier import Blocking, Fourier, Tables, shared_pair
+from tilewright.kernels.fft_conv.fourier import Blocking, Fourier, Tables, fetch_block, send_block, shared_pair
 
 _RUN = 1024
-
-
-def _fetch(matrix: tw.SharedTile, tensor: tw.Tensor, *block: Index) -> None:
-    tw.copy_async(tw.reshape(matrix, prod(matrix.shape)), tensor.tile(prod(matrix.shape), block))
-
-
-def _send(matrix: tw.SharedTile, tensor: tw.Tensor, *block: Index) -> None:
-    tw.copy(tensor.tile(prod(matrix.shape), block), tw.reshape(matrix, prod(matrix.shape)))
 
 
 @tw.kernel
@@ -34,20 +25,20 @@ def convolve_rows(
         first, stop = group * rows, min(group * rows + rows, x.shape[0])
         window = (blocks[1 - first % 2], spare.real)[: origin + 1]
         for back, matrix in enumerate(window):
-            _fetch(matrix, h, 0, channel, origin - back)
-        _fetch(blocks[first % 2], x, first, channel, 0)
+            fetch_block(matrix, h, 0, channel, origin - back)
+        fetch_block(blocks[first % 2], x, first, channel, 0)
         tw.copy_wait(1)
         gains = fourier.forward(*window) * (1 / prod(shape))
         for row in range(first, stop):
             tw.copy_wait()
             if row + 1 < stop:
-                _fetch(blocks[1 - row % 2], x, row + 1, channel, 0)
+                fetch_block(blocks[1 - row % 2], x, row + 1, channel, 0)
             if row > first:
-                _send(result, out, row - 1, channel, 0)
+                send_block(result, out, row - 1, channel, 0)
             product = fourier.forward(blocks[row % 2]) * (gains.conj() if is_adjoint else gains)
             tw.store(result, fourier.inverse(product, spare).astype(out.dtype))
         tw.sync()
-        _send(result, out, stop - 1, channel, 0)
+        send_block(result, out, stop - 1, channel, 0)
 
 
 @tw.kernel
@@ -67,9 +58,9 @@ def convolve_blocks(
         def fetch(term: tw.Value | int) -> None:
             if term < rows * span:
                 row, j = group * rows + term // span, first + term % span
-                _fetch(blocks[term % 2], x, row, channel, j)
+                fetch_block(blocks[term % 2], x, row, channel, j)
                 for back in range(1 + has_before):
-                    _fetch(window[back][term % 2], h, row, channel, origin - back + (j - i if is_adjoint else i - j))
+                    fetch_block(window[back][term % 2], h, row, channel, origin - back + (j - i if is_adjoint else i - j))
 
         fetch(0)
         total = tw.Complex(0, tw.accumulator(shape))
@@ -81,7 +72,7 @@ def convolve_blocks(
         result = fourier.inverse(total * (1 / size), tw.Complex(window[0][0], window[1][0]))
         tw.store(blocks[0], result.astype(out.dtype))
         tw.sync()
-        _send(blocks[0], out, group, channel, i)
+        send_block(blocks[0], out, group, channel, i)
         tw.sync()
 
 
