@@ -69,6 +69,21 @@ def test_a_short_odd_circle(machine):
     check(machine, *inputs_of((2, 1, 33), 20), False)
 
 
+@on("sm_75", "sm_80", "sm_100")
+@pytest.mark.parametrize(
+    ("shape", "taps"),
+    [
+        ((3, 2, 1), 1),
+        ((2, 70, 13), 20),
+        pytest.param((70, 2, 32), 5, marks=slow),
+        pytest.param((9, 3, 64), 64, marks=slow),
+        pytest.param((1, 2, 33), 33, marks=slow),
+    ],
+)
+def test_rows_that_are_summed_plainly(machine, shape, taps):
+    check(machine, *inputs_of(shape, taps), True)
+
+
 @slow
 @on("sm_60", "sm_70", "sm_75", "sm_86", "sm_100", "sm_120")
 def test_the_longest_block_and_one_element_more(machine):
@@ -128,21 +143,23 @@ def test_a_unit_impulse_gives_the_input_back(machine, length):
 @pytest.mark.parametrize(
     ("of_u", "of_kernel", "mean"), [(5000, 1 / 200, 1), (1e-5, 1000, 0), pytest.param(8000, 1e-6, 0, marks=slow)]
 )
-def test_float16_has_the_range_of_its_result(machine, of_u, of_kernel, mean):
-    u, kernel, gradient = inputs_of((1, 1, 32), 32, np.float32)
+@pytest.mark.parametrize("length", [32, 72])
+def test_float16_has_the_range_of_its_result(machine, of_u, of_kernel, mean, length):
+    u, kernel, gradient = inputs_of((1, 1, length), 32, np.float32)
     u, kernel = ((u + 3 * mean) * of_u).astype(np.float16), ((kernel + 3 * mean) * of_kernel).astype(np.float16)
     check(machine, u, kernel, gradient, True, forward_only=True)
 
 
 @on("sm_80")
-def test_nothing_leaks_between_rows_or_from_outside_them(machine):
-    u, kernel, gradient = inputs_of((3, 2, 33), 40)
+@pytest.mark.parametrize(("length", "first_spoilt"), [(13, 5), (73, 0)])
+def test_nothing_leaks_between_rows_or_from_outside_them(machine, length, first_spoilt):
+    u, kernel, gradient = inputs_of((3, 2, length), 80)
     expected = direct(u, kernel, gradient, True)[0]
-    padded = np.full((3, 2, 48), np.nan, np.float16)
-    padded[..., :33] = u
-    padded[0, 0, 5], padded[1, 1], kernel[:, 33:] = np.nan, 60000, np.nan
-    out = machine(ops.fft_conv, padded[..., :33], kernel)
-    assert np.isnan(out[0, 0]).all()
+    padded = np.full((3, 2, 88), np.nan, np.float16)
+    padded[..., :length] = u
+    padded[0, 0, 5], padded[1, 1], kernel[:, length:] = np.nan, 60000, np.nan
+    out = machine(ops.fft_conv, padded[..., :length], kernel)
+    assert np.isnan(out[0, 0, first_spoilt:]).all()
     for row in ((0, 1), (1, 0), (2, 0), (2, 1)):
         assert relative_error(out[row], expected[row]) < TOLERANCES[np.float16]
 
@@ -160,8 +177,9 @@ def test_nothing_leaks_between_rows_or_from_outside_them(machine):
     ],
     ids=["transposed", "stepped", "offset", "repeated", "constant"],
 )
-def test_any_strides(machine, view):
-    check(machine, *map(view, inputs_of((2, 2, 200), 72)), False)
+@pytest.mark.parametrize(("length", "taps", "causal"), [(200, 72, False), (16, 9, True)])
+def test_any_strides(machine, view, length, taps, causal):
+    check(machine, *map(view, inputs_of((2, 2, length), taps)), causal)
 
 
 @on("sm_80")
@@ -208,7 +226,7 @@ def assert_near(found, expected, tolerance=2e-3):
 
 
 def test_gradients_through_autograd(tensors):
-    inputs, exact = tensors((2, 1, 32), 16), partial(by_torch_fft, torch, torch.float64, causal=True)
+    inputs, exact = tensors((2, 1, 72), 16), partial(by_torch_fft, torch, torch.float64, causal=True)
     assert_near(with_gradients(torch, ops.fft_conv, *inputs), with_gradients(torch, exact, *inputs))
 
 
@@ -271,8 +289,9 @@ def test_meta_tensors_get_shapes_and_errors():
 
 
 @pytest.mark.gpu
-def test_repeats_bit_for_bit_on_a_side_stream_and_in_a_graph():
-    inputs = [torch.randn(shape, device="cuda").half() for shape in ((9, 300, 4096), (300, 4096), (9, 300, 4096))]
+@pytest.mark.parametrize("n", [50, 4096, 20000])
+def test_repeats_bit_for_bit_on_a_side_stream_and_in_a_graph(n):
+    inputs = [torch.randn(shape, device="cuda").half() for shape in ((9, 300, n), (300, n), (9, 300, n))]
     first, graph, side = all_three(*inputs, True), torch.cuda.CUDAGraph(), torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
@@ -285,7 +304,9 @@ def test_repeats_bit_for_bit_on_a_side_stream_and_in_a_graph():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("shape", "causal"), [((520, 1024, 4096), False), ((2, 8, LONGEST), True)])
+@pytest.mark.parametrize(
+    ("shape", "causal"), [((520, 1024, 4096), False), ((2, 8, LONGEST), True), ((33, 1024, LONGEST), True)]
+)
 def test_offsets_past_32_bits_and_the_longest_length(shape, causal):
     u, kernel = (torch.randn(each, device="cuda", dtype=torch.half) for each in (shape, shape[1:]))
     found = [x[..., -4:, :] for x in all_three(u, kernel / 64, u.flip(0).div_(64), causal)]

@@ -2,14 +2,14 @@
 
 import numpy as np
 import pytest
-from building import compiled, launched
+from building import BUILDABLE, compiled, launched
 from products import BF16, slow
 
 import tilewright as tw
 from tilewright import ops
 from tilewright.cuda import nvrtc
-from tilewright.kernels.fft_conv.configs import configs_for
-from tilewright.kernels.fft_conv.op import _of_input, _of_kernel
+from tilewright.kernels.fft_conv.configs import SHORT_ROWS, configs_for
+from tilewright.kernels.fft_conv.op import LONGEST, _of_input, _of_kernel
 from tilewright.targets import TARGETS, as_target
 
 
@@ -41,6 +41,23 @@ def test_configurations_build_without_spills(target, dtype, longest):
     # The shortest blocks have too few rows for wgmma, which the compiler's own notes say.
     assert {(binary.spill_bytes, *binary._ptxas_notes) for binary in binaries} == {(0,)}
     assert all(binary.shared_bytes <= target.shared_bytes for binary in binaries)
+
+
+@slow
+@pytest.mark.parametrize("dtype", [tw.float16, tw.float32], ids=str)
+@pytest.mark.parametrize("target", ["sm_60", "sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120"])
+def test_the_shortest_and_longest_rows_build(target, dtype):
+    if target not in BUILDABLE:
+        pytest.skip("needs another NVRTC")
+
+    def calls():
+        for length in (SHORT_ROWS[-1], LONGEST):
+            u = np.zeros((8, 2, length), dtype.numpy)
+            _of_kernel(ops.fft_conv(u, u[0]), u, length, True)
+
+    binaries = built(target, calls)
+    assert max(binary.spill_bytes for binary in binaries) <= 128
+    assert max(binary.shared_bytes for binary in binaries) <= as_target(target).shared_bytes
 
 
 def test_the_benchmarks_largest_kernel_builds_without_spills():

@@ -11,6 +11,8 @@ from tilewright.harness.tables import Table
 from tilewright.kernels.fft_conv.op import fft_conv
 
 SHAPES = [(16, 1024, 1024), (16, 1024, 4096)]
+POWERS_OF_TWO = [(16, min(1024, 2**22 // 2**power), 2**power) for power in range(17)]
+OTHER_SHAPES = [(4096, 256, 24), (3, 500, 14113), (5, 200, 40000), (1, 768, 65536)]
 _ALLOWED_ERROR = 1e-2
 
 
@@ -32,6 +34,8 @@ def bench_fft_conv(torch: Any) -> Iterator[Table]:
     for name, is_training in (("`fft_conv`", False), ("`fft_conv`, both passes", True)):
         lines = [_measure(torch, shape, causal, is_training) for causal in (False, True) for shape in SHAPES]
         yield table_of(f"{name}, as batch x channels x length", "`torch.fft`", lines, name)
+        lines = [_measure(torch, shape, True, is_training) for shape in POWERS_OF_TWO + OTHER_SHAPES]
+        yield table_of(f"{name}, at every power of two and some other shapes", "`torch.fft`", lines)
 
 
 def _measure(torch: Any, shape: tuple[int, int, int], causal: bool, is_training: bool) -> Line:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import tilewright as tw
 from tilewright.kernels.common.types import Index
-from tilewright.kernels.fft_conv.fourier import Spectrum
+from tilewright.kernels.fft_conv.fourier import Spectrum, load_interleaved, store_interleaved
 from tilewright.layouts import ThreadLayout
 
 
@@ -60,13 +60,16 @@ class Butterflies:
         layout, count = (self._spread, self._rows) if self._rows > 1 else (self._layout, self._count)
         return [tw.Complex(*tw.deinterleave(tw.zeros(layout.shape, like=layout))) for _ in range(count)]
 
+    def prefetch(self, spectra: tw.Tensor, part: Index) -> None:
+        tw.prefetch(spectra.tile((self._count * self._rows // 2, 2 * self._width), (0, part)))
+
     def forward(self, spectra: tw.Tensor, part: Index, origin: Index | None = None) -> list[Spectrum]:
         """That `part` of the frequencies. Block number `origin` is point 0, and those before it go round to the end."""
         half = self._count // 2
         starts = [self._rows * i for i in (range(half) if origin is None else (*range(half), *range(-half, 0)))]
         places = [(start if origin is None else start + origin, 2 * self._width * part) for start in starts]
-        tiles = [tw.load(spectra.tile(self._layout.shape, at=at), like=self._layout) for at in places]
-        points = _transformed([tw.Complex(*tw.deinterleave(tile)) for tile in tiles], self._count, -1)
+        tiles = [spectra.tile(self._layout.shape, at=at) for at in places]
+        points = _transformed([load_interleaved(tile, self._layout) for tile in tiles], self._count, -1)
         if self._rows == 1:
             return points
         twiddled = [z * twiddle for z, twiddle in zip(points, self._twiddles, strict=True)]
@@ -79,7 +82,7 @@ class Butterflies:
             points = self._exchanged(points, self._by_warp(), self._by_point(), self._layout)
             points = [z * twiddle.conj() for z, twiddle in zip(points, self._twiddles, strict=True)]
         for i, z in enumerate(_transformed(points, self._count, 1)[: self._count // 2]):
-            tw.store(spectra.tile(self._layout.shape, (i, part)), tw.interleave(z.real, z.imag))
+            store_interleaved(spectra.tile(self._layout.shape, (i, part)), z)
 
     def _by_point(self) -> list[tw.SharedTile]:
         return [self._room.tile(self._layout.shape, (k, 0)) for k in range(self._count)]
@@ -94,6 +97,6 @@ class Butterflies:
     ) -> list[Spectrum]:
         tw.sync()
         for tile, z in zip(written, points, strict=True):
-            tw.store(tile, tw.interleave(z.real, z.imag))
+            store_interleaved(tile, z)
         tw.sync()
-        return [tw.Complex(*tw.deinterleave(tw.load(tile, like=like))) for tile in read]
+        return [load_interleaved(tile, like) for tile in read]

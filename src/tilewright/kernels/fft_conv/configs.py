@@ -1,5 +1,6 @@
 """The blocks that `fft_conv` cuts a sequence into, by target and type."""
 
+from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple
 
@@ -7,6 +8,7 @@ from tilewright import dtypes
 from tilewright.dtypes import DType
 from tilewright.kernels.fft_conv.butterflies import Radices
 from tilewright.kernels.fft_conv.fourier import Blocking
+from tilewright.language.core.elementwise import cdiv
 from tilewright.targets import Feature, Target
 
 
@@ -59,9 +61,21 @@ def long_row_config(target: Target, dtype: DType) -> Config:
     return configs_for(target, dtype, keeps_filter=True)[-1]._replace(shares_twiddles=False)
 
 
+def spectrum_type(dtype: DType) -> DType:
+    """Of the rows' spectra in memory, which can lie far outside float16's range. A filter's are always float32."""
+    return dtype if dtype is dtypes.bfloat16 else dtypes.float32
+
+
 def butterfly_keywords(blocks: int, *, holds_sums: bool) -> dict[str, Any]:
-    points = next(points for points in (8, 16, 32, 64, 128) if points >= 2 * blocks)
+    points = next(points for points in (4, 8, 16, 32, 64, 128) if points >= 2 * blocks)
     in_thread = points if points <= _MOST_IN_THREAD // (1 + holds_sums) else _MOST_IN_THREAD // 2
     warps = max(points // in_thread, _WARPS)
     radices = Radices(in_thread, points // in_thread, 32 * warps * in_thread // points)
     return {"radices": radices, "warps": warps, "blocks_per_sm": 12 // warps}
+
+
+@lru_cache(maxsize=1024)
+def rows_per_task(batch: int, channels: int, at_once: int) -> int:
+    """The quickest, counting the filter's transform as one more row in each task."""
+    candidates = {cdiv(batch, groups) for groups in range(1, min(batch, at_once) + 1)}
+    return min(candidates, key=lambda rows: (cdiv(channels * cdiv(batch, rows), at_once) * (rows + 1), rows))

@@ -17,6 +17,9 @@ _SHAPES = {  # batch, channels, length and taps, on a GPU and simulated
     "short": ((33, 70, 200, 200), (3, 2, 200, 200)),
     "odd": ((5, 67, 1999, 700), (2, 2, 301, 70)),
     "long": ((3, 40, 14113, 9000), (1, 1, 4201, 90)),
+    "tiny": ((70, 300, 50, 40), (9, 2, 13, 9)),
+    "65536": ((3, 40, 65536, 65536), (1, 1, 14400, 14400)),
+    "long circle": ((3, 40, 40001, 30000), (2, 1, 8200, 900)),
 }
 _CASES = [
     ("bfloat16", "1024", False),
@@ -26,6 +29,9 @@ _CASES = [
     ("float16", "odd", False),
     ("float16", "long", True),
     ("float32", "odd", True),
+    ("float16", "tiny", True),
+    ("bfloat16", "65536", True),
+    ("float16", "long circle", False),
 ]
 
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import tilewright as tw
 from tilewright.kernels.common.types import Index
+from tilewright.layouts import ThreadLayout
 
 Spectrum = tw.Complex[tw.Value]
 SharedPair = tw.Complex[tw.SharedTile]
@@ -58,6 +59,15 @@ def fetch_block(matrix: tw.SharedTile, tensor: tw.Tensor, *block: Index) -> None
 
 def send_block(matrix: tw.SharedTile, tensor: tw.Tensor, *block: Index) -> None:
     tw.copy(tensor.tile(prod(matrix.shape), block), tw.reshape(matrix, prod(matrix.shape)))
+
+
+def load_interleaved(tile: tw.GlobalTile | tw.SharedTile, like: ThreadLayout) -> Spectrum:
+    """Each real part lies beside its imaginary one, so that one access moves both."""
+    return tw.Complex(*tw.deinterleave(tw.load(tile, like=like).astype(tw.float32)))
+
+
+def store_interleaved(tile: tw.GlobalTile | tw.SharedTile, z: Spectrum) -> None:
+    tw.store(tile, tw.interleave(z.real, z.imag).astype(tile.dtype))
 
 
 def _swapped(z: Spectrum) -> Spectrum:

@@ -46,7 +46,7 @@ def convolve_blocks(
     x: tw.Tensor, h: tw.Tensor, out: tw.Tensor, tables: Tables, origin: tw.Value, rows: tw.Value,
     *, blocking: Blocking, has_before: bool, is_adjoint: bool,
 ) -> None:  # fmt: skip
-    """For any lengths. A task adds up the spectra that make one block of `out`, over that many `rows` of the batch."""
+    """A task adds up the few spectra that make one block of `out`, over that many `rows` of the batch."""
     fourier, shape, size = Fourier(tables, blocking), blocking.shape, prod(blocking.shape)
     blocks, window = tw.shared(shape, x.dtype, count=2), [tw.shared(shape, x.dtype, count=2) for _ in range(2)]
     nearest, farthest = -origin, tw.cdiv(h.shape[2], size) - origin - (not has_before)
@@ -60,7 +60,9 @@ def convolve_blocks(
                 row, j = group * rows + term // span, first + term % span
                 fetch_block(blocks[term % 2], x, row, channel, j)
                 for back in range(1 + has_before):
-                    fetch_block(window[back][term % 2], h, row, channel, origin - back + (j - i if is_adjoint else i - j))
+                    fetch_block(
+                        window[back][term % 2], h, row, channel, origin - back + (j - i if is_adjoint else i - j)
+                    )
 
         fetch(0)
         total = tw.Complex(0, tw.accumulator(shape))

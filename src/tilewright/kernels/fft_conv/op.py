@@ -10,7 +10,7 @@ from tilewright.runtime.planning.arguments import NARROW_RESULTS, check_choice, 
 from tilewright.runtime.planning.plans import Plan
 from tilewright.runtime.planning.running import run_planned
 
-LONGEST = 65536  # the work grows with the square of the number of blocks
+LONGEST = 65536  # the transform from block to block has at most 128 points
 
 
 def _check(given: dict[str, Any], causal: object) -> None:

@@ -1,4 +1,4 @@
-"""Causal convolution of rows so short that the plain sum is less work than the smallest transform. A thread has a row."""
+"""Causal convolution of rows so short that the plain sum beats the smallest transform. A thread has a row."""
 
 import tilewright as tw
 from tilewright.kernels.common.types import Index
@@ -21,7 +21,7 @@ def _sums(x: list[tw.Value], h: list[tw.Value], is_adjoint: bool, totals: list[t
     return totals
 
 
-@tw.kernel
+@tw.kernel(warps=2, blocks_per_sm=4)
 def convolve_directly(x: tw.Tensor, h: tw.Tensor, out: tw.Tensor, *, size: int, is_adjoint: bool) -> None:
     """All three have the same leading axes."""
     shape = 32 * tw.warp_count(), size
@@ -32,7 +32,7 @@ def convolve_directly(x: tw.Tensor, h: tw.Tensor, out: tw.Tensor, *, size: int, 
         tw.store(out.tile(shape, (*index, 0)), tw.convert(sums.astype(out.dtype), like=tw.zeros(shape)))
 
 
-@tw.kernel(warps=1)
+@tw.kernel(warps=1, blocks_per_sm=8)
 def correlate_directly(x: tw.Tensor, h: tw.Tensor, out: tw.Tensor, *, size: int) -> None:
     """The adjoint of `[channels, batch, length]`, summed over the batch into `[channels, 1, taps]`."""
     shape = 32, size
@@ -41,4 +41,6 @@ def correlate_directly(x: tw.Tensor, h: tw.Tensor, out: tw.Tensor, *, size: int)
         totals = [tw.zeros(column.shape, like=column)] * size
         for i in range(tw.cdiv(x.shape[1], 32)):
             totals = _sums(_columns(x, shape, channel, i), _columns(h, shape, channel, i), True, totals)
-        tw.store(out.tile((1, size), (channel, 0, 0)), tw.concatenate(totals, 1).sum(0, keepdims=True).astype(out.dtype))
+        tw.store(
+            out.tile((1, size), (channel, 0, 0)), tw.concatenate(totals, 1).sum(0, keepdims=True).astype(out.dtype)
+        )
