@@ -11,7 +11,7 @@ from typing import NamedTuple
 import tilewright as tw
 from tilewright.kernels.common.types import Index
 from tilewright.kernels.fft_conv.fourier import Spectrum, load_interleaved, store_interleaved
-from tilewright.layouts import ThreadLayout
+from tilewright.layouts import Factor, ThreadLayout
 
 
 class Radices(NamedTuple):
@@ -46,13 +46,11 @@ class Butterflies:
 
     def __init__(self, radices: Radices) -> None:
         self._count, self._rows, self._width = count, rows, width = radices
-        warps = [(width // 32, 1, 64), (rows, 0, 1)]
-        self._layout = ThreadLayout((rows, 2 * width), registers=[(2, 1, 1)], lanes=[(32, 1, 2)], warps=warps)
+        pair, lanes, warps = Factor(2, 1, 1), (Factor(32, 1, 2),), (Factor(width // 32, 1, 64), Factor(rows, 0, 1))
+        self._layout = ThreadLayout((rows, 2 * width), (pair,), lanes, warps)
         if rows > 1:
             self._room = tw.shared((count * rows, 2 * width), tw.float32, swizzle=0)
-            self._spread = ThreadLayout(
-                (count, 2 * width), registers=[(2, 1, 1), (count // rows, 0, rows)], lanes=[(32, 1, 2)], warps=warps
-            )
+            self._spread = ThreadLayout((count, 2 * width), (pair, Factor(count // rows, 0, rows)), lanes, warps)
             row, _ = tw.indices(tw.deinterleave(tw.zeros(self._layout.shape, like=self._layout))[0])
             self._twiddles = [tw.exp(tw.Complex(0, row * (-2 * pi * k / radices.points))) for k in range(count)]
 

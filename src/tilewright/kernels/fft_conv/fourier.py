@@ -61,7 +61,7 @@ def send_block(matrix: tw.SharedTile, tensor: tw.Tensor, *block: Index) -> None:
     tw.copy(tensor.tile(prod(matrix.shape), block), tw.reshape(matrix, prod(matrix.shape)))
 
 
-def load_interleaved(tile: tw.GlobalTile | tw.SharedTile, like: ThreadLayout) -> Spectrum:
+def load_interleaved(tile: tw.GlobalTile | tw.SharedTile, like: ThreadLayout | tw.Value) -> Spectrum:
     """Each real part lies beside its imaginary one, so that one access moves both."""
     return tw.Complex(*tw.deinterleave(tw.load(tile, like=like).astype(tw.float32)))
 

@@ -44,7 +44,7 @@ def transform_blocks(
 def invert_blocks(spectra: tw.Tensor, out: tw.Tensor, tables: Tables, *, blocking: Blocking) -> None:
     fourier, shape = Fourier(tables, blocking), blocking.shape
     spare, result = shared_pair(shape, out.dtype), tw.shared(shape, out.dtype)
-    like = tw.interleave(tw.accumulator(shape), tw.accumulator(shape)).layout
+    like = tw.interleave(tw.accumulator(shape), tw.accumulator(shape))
     for block in tw.tasks(out.grid(prod(shape)), band=1):
         z = load_interleaved(_spectrum(spectra, shape, *block), like)
         tw.store(result, fourier.inverse(z, spare).astype(out.dtype))

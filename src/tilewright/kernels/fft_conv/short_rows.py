@@ -2,14 +2,16 @@
 
 import tilewright as tw
 from tilewright.kernels.common.types import Index
-from tilewright.layouts import ThreadLayout
+from tilewright.layouts import Factor, ThreadLayout
+
+
+def _by_rows(rows: int, size: int) -> ThreadLayout:
+    return ThreadLayout((rows, size), (Factor(size, 1, 1),), (Factor(32, 0, 1),), (Factor(rows // 32, 0, 32),))
 
 
 def _columns(x: tw.Tensor, shape: tuple[int, int], *index: Index) -> list[tw.Value]:
-    rows, size = shape
-    by_rows = ThreadLayout(shape, registers=[(size, 1, 1)], lanes=[(32, 0, 1)], warps=[(rows // 32, 0, 32)])
-    tile = tw.convert(tw.load(x.tile(shape, (*index, 0))), like=by_rows).astype(tw.float32)
-    return [tile[:, t : t + 1] for t in range(size)]
+    tile = tw.convert(tw.load(x.tile(shape, (*index, 0))), like=_by_rows(*shape)).astype(tw.float32)
+    return [tile[:, t : t + 1] for t in range(shape[1])]
 
 
 def _sums(x: list[tw.Value], h: list[tw.Value], is_adjoint: bool, totals: list[tw.Value]) -> list[tw.Value]:
@@ -37,8 +39,7 @@ def correlate_directly(x: tw.Tensor, h: tw.Tensor, out: tw.Tensor, *, size: int)
     """The adjoint of `[channels, batch, length]`, summed over the batch into `[channels, 1, taps]`."""
     shape = 32, size
     for channel in tw.tasks(x.shape[0]):
-        column = ThreadLayout((32, 1), registers=[], lanes=[(32, 0, 1)])
-        totals = [tw.zeros(column.shape, like=column)] * size
+        totals = [tw.zeros((32, 1), like=_by_rows(32, 1))] * size
         for i in range(tw.cdiv(x.shape[1], 32)):
             totals = _sums(_columns(x, shape, channel, i), _columns(h, shape, channel, i), True, totals)
         tw.store(
