@@ -71,7 +71,8 @@ def butterfly_keywords(blocks: int, *, holds_sums: bool) -> dict[str, Any]:
     in_thread = points if points <= _MOST_IN_THREAD // (1 + holds_sums) else _MOST_IN_THREAD // 2
     warps = max(points // in_thread, _WARPS)
     radices = Radices(in_thread, points // in_thread, 32 * warps * in_thread // points)
-    return {"radices": radices, "warps": warps, "blocks_per_sm": 12 // warps}
+    resident_warps = 8 if in_thread == _MOST_IN_THREAD else 12  # more would make it spill
+    return {"radices": radices, "warps": warps, "blocks_per_sm": resident_warps // warps}
 
 
 @lru_cache(maxsize=1024)
