@@ -66,7 +66,7 @@ def other_ops():
     ops.layer_norm(x, (64,))
     ops.softmax(x, -1)
     ops.linear_attention(x, x, x)
-    ops.fft_conv(x[0], x[0, 0])
+    ops.fft_conv(x[0].mT, x[0, 0].T)
 
 
 @pytest.mark.parametrize("twin", TWINS)

@@ -212,7 +212,7 @@ def library_calls():
     ops.attention(x, x, x, dropout_p=0.1, is_causal=True)
     ops.layer_norm(x, (64,))
     ops.linear_attention(x, x, x)
-    ops.fft_conv(x[0], x[0, 0])
+    ops.fft_conv(x[0].mT, x[0, 0].T)
 
 
 @needs_nvcc
