@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 
 import tilewright as tw
 
@@ -106,3 +107,24 @@ def test_autoreload_renews_a_kernel_that_was_imported_by_name(tmp_path, monkeypa
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
     done = subprocess.run([sys.executable, "-c", RELOADING], cwd=tmp_path, capture_output=True, text=True, check=True)
     assert done.stdout.split() == ["[1]", "[2]", "[3]"]
+
+
+def test_a_helper_that_is_edited_before_its_first_trace_runs_as_imported(tmp_path, monkeypatch):
+    text = "\ndef times(x):\n    return x * {}\n\ndef branching(x):\n    return x * {} if x > 0 else 0\n"
+    (path := tmp_path / "unread.py").write_text(text.format(2, 2))
+    monkeypatch.syspath_prepend(tmp_path)
+    unread, x = importlib.import_module("unread"), np.ones(1, np.float32)
+    path.write_text(text.format(30, 30))
+
+    @tw.kernel(warps=1)
+    def apply(x, *, helper):
+        if tw.thread_index() == 0:
+            x[0] = helper(x[0])
+
+    with tw.simulate():
+        apply(x, helper=unread.times)
+        assert x[0] == 2
+        with pytest.raises(tw.Error, match="If its file was edited, reload it"):
+            apply(x, helper=unread.branching)
+        apply(x, helper=importlib.reload(unread).branching)
+    assert x[0] == 60

@@ -3,9 +3,12 @@
 import ast
 import inspect
 import linecache
+import os
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import lru_cache
+from importlib.machinery import SourceFileLoader
 from types import CodeType, FunctionType
 
 from tilewright.errors import SourceLine, UnsupportedError, hint_for_file
@@ -14,8 +17,9 @@ Definition = ast.FunctionDef | ast.Lambda
 _OWN_SCOPE = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
 _NO_SOURCE = (
     "`{}` has no source to read, which control flow on the GPU needs. "
-    "Define it in a file or a notebook's cell, and not under %%time or in exec."
+    "Define it in a file or a notebook's cell, and not under %%time or in exec. If its file was edited, reload it."
 )
+_IMPORTED_AT = time.time()
 _unreadable: set[str] = set()
 _versions: dict[str, dict[str, None]] = {}  # each text that a file has been seen with
 
@@ -25,16 +29,28 @@ def source_of(function: FunctionType) -> str:
     file = function.__code__.co_filename
     linecache.checkcache(file)
     if text := "".join(linecache.getlines(file, function.__globals__)):
-        versions = _versions.setdefault(file, {text: None})
-        if text in versions and len(versions) == 1:
+        versions = _versions.setdefault(file, {})
+        versions[text], may_be_older = None, _may_be_older_than_its_file(function)
+        if len(versions) == 1 and not may_be_older:
             return text
         # The file has been edited, and its module may or may not have been loaded again.
-        versions[text] = None
-        return next((each for each in reversed(versions) if function.__code__ in _compiled(each)), text)
-    with suppress(OSError):  # it knows Python's own prompt
-        return "".join(inspect.findsource(function)[0])
+        own = next((each for each in reversed(versions) if function.__code__ in _compiled(each)), None)
+        if own or not may_be_older:
+            return own or text
+    else:
+        with suppress(OSError):  # it knows Python's own prompt
+            return "".join(inspect.findsource(function)[0])
     _unreadable.add(file)
     return ""
+
+
+def _may_be_older_than_its_file(function: FunctionType) -> bool:
+    """Only what Python's own import compiled can be told from its text: not pytest's, autoreload's or our code."""
+    code, loader = function.__code__, function.__globals__.get("__loader__")
+    is_recompiled = code.co_qualname.startswith("outer.<locals>") or code.co_firstlineno == 1
+    if type(loader) is not SourceFileLoader or loader.path != code.co_filename or is_recompiled:
+        return False
+    return os.path.exists(loader.path) and os.path.getmtime(loader.path) > _IMPORTED_AT
 
 
 @lru_cache(maxsize=32)
