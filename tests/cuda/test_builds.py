@@ -125,6 +125,7 @@ def test_large_products_build_with_tcgen05_and_no_spills(built, target, name):
         if target.capability >= 70
     ],
 )
+@pytest.mark.exhaustive
 def test_attention_builds_without_a_warning(built, target, size, is_backward):
     q, settings = np.zeros((1, 2, 1024, size), np.float16), tuple(Settings(is_causal=True))
     inputs = q, q, q, None, NO_EXTRAS

@@ -25,7 +25,7 @@ def settings():
 
 
 @pytest.mark.parametrize(("name", "devices", "multicast"), [*settings()])
-@pytest.mark.thinned
+@pytest.mark.exhaustive
 def test_every_op_on_ragged_sizes_and_again(name, devices, multicast):
     run = on_devices(OPS[name], devices, multicast=multicast)
     assert bool(issued(run, "multimem")) == (multicast and devices > 2 and name in THROUGH_THE_SWITCH)

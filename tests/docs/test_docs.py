@@ -72,6 +72,7 @@ def test_the_kernels_use_only_public_names():
     assert {name for name in imported if not re.match(r"(distributed\.)?kernels|layouts$|errors$", name)} == set()
 
 
+@pytest.mark.exhaustive
 def test_a_new_op_is_one_folder_and_one_name(tmp_path):
     package = shutil.copytree(SOURCE, tmp_path / "tilewright")
     (package / "kernels/cube").mkdir()

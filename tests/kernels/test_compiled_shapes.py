@@ -54,6 +54,7 @@ def simulated():
 
 @pytest.mark.thinned
 @pytest.mark.parametrize("name", ON_KEPT_ROWS | WITHOUT_GRADIENTS)
+@pytest.mark.exhaustive
 def test_a_size_may_depend_on_data(name):
     call, *shapes = (ON_KEPT_ROWS | WITHOUT_GRADIENTS)[name]
     inputs = [half(*shape or [1]).requires_grad_(name in ON_KEPT_ROWS) for shape in shapes]
@@ -102,7 +103,7 @@ WITH_A_FLOAT = {
 @pytest.mark.parametrize(
     ("name", "backend"), [*((name, "aot_eager") for name in WITH_A_FLOAT), ("an author's op", "eager")]
 )
-@pytest.mark.thinned
+@pytest.mark.exhaustive
 def test_a_float_that_changes_is_compiled_once_more(name, backend):
     call, has_gradient = WITH_A_FLOAT[name]
     x, counter = half(2, 16).requires_grad_(has_gradient), torch._dynamo.testing.CompileCounterWithBackend(backend)

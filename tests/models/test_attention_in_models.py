@@ -60,6 +60,7 @@ def check_generation(machine, ours, stock, padding, **options):
 
 @needs_transformers
 @sampled("sm_90", quick=["sm_90"])
+@pytest.mark.exhaustive
 def test_generation_with_padding_and_grouped_heads(machine):
     check_generation(machine, *pair(machine, "llama", **GROUPED), [0, 3])
 
@@ -169,7 +170,7 @@ def test_an_unpadded_causal_model_builds_no_mask(machine):
 @needs_transformers
 @sampled("sm_90", quick=["sm_90"])
 @pytest.mark.parametrize("batch", ["padded", "packed"])
-@pytest.mark.thinned
+@pytest.mark.exhaustive
 def test_padding_windows_and_packing_build_no_mask(machine, batch):
     settings = GROUPED | {"sliding_window": 5, "attn_logit_softcapping": 2.0, "num_hidden_layers": 2}
     (ours, stock), tokens, masks = pair(machine, "gemma2", **settings), torch.randint(50, (2, 12)), []

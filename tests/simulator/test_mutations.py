@@ -217,7 +217,7 @@ def is_reached(scenario, at):
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS)
-@pytest.mark.thinned
+@pytest.mark.exhaustive
 def test_the_original_draws_no_report(scenario):
     assert all(np.isfinite(result).all() and result.any() for result in original(scenario))
 

@@ -189,6 +189,7 @@ def test_packed_batches_of_many_or_no_sequences(machine):
 
 
 @sampled("sm_90", only_simulated=["sm_70", "sm_75", "sm_80"], quick=["sm_90"])
+@pytest.mark.exhaustive
 def test_score_function_with_mask_dropout_and_log_sum_exp(machine):
     function = {"score_function": capped_alibi, "score_inputs": (torch.tensor([0.01, 0.04]), 2.0)}
     inputs = operands(40, 56, batch=2, heads=2, key_heads=1)

@@ -44,6 +44,7 @@ def test_lengths_that_are_no_multiple_of_a_tile(machine):
 
 
 @sampled("sm_90", only_simulated=["sm_75", "sm_80"], quick=["sm_90"])
+@pytest.mark.exhaustive
 def test_boolean_masks_that_hide_nearly_everything(machine):
     mask = (torch.arange(8) < 4)[:, None].repeat(1, 16)
     found = check(machine, *operands(8, 16), mask)
@@ -89,6 +90,7 @@ def test_nan_in_unused_cache_slots(machine):
 
 
 @sampled("sm_90", only_simulated=["sm_75", "sm_80"], quick=["sm_90"])
+@pytest.mark.exhaustive
 def test_packed_sequences_keep_to_themselves(machine):
     (q, k, v, d_out), offsets = normal(4, 130, 1, 64), integers(0, 50, 128)
     options = {"query_offsets": offsets, "key_offsets": offsets, "is_causal": True, "d_out": d_out}

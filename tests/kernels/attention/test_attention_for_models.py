@@ -26,7 +26,7 @@ pytestmark = QUIET
 
 @sampled("sm_80", "sm_90", quick=["sm_80"])
 @pytest.mark.parametrize("deterministic", [False, True])
-@pytest.mark.thinned
+@pytest.mark.exhaustive
 def test_many_heads_on_one_key_head(machine, deterministic):
     inputs, options = operands(200, 70, 32, heads=5, key_heads=1), {"enable_gqa": True, "deterministic": deterministic}
     d_out = normal(1, 5, 200, 32)
@@ -68,6 +68,7 @@ def learned(scores, batch, head, i, j, slopes, table, gains, unused):
 
 
 @sampled("sm_80", "sm_90", quick=["sm_90"])
+@pytest.mark.exhaustive
 def test_gradients_of_a_score_functions_tensors(machine):
     inputs = torch.tensor([0.1, 0.2]), normal(2, 7), 1 + 0.1 * torch.randn(2, 70), torch.ones(3)
     options = {"score_function": learned, "score_inputs": inputs, "learns": [0, 1, 2]}

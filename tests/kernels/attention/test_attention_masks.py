@@ -29,6 +29,7 @@ def dense(function, queries, keys, *inputs):
 
 
 @sampled("sm_70", "sm_80", "sm_90", only_simulated=["sm_100"], quick=["sm_90"])
+@pytest.mark.exhaustive
 def test_documents_as_a_function(machine):
     options = {"mask_function": same_document, "score_inputs": (documents(260, 30, 100),)}
     check(machine, *operands(390, 390, heads=2, key_heads=1), **options, is_causal=True, enable_gqa=True)
@@ -83,6 +84,7 @@ def test_padding_with_holes_under_a_causal_mask(machine, depth, width):
     check(machine, *operands(400, 400, depth, width, heads=1), is_token[None, None, None], is_causal=True)
 
 
+@pytest.mark.exhaustive
 def test_hidden_tiles_are_not_visited_in_either_pass():
     q, k, v = (x.requires_grad_() for x in operands(384, 384, 32))
     document = documents(128, 128, 128)
@@ -115,6 +117,7 @@ def slanted(scores, batch, head, i, j, document, slope):
 
 
 @pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
+@pytest.mark.exhaustive
 def test_masks_sinks_and_learnt_inputs_under_torch_compile(dynamic):
     def model(q, document, slope, sinks):
         how = {

@@ -179,6 +179,7 @@ def test_output_may_be_an_operand(machine):
 
 
 @given(st.sampled_from(LOWERINGS), st.sampled_from(TRANSPOSES), *[st.integers(1, 19)] * 3, st.sampled_from([1, 8, 8]))
+@pytest.mark.exhaustive
 def test_random_shapes(target, transposes, m, n, k, unit):
     a, b = operands(m * unit, n * unit, k * unit, transposes)
     assert_product(Machine(target, False)(ops.matmul, a, b), a, b)

@@ -32,7 +32,7 @@ def test_the_tensor_cores_own_rounding_stays_below_the_fmas(target):
 
 @on("sm_75", "sm_80", "sm_90", "sm_100", "sm_120")
 @pytest.mark.thinned
-@pytest.mark.thinned
+@pytest.mark.exhaustive
 def test_batches_strides_and_an_epilogue(machine):
     a, b, bias = random((2, 259, 130)).swapaxes(1, 2), random((259, 129), seed=1), random(129, seed=2)
     result = machine(ops.matmul, a, b, bias=bias, activation="relu", precision="split")
@@ -45,7 +45,7 @@ def test_batches_strides_and_an_epilogue(machine):
     ("of_a", "of_b"),
     [(np.inf, 1), (np.nan, 1), (-np.inf, 0), (1e-42, 1e38), (3.4e38, 1e-30), (1e-25, 1e-18), (1e20, 1e19)],
 )
-@pytest.mark.thinned
+@pytest.mark.exhaustive
 def test_numbers_that_pieces_cannot_hold_give_what_fmas_do(machine, of_a, of_b):
     a, b = random((128, 256)), random((256, 128), seed=1)
     a[5], b[:, 7] = of_a, of_b

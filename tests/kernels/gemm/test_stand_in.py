@@ -81,6 +81,7 @@ def mixed(product, rows, columns, residual):
 
 
 @sampled(["sm_90"], ["sm_75", "sm_80", "sm_100"])
+@pytest.mark.exhaustive
 def test_a_split_tail_in_a_batch_with_an_epilogue(machine, monkeypatch):
     a, b = matrix((2, 24, 264), np.float16, 1), matrix((2, 264, 136), np.float16, 2, "t")
     inputs = random((24, 1), seed=3), random(136, seed=4), random((2, 24, 136), seed=5)

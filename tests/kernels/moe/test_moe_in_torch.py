@@ -74,6 +74,7 @@ def test_transformers_layers_give_the_same_outputs_and_gradients(machine, name):
 
 
 @on("sm_80")
+@pytest.mark.exhaustive
 def test_gpt_oss(machine):
     check_layer(machine, "gpt-oss")
 

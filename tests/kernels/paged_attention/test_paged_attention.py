@@ -52,6 +52,7 @@ def test_every_target(machine, name):
 @on("sm_80", "sm_90")
 @pytest.mark.thinned
 @pytest.mark.parametrize("page_size", [1, *(pytest.param(n, marks=pytest.mark.exhaustive) for n in (3, 4, 8, 24, 256))])
+@pytest.mark.exhaustive
 def test_page_sizes(machine, page_size):
     served([270, 25], page_size=page_size, index_type=np.int64, heads_first=page_size % 2 == 0).check(machine)
 
@@ -79,6 +80,7 @@ def test_sizes_and_types(machine, how, queries):
 @on("sm_90", "sm_80")
 @pytest.mark.thinned
 @pytest.mark.parametrize("queries", [[3, 3, 3], pytest.param([1, 5, 70], marks=pytest.mark.exhaustive)])
+@pytest.mark.exhaustive
 def test_a_window_sinks_and_a_cap(machine, queries):
     """Pages before the window have been given back, and its first page's early slots hold NaN."""
     case = served([600, 5, 120], queries, window=100)
@@ -86,6 +88,7 @@ def test_a_window_sinks_and_a_cap(machine, queries):
 
 
 @on("sm_90")
+@pytest.mark.exhaustive
 def test_a_window_counts_the_keys_before_a_querys_own(machine):
     case = served([201], window=4)
     case.q[:] = 0
@@ -96,6 +99,7 @@ def test_a_window_counts_the_keys_before_a_querys_own(machine):
 
 
 @on("sm_90")
+@pytest.mark.exhaustive
 def test_scales(machine):
     case = served([300, 20], cache_dtype=E4M3, dtype=BF16)
     case.check(machine, k_scale=np.float32([0.5, 2]), v_scale=3.0, scale=0.1)
@@ -118,6 +122,7 @@ def test_huge_scores_in_a_tile_that_is_cut(machine):
 
 
 @on("sm_90")
+@pytest.mark.exhaustive
 def test_tokens_outside_every_sequence_and_before_every_key_get_zeros(machine):
     case = served([290, 2, 9], [1, 5, 4], heads=(6, 2))
     case.offsets[0], case.offsets[-1] = 1, 8
@@ -151,6 +156,7 @@ def test_nothing_to_see(machine, lengths):
     ids=str,
 )
 @pytest.mark.parametrize("window", [None, pytest.param(150, marks=pytest.mark.exhaustive)])
+@pytest.mark.exhaustive
 def test_batch_invariance(machine, window):
     """A token gets the same bits in a prompt among other sequences, in a shorter chunk, and decoded alone."""
     case, options = served([20, 300, 5], [1, 40, 3], heads=(2, 1)), {"batch_invariant": True, "window": window}
@@ -188,7 +194,7 @@ BAD = {
 
 
 @pytest.mark.parametrize("what", BAD)
-@pytest.mark.thinned
+@pytest.mark.exhaustive
 def test_the_simulator_names_bad_indices(what):
     with pytest.raises(tw.SimulationError, match=BAD[what]):
         spoilt(what)[0].run(SIMULATED)

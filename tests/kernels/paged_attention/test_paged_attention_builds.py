@@ -39,6 +39,7 @@ TARGETS = [name for name in ("sm_70", "sm_75", "sm_80", "sm_89", "sm_90", "sm_10
         for name in CASES
     ],
 )
+@pytest.mark.exhaustive
 def test_the_kernels_fit_and_do_not_spill(target, name):
     with launched() as built:
         served([300, 300], **CASES[name]).run(Machine(target, False))

@@ -53,6 +53,7 @@ def test_shapes_and_flops_with_no_data():
     assert counter.get_total_flops() == 2 * 8 * 16 * 128 * (576 + 512)
 
 
+@pytest.mark.exhaustive
 def test_mla_reads_its_cache_once():
     q, k, v, *tables = Sample.of(torch, Step([128], None, 16, 1, 576, 64), torch.half, "cpu").arrays
     read = []

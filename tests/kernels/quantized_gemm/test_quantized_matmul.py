@@ -191,6 +191,7 @@ def _first(target, **fields):
 
 
 @on("sm_90")
+@pytest.mark.exhaustive
 def test_splits_add_up_alike_in_a_cluster_through_memory_and_in_turn(machine):
     """So a stand-in gives the bits of the kernel that it stands for, and a batch-invariant product may use any."""
     plain, x = random_weights("int4", 40, 512, scale_type=np.float32, group=512), random((1, 512), BF16) ** 5

@@ -64,7 +64,7 @@ def test_a_role_streams_what_it_wrote_beside_another_role(machine):
 
 @on(*TARGETS)
 @pytest.mark.parametrize("vector", [0, 64, 4096])
-@pytest.mark.thinned
+@pytest.mark.exhaustive
 def test_scopes_give_their_rings_back(machine, vector):
     a, b, _ = operands(128, 64, 160)
     c = np.zeros((3, 128, 64), np.float32)
@@ -121,7 +121,7 @@ def test_the_next_stage_loads_early_unless_it_overlaps_a_plain_tile():
 @pytest.mark.parametrize(
     "how", [{}, {"grid": 2}, pytest.param({"grid": 20}, marks=pytest.mark.exhaustive), {"cluster": 2}]
 )
-@pytest.mark.thinned
+@pytest.mark.exhaustive
 def test_dynamic_tasks_are_each_done_once(machine, how):
     if "cluster" in how and machine.target < "sm_90" and machine.target != "sm_100":
         pytest.skip("no clusters")
