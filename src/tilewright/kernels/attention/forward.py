@@ -82,9 +82,8 @@ def attention_forward(
     """
     m, scheduler = tiling.m, TileScheduler(q, batch.query_offsets, tiling.m, per_task)
     counts = scheduler.tasks(out.shape[1])
-    ones = (
-        shared_ones(tiling.n) if tiling.sums_by_mma and not statistics else None
-    )  # rounded weights would show in those
+    # A sum of rounded weights would make the log-sum-exp inexact.
+    ones = shared_ones(tiling.n) if tiling.sums_by_mma and not statistics else None
     for number, slot, place in tw.tasks(counts, band=1, first_block=first_block, dynamic=dynamic):
         head, split = (slot, 0) if splits is None else divmod(slot, splits)
         sequence, task = scheduler.find(number, place)
