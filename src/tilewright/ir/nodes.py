@@ -249,6 +249,11 @@ def walk(body: Body) -> Iterator[Node]:
             stack.extend(iter(inner) for inner in reversed(node.bodies))
 
 
+def all_bodies(body: Body) -> list[Body]:
+    """It and every body within it, as a list, so that a pass may change them."""
+    return [body, *(inner for node in walk(body) for inner in node.bodies)]
+
+
 def ops(body: Body) -> Iterator[Op]:
     return (node for node in walk(body) if isinstance(node, Op))
 

@@ -2,7 +2,7 @@
 
 from itertools import islice
 
-from tilewright.ir.nodes import Body, FinishReads, Node, Op, Publish, ops, rewrite, walk
+from tilewright.ir.nodes import Body, FinishReads, Node, Op, Publish, all_bodies, ops, rewrite
 from tilewright.ir.passes.allocate import overlapping
 from tilewright.ir.program import Program
 from tilewright.isa.barriers import ProxyFence
@@ -44,7 +44,7 @@ def _fence_writes(program: Program) -> None:
             return [_fence(node)] if node.buffer in read_asynchronously else []
         return None
 
-    for body in [program.body, *(inner for node in walk(program.body) for inner in node.bodies)]:
+    for body in all_bodies(program.body):
         body[:] = [node for at, node in enumerate(body) if not _is_published_again(node, body, at)]
     rewrite(program.body, place)
 
@@ -82,7 +82,7 @@ def _fence_reads(program: Program) -> None:
                 break
         return bool(at_risk)
 
-    for body in [program.body, *(inner for node in walk(program.body) for inner in node.bodies)]:
+    for body in all_bodies(program.body):
         placed: Body = []
         for node in body:
             if not isinstance(node, FinishReads):

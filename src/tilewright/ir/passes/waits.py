@@ -23,6 +23,7 @@ from tilewright.ir.nodes import (
     Node,
     Op,
     Release,
+    all_bodies,
     ops,
     rewrite,
     walk,
@@ -154,7 +155,7 @@ def _put_off_last_releases(program: Program) -> None:
         only_reads = traits.reads is Space.GLOBAL and not traits.writes
         return traits.pure or only_reads or isinstance(node.instruction, Check)
 
-    for body in [program.body, *(inner for node in walk(program.body) for inner in node.bodies)]:
+    for body in all_bodies(program.body):
         for release in [node for node in body if isinstance(node, LastRelease)]:
             start, busy = body.index(release), totals | {o.variable for node in walk(release.body) for o in node.writes}
             passed = list(takewhile(partial(may_pass, busy=busy), body[start + 1 :]))

@@ -115,9 +115,10 @@ class BackwardPass:
         rows, keys = (cdiv(x.shape[0] * x.shape[2], call.sequences) for x in (call.q, call.k))
         if call.rules.left is not None and call.rules.right is not None:
             rows = min(rows, call.rules.left + call.rules.right + n)
-        tasks = call.sequences * call.k.shape[1] * cdiv(keys, n * call.tiles_per_task)
+        per_task = _tiles_per_task(call)
+        tasks = call.sequences * call.k.shape[1] * cdiv(keys, n * per_task)
         at_once = self._plan.place.sms * self._config.blocks_per_sm
-        return calculated(backward_splits, tasks, group * cdiv(rows, m), call.tiles_per_task, at_once)
+        return calculated(backward_splits, tasks, group * cdiv(rows, m), per_task, at_once)
 
     def add(
         self,
@@ -147,7 +148,7 @@ class BackwardPass:
                 attention_backward,
                 *(call.q, call.k, v, d_out, self._terms, sums, call.batch, call.kernel_rules),
                 *(splits if splits > 1 else None, start == 0 if len(starts) > 1 else None),
-                per_task=1 if call.deterministic or call.batch.query_offsets else call.tiles_per_task,
+                per_task=_tiles_per_task(call),
                 copies=ORDERED_COPIES if call.deterministic else None,
                 is_grouped=bool(call.q.shape[1] != call.k.shape[1]),
                 **call.constants(),
@@ -164,6 +165,10 @@ class BackwardPass:
         if 0 not in d_q.shape:
             batch, scale = self._call.batch, self._call.rules.scale
             self._plan.launch(finish_query_gradient, self._q_sums, d_q, batch, scale, **self._sides)
+
+
+def _tiles_per_task(call: Attention) -> int:
+    return 1 if call.deterministic or call.batch.query_offsets else call.tiles_per_task
 
 
 def _parts(plan: Plan, gradient: View, launches: int, splits: int) -> View | None:

@@ -26,6 +26,11 @@ class Problem(NamedTuple):
     shares_values: bool
     is_plain: bool  # no function of the scores takes registers
 
+    @property
+    def is_fp8(self) -> bool:
+        """Widening such a cache takes registers, or shared memory in each role."""
+        return self.cache_dtype is not self.dtype
+
     def slot_bytes(self, width: int) -> int:
         return self.cache_dtype.size * (self.depth + (0 if self.shares_values else width))
 
@@ -35,12 +40,7 @@ def paged_config(target: Target, problem: Problem, rows: int) -> Forward:
     """If its width is less than the values', they take several launches, and are not shared with the keys."""
     depth, width = (padded_size(size, _SIZES) for size in problem[:2])
     problem = problem._replace(depth=depth, width=width)
-    if (
-        rows > DECODING_ROWS
-        and problem.cache_dtype is problem.dtype
-        and depth <= 256 >= width
-        and not problem.shares_values
-    ):
+    if rows > DECODING_ROWS and not problem.is_fp8 and depth <= 256 >= width and not problem.shares_values:
         usual = forward_configs(target, depth, width, problem.dtype, is_plain=problem.is_plain, is_masked=False)
         # Cleaning a page's unused slots syncs the block, which a turn cannot.
         for each in usual:
@@ -54,7 +54,7 @@ def _candidates(target: Target, problem: Problem, rows: int) -> Iterator[Forward
     """The best first."""
     is_asynchronous = target.has(Feature.WGMMA) or target.has(Feature.TCGEN05)
     most_rows = min(rows, MANY_ROWS if is_asynchronous and problem.width <= 128 else SOME_ROWS)
-    if target.has(Feature.TCGEN05) and problem.width > 256 and problem.cache_dtype is not problem.dtype:
+    if target.has(Feature.TCGEN05) and problem.width > 256 and problem.is_fp8:
         most_rows = min(most_rows, 32)  # beside an MMA warp, more would leave too few registers to widen the keys
     for width in dict.fromkeys((problem.width, min(problem.width, 128))):
         for m in (m for m in (128, 64, 32, 16) if m <= most_rows):
@@ -68,13 +68,12 @@ def _with_sides(target: Target, problem: Problem, m: int, width: int) -> Iterato
     stagings = [(3, 2), (2, 2), (3, 1), (2, 1)] if target.has(Feature.CP_ASYNC) else [(2, 2), (1, 2), (2, 1)]
     # The producer can then load the next tile's queries, and the keys behind them, before this tile ends.
     holds_queries = m == DECODING_ROWS and problem.depth <= 128 and target.has(Feature.TMA)
-    is_fp8 = problem.cache_dtype is not problem.dtype  # widening it takes registers, or shared memory in each role
-    if target.has(Feature.TMA) and not is_fp8:
+    if target.has(Feature.TMA) and not problem.is_fp8:
         stagings.insert(0, (2, 3))
     sides = (64, 32, 16) if problem.depth >= 128 else (128, 64, 32, 16)
     for depths, n in product((stagings if m == DECODING_ROWS else [(2, 1)], [(1, 1)]), sides):
         if across := _warps_across(target, problem, (m, n), width):
-            has_one_scorer = across > 1 and m == SOME_ROWS and target.has(Feature.WGMMA) and not is_fp8
+            has_one_scorer = across > 1 and m == SOME_ROWS and target.has(Feature.WGMMA) and not problem.is_fp8
             for stages, blocks in depths:
                 tiling = Tiling(m, n, problem.depth, width, stages, warps=(m // 16, across))
                 yield Forward(
@@ -100,7 +99,7 @@ def _fits(target: Target, problem: Problem, config: Forward) -> bool:
     m, n, depth, width, stages = config.tiling[:5]
     problem = problem._replace(shares_values=problem.shares_values and width == problem.width)
     relays = config.warps > m // 16 or relays_weights(target, problem.dtype)
-    is_widened = problem.cache_dtype is not problem.dtype and m > DECODING_ROWS
+    is_widened = problem.is_fp8 and m > DECODING_ROWS
     size = stages * n * problem.slot_bytes(width) + 2 * (
         m * depth + relays * m * n + is_widened * n * max(depth, width)
     )

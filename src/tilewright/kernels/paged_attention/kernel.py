@@ -88,9 +88,7 @@ def paged_attention(
                 if parts and (done > 0 or stop < own.units):
                     parts.store(share, done > 0, own.rows, total * gain, softmax, scoring.exponent)
                     if done > 0:
-                        before, after = (
-                            ((rest + units - 1) // units).astype(tw.int32) for rest in (done, own.units - stop)
-                        )
+                        before, after = (tw.cdiv(rest, units).astype(tw.int32) for rest in (done, own.units - stop))
                         cut = Cut.of(head, own.queries, own.number * m, share - before, before + after)
                 else:
                     out = total * (gain * softmax.gain())
