@@ -11,10 +11,11 @@ from tilewright.harness.gpu import sixteen_bit_type
 from tilewright.harness.skipping import Skipped, or_skipped, skips_in, trying_rival
 from tilewright.harness.tables import Table, ratio_text
 from tilewright.harness.timing import TURNS, in_turns
+from tilewright.runtime.builds import background
 
 _MOST_TOKENS = 8192
 _CALLS = 100  # in a turn: few enough that the host never waits for room in the GPU's queue
-_EARLIER_SIZES = 1000  # after which the kernels are built, and most ways through the planner are recorded
+_EARLIER_SIZES = 1000  # after which most ways through the planner are recorded
 _REPEATED_TOKENS = 128
 
 
@@ -68,7 +69,10 @@ def _rows(torch: Any, case: _Case) -> list[list[str]]:
     sizes = random.Random(0).sample(range(1, _MOST_TOKENS + 1), _EARLIER_SIZES + TURNS * _CALLS)
     with trying_rival(torch):
         case.theirs(*case.arguments(_MOST_TOKENS))
-    _seconds(torch, case, [[case.arguments(size) for size in sizes[:_EARLIER_SIZES]]])
+    earlier = [case.arguments(size) for size in sizes[:_EARLIER_SIZES]]
+    for _ in range(2):  # with an empty cache, the first time round is served by stand-ins
+        _seconds(torch, case, [earlier])
+        background.await_all()
     new, same = [case.arguments(size) for size in sizes[_EARLIER_SIZES:]], case.arguments(_REPEATED_TOKENS)
     batches = {"a size never seen": [new[turn::TURNS] for turn in range(TURNS)], "repeated": [[same] * _CALLS] * TURNS}
     if case.has_gradient:

@@ -98,6 +98,11 @@ def take_over(path: Path) -> None:
         process.wait()
 
 
+def await_all() -> None:
+    while unfinished([*_queued, *_running], cores()):
+        time.sleep(_POLLING_SECONDS)
+
+
 def run_all(jobs: Jobs, report: Callable[[int], object]) -> None:
     """On all cores. `report` is told how many have ended."""
     _had_their_turn.difference_update(jobs)
