@@ -6,13 +6,16 @@ from the identity, with values of zero.
 
 import tilewright as tw
 
+_STAGE_ELEMENTS = 4096
+
 
 @tw.kernel(warps=4)
 def join_spans(
     owns: tw.Tensor, transitions: tw.Tensor, initial: tw.Tensor | None, firsts: tw.Tensor,
-    *, depth: int, reverse: bool, columns: int = 16, inner: int = 16,
+    *, depth: int, reverse: bool, columns: int = 16,
 ) -> None:  # fmt: skip
     """All are `[batch, heads, spans, rows, columns]`, but `initial` has no axis for the spans."""
+    inner = _STAGE_ELEMENTS // depth
     shape, spans, parts = (depth, columns), firsts.shape[2], depth // inner
     earlier = tw.shared(shape, tw.float32)
     for *head, j in tw.tasks((*firsts.shape[:2], tw.cdiv(firsts.shape[4], columns)), band=1):
@@ -30,9 +33,11 @@ def join_spans(
         for step in range(spans - 1):
             tw.sync()
             tw.store(earlier, state)
-            state.set(tw.load(owns.tile(shape, (*place(step), j)), like=state))
+            own = tw.load(owns.tile(shape, (*place(step), j)), like=state)  # it arrives during the products
+            state.set(0)
             tw.sync()
             for i in tw.loop(parts):
-                tw.mma(state, factors.take(), earlier.tile((inner, columns), (i, 0)))
+                tw.mma(state, factors.take(), earlier.tile((inner, columns), (i, 0)), precision="split")
                 factors.release()
+            state += own
             tw.store(firsts.tile(shape, (*place(step + 1), j)), state)

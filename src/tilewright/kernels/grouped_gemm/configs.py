@@ -12,13 +12,13 @@ BAND = 8  # tiles of rows that a wave goes down, before it goes across
 THIN_ROWS = 32
 
 
-def _wgmma(m: int, n: int, warps: int, **how: Any) -> Tile:
+def _wgmma(m: int, n: int, warps: int, depth_bytes: int = 128, **how: Any) -> Tile:
     transposed = m % 64 != 0  # the instruction's other side may be any multiple of 8
-    return Tile(m, n, 128, (1, warps) if transposed else (warps, 1), 1.0, transposed=transposed, **how)
+    return Tile(m, n, depth_bytes, (1, warps) if transposed else (warps, 1), 1.0, transposed=transposed, **how)
 
 
 # Thin tiles are bound by reading the matrices, so two in an SM keep loads in flight between tasks.
-_LOW = _wgmma(64, 128, 4), _wgmma(32, 128, 4, blocks_per_sm=2), _wgmma(16, 128, 4, blocks_per_sm=2)
+_LOW = _wgmma(64, 128, 4), _wgmma(32, 128, 4, blocks_per_sm=2), _wgmma(16, 64, 4, 256, blocks_per_sm=2)
 # Blocks side by side share their rows by multicast. Blocks one above the other would round each group up to 256 rows.
 WGMMA_TILES = {
     "rows": (_wgmma(128, 256, 8, cluster=(1, 2)), *_LOW),
