@@ -1,76 +1,19 @@
-"""A decay for each channel of the keys, as in KDA and GLA.
+"""A decay for each channel of the keys, as in KDA and GLA: a kernel that puts it into each chunk's operands.
 
-The decay between two tokens then lies inside their product, `sum(q[i] * k[j] * decay(j, i))`. To make that a matrix
-product it is split at a token between them, so that neither factor exceeds 1. The chunk is halved again and again: a
-pair belongs to the *level* that first parts it, and is split at that cut. Each level is one product for all its pairs.
-
-An exponent is a sum of log decays over a run of tokens, and is taken as a product with a matrix of ones and zeros. No
-sum is subtracted from another and no decay is divided by, so any strength of decay is as accurate as none.
+`levels.py` has the pairs within a block. A pair of two blocks is split at the end of the key's block.
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from math import prod
+from typing import Any, NamedTuple
 
 import tilewright as tw
 from tilewright.kernels.common.columns import down
-from tilewright.kernels.common.types import LOG2_E, Index
+from tilewright.kernels.common.types import Index
 from tilewright.kernels.delta_rule.chunks import Chunk, Tiling
-from tilewright.kernels.delta_rule.inverse import Inverse
+from tilewright.kernels.delta_rule.inverse import BLOCK, Inverse
+from tilewright.kernels.delta_rule.levels import LEVELS, Exponents, Runs
 from tilewright.kernels.delta_rule.sequences import Place, chunk_in_slot
-
-_RESET = -1024  # an exponent that leaves nothing
-
-
-class Runs(NamedTuple):
-    """Masks with a row for each token, and a column for each token whose decay is in that row's run."""
-
-    token: tw.Value
-    other: tw.Value
-
-    def from_start(self) -> tw.Value:
-        return self.other <= self.token
-
-    def to_end(self) -> tw.Value:
-        return self.other > self.token
-
-    def to_cut(self, level: Index) -> tw.Value:
-        """From the cut to a token after it, or from a token before it to the cut. Level 0 has the diagonal."""
-        half = (1 << level) >> 1
-        return ((self.token ^ self.other) < half) & ((self.other <= self.token) ^ ((self.token & half) == 0))
-
-    def are_parted(self, level: Index) -> tw.Value:
-        """Whether the two tokens are a pair of that level."""
-        apart = self.token ^ self.other
-        return (apart >= (1 << level) >> 1) & (apart < 1 << level)
-
-
-def ones_at(mask: tw.Value, dtype: tw.DType) -> tw.Value:
-    return tw.where(mask, 1.0, 0.0).astype(dtype)
-
-
-class Exponents:
-    """Some channels of a chunk's log decays, in shared memory: as two terms, if the operands' type has 16 bits."""
-
-    def __init__(self, shape: tuple[int, int], dtype: tw.DType) -> None:
-        self._terms = [tw.shared(shape, dtype) for _ in range(4 // dtype.size)]
-
-    def fill(self, log_decay: tw.SharedTile) -> tw.Value:
-        """Gives each channel's decay across the chunk."""
-        rest = tw.clamp(tw.load(log_decay).astype(tw.float32) * LOG2_E, _RESET, -_RESET)
-        across = tw.exp2(rest.sum(0))
-        tw.sync()
-        for term in self._terms:
-            tw.store(term, rest.astype(term.dtype))
-            rest -= rest.astype(term.dtype).astype(tw.float32)
-        tw.sync()
-        return across
-
-    def decay_over(self, runs: tw.Value) -> tw.Value:
-        ones = ones_at(runs, self._terms[0].dtype)
-        total = tw.dot(ones, self._terms[-1])
-        for term in self._terms[:-1]:
-            tw.mma(total, ones, term)
-        return tw.exp2(total, fast=True)
 
 
 class Faded(NamedTuple):
@@ -85,61 +28,92 @@ class Faded(NamedTuple):
     beta: tw.Tensor | None  # one row
 
 
+class _Pairs:
+    """A warp's rows of the decayed products of queries, or of keys, with the chunk's keys."""
+
+    def __init__(self, blocks: int) -> None:
+        self.own, *self.earlier = (tw.accumulator((BLOCK, BLOCK)) for _ in range(blocks))
+
+    def add_level(self, rows: tw.Value, keys: tw.Value, is_of_level: tw.Value) -> None:
+        self.own += tw.where(is_of_level, tw.dot(rows.astype(keys.dtype), keys.T), 0.0)
+
+    def joined(self, i: Index) -> tw.Value:
+        return tw.concatenate([tw.where(i == j, self.own, each) for j, each in enumerate([*self.earlier, 0.0])], 1)
+
+
 @tw.kernel
 def fade_chunks(
     q: tw.Tensor, k: tw.Tensor, log_decay: tw.Tensor, beta: tw.Tensor | None, offsets: tw.Tensor | None, faded: Faded,
     reverse_inverse: tw.Tensor | None, group: tw.Value, *, n: int, depth: int, stages: int,
 ) -> None:  # fmt: skip
-    """With `reverse_inverse`, the weights too are those of the reverse scan. Each warp has 16 tokens."""
-    dtype, shape = k.dtype, (n, depth)
-    exponents, earlier, inverse = Exponents(shape, dtype), tw.shared(shape, dtype), Inverse(n, dtype) if beta else None
+    """With `reverse_inverse`, the weights too are those of the reverse scan. Each warp has one block."""
+    dtype, shape, own, blocks = k.dtype, (n, depth), (BLOCK, depth), n // BLOCK
+    writers, across = tw.shared(shape, dtype), tw.shared((blocks, depth), tw.float32)
+    inverse = Inverse(n, dtype) if beta else None
     for row, slot, head in tw.tasks(tuple(faded.writer.shape[i] for i in (0, 2, 1)), band=1):
         place = chunk_in_slot(offsets, row, head, slot, k.shape[2], n)
         if offsets and not place.exists(n):
             continue
 
-        def tiles_at(i: tw.Value) -> list[tw.GlobalTile]:
-            return [*(place.of_keys(group).tokens(x, shape, i) for x in (q, k)), place.tokens(log_decay, shape, i)]
+        def tiles_at(part: tw.Value) -> list[tw.GlobalTile]:
+            keys = [place.of_keys(group).tokens(x, shape, part) for x in (q, k)]
+            return [*keys, place.tokens(log_decay, shape, part)]
 
-        scores = overlaps = pairs = tw.zeros((n, n), like=tw.accumulator((n, n)))
-        runs = Runs(*tw.indices(pairs))
-        for i, (query, key, logs) in enumerate(tw.stream(tiles_at, tw.cdiv(k.shape[3], depth), stages=stages)):
-            tw.store(faded.across[place.slot].tile((1, depth), (0, i)), exponents.fill(logs)[None, :])
-            reach, left = (exponents.decay_over(each) for each in (runs.from_start(), runs.to_end()))
-            for result, tile, decay in (
-                (faded.query, query, reach),
-                (faded.reader, key, reach),
-                (faded.writer, key, left),
-            ):
-                if result:
-                    tw.store(place.scratch(result, shape, i), decayed(tile, decay), once=True)
-            for level in tw.loop(n.bit_length()):
-                decay, is_own = exponents.decay_over(runs.to_cut(level)), runs.are_parted(level)
-                queries, keys = decayed(query, decay), decayed(key, decay)
-                tw.sync()
-                tw.store(earlier, keys)
-                tw.sync()
-                scores += tw.where(is_own, tw.dot(queries, earlier.T), 0.0)
-                if beta:
-                    overlaps += tw.where(is_own, tw.dot(earlier, earlier.T), 0.0)
+        if beta:
+            tw.prefetch(place.sequence.of(beta, head).tile(n, place.chunk), into="L1")
+        with tw.warp_scope():
+            scores, overlaps, runs = _Pairs(blocks), _Pairs(blocks) if beta else None, Runs.of_block()
+        for part, tiles in enumerate(tw.stream(tiles_at, tw.cdiv(k.shape[3], depth), stages=stages)):
+            with tw.warp_scope() as i:
+                query, key = (tw.load(x.tile(own, (i, 0)), like=tw.accumulator(own)) for x in tiles[:2])
+                exponents = Exponents(tiles[2].tile(own, (i, 0)), dtype)
+                scores.add_level(query, key, runs.are_parted(0))
+                for level in LEVELS:
+                    decay = exponents.decay_over(runs.to_cut(level))
+                    keys = (key * decay).astype(dtype)
+                    scores.add_level(query * decay, keys, runs.are_parted(level))
+                    if overlaps:
+                        overlaps.add_level(keys, keys, runs.are_parted(level))
+                reach = exponents.decay_over(runs.from_start())
+                query, reader, writer = query * reach, key * reach, key * exponents.decay_over(runs.to_end())
+            tw.sync()
+            with tw.warp_scope() as i:
+                tw.store(writers.tile(own, (i, 0)), writer.astype(dtype))
+                tw.store(across.tile((1, depth), (i, 0)), exponents.across)
+            tw.sync()
+            whole: Any = prod(tw.load(across.tile((1, depth), (j, 0))) for j in range(blocks))
+            tw.store(faded.across[place.slot].tile((1, depth), (0, part)), whole)
+            with tw.warp_scope() as i:
+                for j in reversed(range(blocks)):
+                    decay = tw.load(across.tile((1, depth), (j, 0)), like=query)
+                    if j > 0 and j > i:
+                        writer *= decay
+                    if j < blocks - 1 and j < i:
+                        for pairs, rows in (scores, query), (overlaps, reader):
+                            if pairs:
+                                tw.mma(pairs.earlier[j], rows.astype(dtype), writers.tile(own, (j, 0)).T)
+                        query, reader = query * decay, reader * decay
+                for result, tile in (faded.query, query), (faded.reader, reader), (faded.writer, writer):
+                    if result:
+                        tw.store(result.tile(own, (*place.slot, i, part)), tile.astype(dtype), once=True)
         assert faded.weights
-        if beta and inverse and faded.beta:
-            of_columns = tw.load(place.sequence.of(beta, head).tile(n, place.chunk), like=pairs).astype(tw.float32)
-            of_rows = tw.load(place.sequence.of(beta, head).tile(n, place.chunk), like=pairs.T).astype(tw.float32)
-            tw.store(place.scratch(faded.beta, (1, n), 0), of_columns[None, :])
-            for result, strength in (faded.inverse, of_columns), (reverse_inverse, of_rows[:, None]):
-                if result:
-                    inverse.set_coupling(overlaps * -strength)
-                    tw.sync()
-                    inverse.find()
-                    tw.sync()
-                    tw.copy(place.scratch(result, (n, n), 0), inverse.result)
-            scores = scores if reverse_inverse else scores * of_columns
-        tw.store(place.scratch(faded.weights, (n, n), 0), tw.tril(scores).astype(dtype), once=True)
-
-
-def decayed(tile: tw.SharedTile, decay: tw.Value) -> tw.Value:
-    return (tw.load(tile, like=decay) * decay).astype(tile.dtype)
+        with tw.warp_scope() as i:
+            weights = tw.tril(scores.joined(i), i * BLOCK)
+            if beta and faded.beta:
+                betas = place.sequence.of(beta, head)
+                of_columns = tw.load(betas.tile(n, place.chunk), like=weights).astype(tw.float32)
+                of_rows = tw.load(betas.tile(BLOCK, place.chunk * blocks + i), like=weights.T).astype(tw.float32)
+                tw.store(faded.beta[place.slot][0].tile(BLOCK, i), of_rows)
+                weights = weights if reverse_inverse else weights * of_columns
+            tw.store(faded.weights.tile((BLOCK, n), (*place.slot, i, 0)), weights.astype(dtype), once=True)
+        for result, is_reverse in (faded.inverse, False), (reverse_inverse, True):
+            if result and inverse and overlaps:
+                with tw.warp_scope() as i:
+                    inverse.set_coupling(overlaps.joined(i) * -(of_rows[:, None] if is_reverse else of_columns), i)
+                tw.sync()
+                inverse.find()
+                tw.sync()
+                tw.copy(place.scratch(result, (n, n), 0), inverse.result)
 
 
 @dataclass(frozen=True)

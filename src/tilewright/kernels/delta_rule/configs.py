@@ -8,6 +8,7 @@ from tilewright.dtypes import DType
 from tilewright.errors import UnsupportedError
 from tilewright.kernels.delta_rule.chunks import Tiling
 from tilewright.kernels.delta_rule.gradients import GradientTiling
+from tilewright.kernels.delta_rule.inverse import BLOCK
 from tilewright.language.core.elementwise import cdiv
 from tilewright.language.memory.staged_stores import STAGING_BYTES_PER_WARP
 from tilewright.targets import Feature, Target
@@ -20,14 +21,20 @@ SMS_FOR_A_CUT_TASK = 4  # at least
 SHORTEST_CUT_SEQUENCE, SHORTEST_SPAN, MOST_SPANS = 32, 4, 32  # the first two in chunks
 
 
+class Fading(NamedTuple):
+    n: int
+    depth: int
+    stages: int
+    blocks_per_sm: int
+
+    def keywords(self) -> dict[str, Any]:
+        return self._asdict() | {"warps": self.n // BLOCK}
+
+
 class Config(NamedTuple):
     scan: Tiling
     gradients: GradientTiling
-
-    @property
-    def fade_keywords(self) -> dict[str, Any]:
-        n, depth, _, _, stages, blocks = self.gradients
-        return {"n": n, "depth": depth, "stages": stages, "warps": n // 16, "blocks_per_sm": blocks}
+    fading: Fading | None = None
 
 
 def keywords(tiling: Tiling | GradientTiling) -> dict[str, Any]:
@@ -48,8 +55,9 @@ def config_for(target: Target, dtype: DType, depth: int, width: int, *, by_chann
         )
     n, stages = scan.chunk, 2 if dtype.size == 2 and target.shared_bytes >= 2**16 else 1
     if by_channel:
-        is_hopper = n == 64 and target.has(Feature.WGMMA)
-        return Config(scan, GradientTiling(n, min(n, 32), min(n, 32), (n // 16, 1), stages, 2 if is_hopper else 1))
+        side = min(scan.depth, 128) if n == 64 else 64 if _chains(target, dtype) else n
+        gradients = GradientTiling(n, side, min(n, 32), (n // BLOCK, side // n), stages)
+        return Config(scan, gradients, Fading(n, min(n, 32), *((3, 2) if n == 64 else (stages, 4 if side > n else 1))))
     if n == 64:
         return Config(scan, GradientTiling(n, min(scan.depth, 128), 64, (4, 2)))
     return Config(scan, GradientTiling(n, 64 if _chains(target, dtype) else n, n, (n // 16, n // 16), stages))

@@ -20,9 +20,10 @@ class Inverse:
         self._coupling, self.result = tw.shared((n, n), working), tw.shared((n, n), dtype)
         self._diagonal = tw.shared((n, BLOCK), working)
 
-    def set_coupling(self, pairs: tw.Value) -> None:
-        """Only what lies below the diagonal counts."""
-        tw.store(self._coupling, tw.tril(pairs, -1).astype(self._coupling.dtype))
+    def set_coupling(self, pairs: tw.Value, strip: Index = 0) -> None:
+        """All its rows, or one strip of them. Only what lies below the diagonal counts."""
+        below = tw.tril(pairs, strip * pairs.shape[0] - 1)
+        tw.store(self._coupling.tile(pairs.shape, (strip, 0)), below.astype(self._coupling.dtype))
 
     def find(self) -> None:
         """The first warps do it, and the others go on."""

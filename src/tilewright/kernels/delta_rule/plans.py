@@ -134,7 +134,8 @@ def _plan_keys(plan: Plan, problem: Problem, config: Config, *, with_reverse: bo
     faded = Faded._make((scratch(1, depth, dtypes.float32), *tokens, *pairs, beta and scratch(1, n, dtypes.float32)))
     inverse: Any = scratch(n, n) if beta and with_reverse else None
     arguments = q, k, log_decay, beta, offsets, faded, inverse, problem.group
-    plan.launch(fade_chunks, *arguments, **config.fade_keywords)
+    assert config.fading
+    plan.launch(fade_chunks, *arguments, **config.fading.keywords())
     return faded, faded._replace(inverse=inverse)
 
 
