@@ -10,7 +10,7 @@ import math
 
 import torch
 from running_sums import RunningSums
-from timing import print_times
+from timing import check_and_time
 
 import tilewright as tw
 
@@ -98,17 +98,7 @@ def check(device, dtype, batch, heads, length, size, width=64):
 
 
 def main():
-    torch.manual_seed(0)
-    if not torch.cuda.is_available():
-        with tw.simulate("sm_90"):
-            error, _ = check("cpu", torch.bfloat16, 1, 1, 200, 64)
-        print(f"200 tokens in the simulator: error {error:.1e}")
-        return
-    dtype, width = (torch.bfloat16, 64) if torch.cuda.get_device_capability() >= (8, 0) else (torch.float16, 32)
-    for batch, length in ((16, 1024), (4, 4096)):
-        error, rivals = check("cuda", dtype, batch, 16, length, 64, width)
-        print(f"{batch} x 16 heads x {length} tokens on the GPU: error {error:.1e}")
-        print_times(*rivals)
+    check_and_time(check, simulated_length=200)
 
 
 if __name__ == "__main__":
