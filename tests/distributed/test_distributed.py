@@ -1,5 +1,6 @@
 """The distributed ops on simulated devices."""
 
+import building
 import numpy as np
 import pytest
 import torch
@@ -80,6 +81,14 @@ def test_experts_on_two_ranks_give_the_bits_of_one(target, tokens):
         parts = run.on_each_device(lambda rank: distributed.moe(*(each.chunk(2)[rank] for each in given)))
     with tw.simulate(target):
         assert torch.equal(torch.cat(parts), ops.moe(*given))
+
+
+def test_small_experts_leave_sms_to_multiply_when_half_of_them_fetch():
+    x, w_up, w_down = (torch.zeros(shape).half() for shape in ((9, 520), (2, 528, 520), (2, 520, 264)))
+    given = x, w_up, w_down, torch.zeros(9, 3).long(), x[:, :3]
+    with building.launched() as programs, tw.simulate("sm_90", devices=2, sms=132) as run:
+        run.on_each_device(lambda _: distributed.moe(*given, bias_up=w_up[..., 0], interleaved=True))
+    assert "dispatch_and_multiply" in [program.name for program in programs]
 
 
 def test_all_ranks_get_the_same_bits():

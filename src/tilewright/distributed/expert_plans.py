@@ -53,7 +53,7 @@ def _dispatch_and_multiply(plan: Plan, layer: Layer, outbox: View, group: Group)
         dispatch_and_multiply,
         *(by_expert.tiles, by_expert.tokens, outbox, Operands._make((fetched, matrices, None, ())), results),
         gemm=dense_gemm(config, epilogue),
-        fetchers=senders_for(dtype.size, computing, group.sms) * config.blocks_per_sm,
+        fetchers=senders_for(dtype.size, computing, group.sms),
         **launch_keywords(config),
     )
     return by_expert, results.hidden

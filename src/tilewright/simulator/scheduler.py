@@ -3,6 +3,7 @@
 from itertools import islice
 
 from tilewright.errors import SimulationError
+from tilewright.ir.passes.allocate import blocks_that_fit
 from tilewright.ir.program import Program
 from tilewright.isa.machine import Unit
 from tilewright.simulator.deadlocks import deadlock
@@ -17,7 +18,7 @@ _PATIENCE = 40
 
 
 def resident_clusters(run: Run, program: Program) -> int:
-    return max(run._sms * program.blocks_per_sm // program.cluster_size, 1)
+    return max(run._sms * blocks_that_fit(program) // program.cluster_size, 1)
 
 
 def run_clusters(device: Device, progress: Progress) -> None:

@@ -6,6 +6,7 @@ from building import BUILDABLE, compiled, launched
 
 import tilewright as tw
 from tilewright.cuda import nvrtc
+from tilewright.ir.passes.allocate import blocks_that_fit
 from tilewright.kernels.moe.op import NAMES, moe_backward, moe_forward, settings_of
 
 
@@ -13,7 +14,7 @@ from tilewright.kernels.moe.op import NAMES, moe_backward, moe_forward, settings
     ("target", "tokens", "is_gpt_oss"),
     [
         pytest.param(*case, marks=[] if case == ("sm_90", 1024, False) else [pytest.mark.exhaustive])
-        for case in [(name, n, is_oss) for name in BUILDABLE for n in (4, 1024) for is_oss in (False, True)]
+        for case in [(name, n, is_oss) for name in BUILDABLE for n in (4, 48, 1024) for is_oss in (False, True)]
     ],
 )
 def test_the_kernels_build_with_no_spills(request, target, tokens, is_gpt_oss):
@@ -29,6 +30,7 @@ def test_the_kernels_build_with_no_spills(request, target, tokens, is_gpt_oss):
         _, kept = moe_forward(*inputs, settings, True)
         if request.config.getoption("--everything"):
             moe_backward(inputs, kept, x, settings, wanted)
+    assert target != "sm_90" or all(blocks_that_fit(program) == program.blocks_per_sm for program in built)
     for binary in compiled(built):
         assert binary.spill_bytes <= (0 if target == "sm_90" else nvrtc.HARMLESS_SPILL_BYTES)
         assert target != "sm_90" or binary.notes == []

@@ -120,6 +120,19 @@ def test_a_grid_that_cannot_be_resident_is_refused(machine):
         machine(rotate, numbered(2), numbered(2), 1, grid=100_000)
 
 
+@tw.kernel(blocks_per_sm=2)
+def roomy(*, elements):
+    tw.store(tw.shared(elements, tw.int32).tile(128, 0), 0)
+    tw.grid_sync()
+
+
+def test_blocks_share_a_simulated_sm_only_if_their_shared_memory_fits():
+    with tw.simulate("sm_90", sms=1):
+        roomy(elements=28 * 1024, grid=2)
+        with pytest.raises(tw.ResourceError, match="only 1 of 2 fit"):
+            roomy(elements=29 * 1024, grid=2)
+
+
 @tw.kernel
 def too_few_signals():
     done = tw.counter()

@@ -65,6 +65,12 @@ def spare_shared_bytes(program: Program) -> int:
     return share - lay_out(program.arena)
 
 
+def blocks_that_fit(program: Program) -> int:
+    """In one SM: `blocks_per_sm`, unless its shared memory holds fewer."""
+    by_memory = (program.target.shared_bytes + _RESERVED_BYTES) // (program.shared_bytes + _RESERVED_BYTES)
+    return min(program.blocks_per_sm, by_memory)
+
+
 def allocate(program: Program) -> None:
     program.shared_bytes = lay_out(program.arena)
     if program.shared_bytes > program.target.shared_bytes:

@@ -77,7 +77,11 @@ class Layer:
 
     def config(self, plan: Plan, use: str) -> Config:
         choices = configs.configs(plan.place.target, self.x.dtype, use)
-        return configs.for_groups(choices, self.rows, self.w_up.shape[0] * self.ranks)  # type: ignore[no-any-return]
+        config: Config = configs.for_groups(choices, self.rows, self.w_up.shape[0] * self.ranks)
+        if self.settings.interleaved and config.transposed and config.stages:
+            # Its pairs of columns lie in different threads, and are parted in shared memory.
+            return config._replace(stages=config.stages - 1)
+        return config
 
 
 class Sorted(NamedTuple):
