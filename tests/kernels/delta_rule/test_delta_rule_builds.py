@@ -11,6 +11,15 @@ from tilewright.kernels.delta_rule.op import gated_delta_rule_backward, gated_de
 pytestmark = pytest.mark.exhaustive
 
 
+@pytest.mark.parametrize("target", ["sm_70", "sm_75", "sm_86", "sm_90", "sm_120"])
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+def test_a_decay_for_each_channel_fits_shared_memory(target, dtype):
+    q = np.zeros((1, 2, 128, 128), dtype)
+    with launched() as built, tw.simulate(target):
+        gated_delta_rule_backward((q, q, q, q.astype(np.float32), q[..., 0], None, None), q, None)
+    assert max(program.shared_bytes for program in built) <= built[0].target.shared_bytes
+
+
 @pytest.mark.parametrize("target", ["sm_75", "sm_80", "sm_90", "sm_100"])
 @pytest.mark.parametrize("channels", [False, True], ids=["by head", "by channel"])
 def test_both_passes_build_with_few_spills_and_no_serialised_wgmma(target, channels):

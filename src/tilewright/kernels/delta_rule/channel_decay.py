@@ -38,7 +38,9 @@ class _Pairs:
         self.own += tw.where(is_of_level, tw.dot(rows.astype(keys.dtype), keys.T), 0.0)
 
     def joined(self, i: Index) -> tw.Value:
-        return tw.concatenate([tw.where(i == j, self.own, each) for j, each in enumerate([*self.earlier, 0.0])], 1)
+        own = tw.tril(self.own)
+        others: list[tw.Value | float] = [*self.earlier, 0.0]
+        return tw.concatenate([tw.where(i == j, own, each) for j, each in enumerate(others)], 1)
 
 
 @tw.kernel
@@ -68,7 +70,7 @@ def fade_chunks(
                 query, key = (tw.load(x.tile(own, (i, 0)), like=tw.accumulator(own)) for x in tiles[:2])
                 exponents = Exponents(tiles[2].tile(own, (i, 0)), dtype)
                 scores.add_level(query, key, runs.are_parted(0))
-                for level in LEVELS:
+                for level in tw.loop(LEVELS.start, LEVELS.stop):  # unrolled, their masks would spill
                     decay = exponents.decay_over(runs.to_cut(level))
                     keys = (key * decay).astype(dtype)
                     scores.add_level(query * decay, keys, runs.are_parted(level))
@@ -98,7 +100,7 @@ def fade_chunks(
                         tw.store(result.tile(own, (*place.slot, i, part)), tile.astype(dtype), once=True)
         assert faded.weights
         with tw.warp_scope() as i:
-            weights = tw.tril(scores.joined(i), i * BLOCK)
+            weights = scores.joined(i)
             if beta and faded.beta:
                 betas = place.sequence.of(beta, head)
                 of_columns = tw.load(betas.tile(n, place.chunk), like=weights).astype(tw.float32)

@@ -5,17 +5,20 @@ sides of it, and nothing cancels. Each warp has 16 channels of all the tokens, a
 makes every result the next one's left operand.
 """
 
+from functools import reduce
 from math import prod
+from operator import add, mul
 from typing import Any, NamedTuple
 
 import tilewright as tw
 from tilewright.kernels.common.types import Index
 from tilewright.kernels.delta_rule.gradients import Gradients, GradientTiling, Scanned, sum_over_values
 from tilewright.kernels.delta_rule.inverse import BLOCK
-from tilewright.kernels.delta_rule.levels import LEVELS, Exponents, Runs, ones_at
+from tilewright.kernels.delta_rule.levels import LEVELS, Exponents, Runs, level_masks, ones_at
 from tilewright.kernels.delta_rule.sequences import chunk_in_slot
 
 _PIECE = BLOCK, BLOCK
+_Masks = tuple[tw.SharedTile, tw.SharedTile]
 
 
 class _Given(NamedTuple):
@@ -39,12 +42,13 @@ def channel_gradients(
     shape = n, depth
     shapes = (n, n), betas and (n, n), shape, betas and shape, shape
     given = _Given._make([*(each and tw.shared(each, dtype) for each in shapes), tw.shared(depth, tw.float32)])
+    masks = level_masks(dtype)
     for row, slot, head in tw.tasks(tuple(scanned.states.shape[i] for i in (0, 2, 1)), band=1):
         place = chunk_in_slot(offsets, row, head, slot, k.shape[2], n)
         if offsets and not place.exists(n):
             continue
 
-        def tiles_at(i: tw.Value) -> list[tw.GlobalTile]:
+        def tiles_at(i: Index) -> list[tw.GlobalTile]:
             return [*(place.of_keys(group).tokens(x, shape, i) for x in (q, k)), place.tokens(log_decay, shape, i)]
 
         def beta_of(tile: tw.Value) -> tw.Value | float:
@@ -72,7 +76,7 @@ def channel_gradients(
             tw.sync()
             for query, key, logs in operands:
                 with tw.warp_scope() as warp:
-                    d_logs = _of_channels(query, key, logs, given, warp)
+                    d_logs = _of_channels(query, key, logs, given, masks, warp)
                     place.store(gradients.log_decay, part * (depth // BLOCK) + warp, d_logs)
             tw.sync()
             for out, room in (gradients.q, given.query), (gradients.k, given.writer):
@@ -84,7 +88,7 @@ def _dot(pairs: tw.Value | tw.SharedTile, tokens: tw.Value) -> tw.Accumulator:
 
 
 def _of_channels(
-    queries: tw.SharedTile, keys: tw.SharedTile, logs: tw.SharedTile, given: _Given, warp: Index
+    queries: tw.SharedTile, keys: tw.SharedTile, logs: tw.SharedTile, given: _Given, masks: _Masks, warp: Index
 ) -> tw.Value:
     """Gives the gradient of the log decays, and leaves the other two in `given.query` and `given.writer`."""
     dtype, blocks, runs = keys.dtype, range(keys.shape[0] // BLOCK), Runs.of_block()
@@ -127,22 +131,22 @@ def _of_channels(
         d_log = _dot(ones_at(runs.transposed().from_start(), dtype), _inner(d_own, own).astype(dtype))
         tw.mma(d_log, ones_at(runs.transposed().to_end(), dtype), (d_writer * key).astype(dtype))
         d_key = sum(d_own[1:], d_writer)
-        d_query, d_key = _add_levels(d_own[0], d_key, d_log, own[0], key, exponents[b], given, b)
+        d_query, d_key = _add_levels(d_own[0], d_key, d_log, own[0], key, exponents[b], given, masks, b)
         tw.sync()
         for room, result in (given.query, d_query), (given.writer, d_key):
             tw.store(room.tile(_PIECE, (b, warp)), result.astype(dtype))
         d_logs.append(d_log)
-    return tw.concatenate([each + more for each, more in zip(d_logs, passing, strict=True)], 0)
+    whole: list[tw.Value] = [each + more for each, more in zip(d_logs, passing, strict=True)]
+    return tw.concatenate(whole, 0)
 
 
 def _inner(gradients: list[tw.Value], values: list[tw.Value]) -> tw.Value:
-    first, *rest = (gradient * value for gradient, value in zip(gradients, values, strict=True))
-    return sum(rest, first)
+    return reduce(add, map(mul, gradients, values))  # type: ignore[no-any-return]
 
 
 def _add_levels(
     d_query: tw.Value, d_key: tw.Value, d_log: tw.Accumulator, query: tw.Value, key: tw.Value, exponents: Exponents,
-    given: _Given, block: int,
+    given: _Given, masks: _Masks, block: int,
 ) -> tuple[tw.Value, tw.Value]:  # fmt: skip
     """The pairs within one block."""
     dtype, runs = given.scores.dtype, Runs.of_block()
@@ -153,15 +157,15 @@ def _add_levels(
 
     by_query, by_key = both_ways(given.scores)
     overlaps = sum(both_ways(given.overlaps)) if given.overlaps else None
-    for level in (0, *LEVELS):
-        decay = exponents.decay_over(runs.to_cut(level), transposed=True) if level else 1.0
+    diagonal = ones_at(runs.are_parted(0), dtype) * by_query
+    d_query, d_key = d_query + _dot(diagonal, key.astype(dtype)), d_key + _dot(diagonal, query.astype(dtype))
+    for level in tw.loop(len(LEVELS)):  # unrolled, it would spill
+        to_cut, parted = (each.tile(_PIECE, (level, 0)) for each in masks)
+        decay, is_of_level = exponents.decay_over(to_cut, transposed=True), tw.load(parted, like=by_query)
         queries, keys = ((each * decay).astype(dtype) for each in (query, key))
-        is_of_level = ones_at(runs.are_parted(level), dtype)
         for_query, for_key = _dot(by_query * is_of_level, keys), _dot(by_key * is_of_level, queries)
-        if level and overlaps is not None:
+        if overlaps is not None:
             tw.mma(for_key, overlaps * is_of_level, keys)
         d_query, d_key = d_query + for_query * decay, d_key + for_key * decay
-        if level:
-            d_exponent = (for_query * query + for_key * key) * decay
-            tw.mma(d_log, ones_at(runs.transposed().to_cut(level), dtype), d_exponent.astype(dtype))
+        tw.mma(d_log, to_cut.T, ((for_query * query + for_key * key) * decay).astype(dtype))
     return d_query, d_key

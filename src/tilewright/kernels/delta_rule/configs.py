@@ -56,7 +56,9 @@ def config_for(target: Target, dtype: DType, depth: int, width: int, *, by_chann
     n, stages = scan.chunk, 2 if dtype.size == 2 and target.shared_bytes >= 2**16 else 1
     if by_channel:
         side = min(scan.depth, 128) if n == 64 else 64 if _chains(target, dtype) else n
-        gradients = GradientTiling(n, side, min(n, 32), (n // BLOCK, side // n), stages)
+        gradients = GradientTiling(
+            n, side, min(n, 32), (n // BLOCK, side // n), 1 if target.shared_bytes <= 2**16 else stages
+        )
         return Config(scan, gradients, Fading(n, min(n, 32), *((3, 2) if n == 64 else (stages, 4 if side > n else 1))))
     if n == 64:
         return Config(scan, GradientTiling(n, min(scan.depth, 128), 64, (4, 2)))

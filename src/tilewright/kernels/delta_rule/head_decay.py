@@ -104,7 +104,9 @@ class HeadChunks:
             scores = tw.dot(query, key.T, warps=split)
         faded = gates.between(overlaps)
         written = faded * gates.beta_of_columns(overlaps)
-        self._inverse.set_coupling(overlaps * -(faded * gates.beta(overlaps) if self._reverse else written))
+        self._inverse.set_coupling(
+            tw.tril(overlaps * -(faded * gates.beta(overlaps) if self._reverse else written), -1)
+        )
         if query:
             weights = tw.tril(scores * (faded if self._reverse else written)).astype(key.dtype)
         tw.sync()

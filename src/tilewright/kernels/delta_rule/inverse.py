@@ -21,9 +21,8 @@ class Inverse:
         self._diagonal = tw.shared((n, BLOCK), working)
 
     def set_coupling(self, pairs: tw.Value, strip: Index = 0) -> None:
-        """All its rows, or one strip of them. Only what lies below the diagonal counts."""
-        below = tw.tril(pairs, strip * pairs.shape[0] - 1)
-        tw.store(self._coupling.tile(pairs.shape, (strip, 0)), below.astype(self._coupling.dtype))
+        """All its rows, or one strip of them. They are zero from the diagonal on."""
+        tw.store(self._coupling.tile(pairs.shape, (strip, 0)), pairs.astype(self._coupling.dtype))
 
     def find(self) -> None:
         """The first warps do it, and the others go on."""

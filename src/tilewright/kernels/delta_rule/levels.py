@@ -11,7 +11,7 @@ sum is subtracted from another and no decay is divided by, so any strength of de
 from typing import NamedTuple
 
 import tilewright as tw
-from tilewright.kernels.common.types import LOG2_E
+from tilewright.kernels.common.types import LOG2_E, Index
 from tilewright.kernels.delta_rule.inverse import BLOCK
 
 LEVELS = range(1, BLOCK.bit_length())  # level 0 is the diagonal, where nothing decays
@@ -37,12 +37,12 @@ class Runs(NamedTuple):
     def to_end(self) -> tw.Value:
         return self.other > self.token
 
-    def to_cut(self, level: int) -> tw.Value:
+    def to_cut(self, level: Index) -> tw.Value:
         """From the cut to a token after it, or from a token before it to the cut."""
         half = (1 << level) >> 1
         return ((self.token ^ self.other) < half) & ((self.other <= self.token) ^ ((self.token & half) == 0))
 
-    def are_parted(self, level: int) -> tw.Value:
+    def are_parted(self, level: Index) -> tw.Value:
         """Whether the two tokens are a pair of that level."""
         apart = self.token ^ self.other
         return (apart >= (1 << level) >> 1) & (apart < 1 << level)
@@ -50,6 +50,16 @@ class Runs(NamedTuple):
 
 def ones_at(mask: tw.Value, dtype: tw.DType) -> tw.Value:
     return tw.where(mask, 1.0, 0.0).astype(dtype)
+
+
+def level_masks(dtype: tw.DType) -> tuple[tw.SharedTile, tw.SharedTile]:
+    """`to_cut` and `are_parted` as ones, with a block of rows for each of `LEVELS`. Sync before reading them."""
+    cuts, pairs = (tw.shared((len(LEVELS) * BLOCK, BLOCK), dtype) for _ in range(2))
+    row, other = tw.indices(tw.zeros(cuts.shape))
+    runs, level = Runs(row % BLOCK, other), row // BLOCK + LEVELS.start
+    tw.store(cuts, ones_at(runs.to_cut(level), dtype))
+    tw.store(pairs, ones_at(runs.are_parted(level), dtype))
+    return cuts, pairs
 
 
 class Exponents:
@@ -63,8 +73,10 @@ class Exponents:
         if dtype.size == 2:
             self._terms.append((rest - self._terms[0].astype(tw.float32)).astype(dtype))
 
-    def decay_over(self, runs: tw.Value, *, transposed: bool = False) -> tw.Value:
-        ones, total = ones_at(runs, self._terms[0].dtype), tw.accumulator(self._terms[0].shape, transposed=transposed)
+    def decay_over(self, runs: tw.Value | tw.SharedTile, *, transposed: bool = False) -> tw.Value:
+        """`runs` is a mask, or its ones in shared memory."""
+        ones = runs if isinstance(runs, tw.SharedTile) else ones_at(runs, self._terms[0].dtype)
+        total = tw.accumulator(self._terms[0].shape, transposed=transposed)
         for term in reversed(self._terms):
             tw.mma(total, ones, term)
         return tw.exp2(total, fast=True)

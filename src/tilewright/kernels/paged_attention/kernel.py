@@ -1,6 +1,6 @@
 """Attention over pages. The heads that share a key head are rows of one tile, which reads their keys once."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import tilewright as tw
 from tilewright.kernels.attention.block_lists import Visits
@@ -88,7 +88,8 @@ def paged_attention(
                 if parts and (done > 0 or stop < own.units):
                     parts.store(share, done > 0, own.rows, total * gain, softmax, scoring.exponent)
                     if done > 0:
-                        before, after = (tw.cdiv(rest, units).astype(tw.int32) for rest in (done, own.units - stop))
+                        others: list[Any] = [tw.cdiv(rest, units) for rest in (done, own.units - stop)]
+                        before, after = (count.astype(tw.int32) for count in others)
                         cut = Cut.of(head, own.queries, own.number * m, share - before, before + after)
                 else:
                     out = total * (gain * softmax.gain())
