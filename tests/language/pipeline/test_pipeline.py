@@ -330,3 +330,28 @@ def test_tasks_in_plain_order_are_each_done_once(machine, blocks):
     visits = np.zeros((3, 1, 5, 6), np.int32)
     machine(count, visits, grid=blocks)
     assert (visits == 1).all()
+
+
+@tw.kernel
+def with_names_used_twice(x, out):
+    def tiles_at(step):
+        def tile(i):
+            return x.tile((16, 16), (step, i))
+
+        return [tile(j) for j in (0, 1)]
+
+    total = tw.zeros((16, 16))
+    for i in (0, 1):
+        j = i
+    for tiles in tw.stream(tiles_at, 2):
+        for i in (1, 0):
+            j = i + 1
+            total += j * tw.load(tiles[i], like=total)
+    tw.store(out.tile((16, 16), (0, 0)), total)
+
+
+def test_a_load_functions_own_variables_are_not_taken_for_the_kernels():
+    out = np.zeros((16, 16), np.float32)
+    with tw.simulate("sm_80"):
+        with_names_used_twice(np.ones((32, 32), np.float32), out)
+    assert (out == 6).all()

@@ -15,7 +15,14 @@ from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 from tilewright.language.core.authors import GENERATED_PREFIX
-from tilewright.language.frontend.source import bound_names, definition_of, in_same_scope, source_of, unsupported_in
+from tilewright.language.frontend.source import (
+    bound_names,
+    definition_of,
+    in_same_scope,
+    outer_names,
+    source_of,
+    unsupported_in,
+)
 from tilewright.language.frontend.watch import names_in
 
 _CONTROL = GENERATED_PREFIX
@@ -182,7 +189,7 @@ class _Rewriter(_Expressions):
         nonlocals = [name for statement in own if isinstance(statement, ast.Nonlocal) for name in statement.names]
         parameters = [argument.arg for argument in ast.walk(node.args) if isinstance(argument, ast.arg)]
         local = [name for name in self._assigned(*node.body) if name not in nonlocals + parameters]
-        read = {inner.id for statement in node.body for inner in ast.walk(statement) if isinstance(inner, ast.Name)}
+        read = {name for statement in node.body for name in outer_names(statement)}
         # An annotation makes a name local without giving it a value.
         body: list[ast.stmt] = [
             ast.AnnAssign(ast.Name(name, ast.Store()), ast.Constant(None), None, 1) for name in local

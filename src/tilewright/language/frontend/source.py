@@ -5,7 +5,7 @@ import inspect
 import linecache
 import os
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import lru_cache
 from importlib.machinery import SourceFileLoader
@@ -119,6 +119,22 @@ def bound_names(nodes: Iterable[ast.AST]) -> list[str]:
         else:
             names += [getattr(node, "name", None), getattr(node, "rest", None)]  # definitions and match patterns
     return list(dict.fromkeys(filter(None, names)))
+
+
+def outer_names(node: ast.AST) -> set[str]:
+    """Those that it uses of the scope that it stands in: not the variables of its comprehensions and functions."""
+    if isinstance(node, ast.Name):
+        return {node.id}
+    names = {name for child in ast.iter_child_nodes(node) for name in outer_names(child)}
+    if isinstance(node, ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp):
+        own = bound_names(each.target for each in node.generators)
+        return names.difference(own) | outer_names(node.generators[0].iter)
+    if isinstance(node, ast.FunctionDef | ast.Lambda):
+        body: Sequence[ast.AST] = node.body if isinstance(node, ast.FunctionDef) else [node.body]
+        shared = {name for each in in_same_scope(body) if isinstance(each, ast.Nonlocal) for name in each.names}
+        own = [*bound_names(body), *(each.arg for each in ast.walk(node.args) if isinstance(each, ast.arg))]
+        return names.difference(own).union(shared, *map(outer_names, (node.args, *getattr(node, "decorator_list", ()))))
+    return names
 
 
 def unsupported_in(definition: Definition) -> tuple[ast.AST, str] | None:
