@@ -179,11 +179,11 @@ def test_offsets_are_clamped_to_the_tokens(machine):
 
 
 @sampled("sm_80", "sm_90", only_simulated=["sm_100"])
-@EITHER_DECAY
-def test_sequences_cut_into_spans(machine, monkeypatch, channels):
+@pytest.mark.parametrize(("channels", "width"), [(False, 24), (False, 72), (False, 136), (True, 24)])
+def test_sequences_cut_into_spans(machine, monkeypatch, channels, width):
     cut = []
     monkeypatch.setattr(plans, "span_for", lambda chunks, *_: cut.append(chunks) or chunks // 3 + 1)
-    inputs = operands(290, 72, 24, channels=channels)
+    inputs = operands(290, 72, width, channels=channels)
     inputs["log_decay"] *= 0.1
     check(machine, inputs)
     assert cut

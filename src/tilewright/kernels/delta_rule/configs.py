@@ -96,6 +96,11 @@ def _shared_bytes(tiling: Tiling, target: Target, dtype: DType, by_channel: bool
     return own * tiling.blocks_per_sm
 
 
+def summary_tiles(target: Target, tiling: Tiling, *, by_channel: bool, reverse: bool) -> int:
+    """In a task. With two, a span's own term and its transition share each chunk's inverse; in reverse they spill."""
+    return 2 if target.has(Feature.WGMMA) and tiling.split == (1, 8) and not (by_channel or reverse) else 1
+
+
 def span_for(chunks: int, tasks: int, sms: int) -> int:
     """How many chunks a task should have, if whole sequences would make that many `tasks`."""
     if tasks * SMS_FOR_A_CUT_TASK > sms or chunks < SHORTEST_CUT_SEQUENCE:

@@ -9,7 +9,7 @@ from tilewright.kernels.common.repacking import fill, padded_scratch, repacked
 from tilewright.kernels.delta_rule.channel_decay import Faded, fade_chunks
 from tilewright.kernels.delta_rule.channel_gradients import channel_gradients
 from tilewright.kernels.delta_rule.chunks import Tiling
-from tilewright.kernels.delta_rule.configs import Config, config_for, keywords, padded_depth, span_for
+from tilewright.kernels.delta_rule.configs import Config, config_for, keywords, padded_depth, span_for, summary_tiles
 from tilewright.kernels.delta_rule.gradients import Gradients, Scanned, sum_groups
 from tilewright.kernels.delta_rule.head_decay import GATE_ROWS, Gated, sum_gates
 from tilewright.kernels.delta_rule.head_gradients import head_gradients
@@ -154,15 +154,16 @@ def _plan_scan(plan: Plan, problem: Problem, keys: Keys, tiling: Tiling, reverse
     span = chunks if problem.offsets else span_for(chunks, batch * heads * columns, plan.place.sms)
     spans, first = cdiv(chunks, span), initial and views.with_axis(initial, 2)
 
-    def scan(keys: Keys, first: View | None, **results: Any) -> None:
+    def scan(keys: Keys, first: View | None, held: int = 1, **results: Any) -> None:
         arguments = keys, problem.v, problem.offsets, first, Results(**results), span, spans
-        plan.launch(delta_scan, *arguments, reverse=reverse, **keywords(tiling))
+        plan.launch(delta_scan, *arguments, reverse=reverse, held=held, **keywords(tiling))
 
     if spans > 1:
         edge = columns * tiling.width
         summaries = padded_scratch(plan, (batch, heads, spans, depth, edge + depth), dtypes.float32)
         first = padded_scratch(plan, (batch, heads, spans, depth, width), dtypes.float32)
-        scan(keys if reverse else _without_queries(keys), None, summaries=summaries)
+        held = summary_tiles(plan.place.target, tiling, by_channel=problem.decays_by_channel, reverse=reverse)
+        scan(keys if reverse else _without_queries(keys), None, held, summaries=summaries)
         parts = views.columns(summaries, 0, width), views.columns(summaries, edge, edge + depth)
         plan.launch(join_spans, *parts, initial, first, depth=tiling.depth, reverse=reverse)
     scan(keys, first, **results)
