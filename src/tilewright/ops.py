@@ -3,6 +3,7 @@
 from tilewright.harness.precompiling import precompile
 from tilewright.kernels.attention.block_masks import block_mask
 from tilewright.kernels.attention.op import attention
+from tilewright.kernels.cross_entropy.op import linear_cross_entropy
 from tilewright.kernels.delta_rule.op import gated_delta_rule
 from tilewright.kernels.fft_conv.op import fft_conv
 from tilewright.kernels.gemm.op import matmul
@@ -35,6 +36,7 @@ __all__ = [
     "grouped_matmul",
     "layer_norm",
     "linear_attention",
+    "linear_cross_entropy",
     "matmul",
     "moe",
     "moe_router",
