@@ -6,6 +6,9 @@ from tilewright.kernels.attention.op import attention
 from tilewright.kernels.cross_entropy.op import linear_cross_entropy
 from tilewright.kernels.delta_rule.op import gated_delta_rule
 from tilewright.kernels.fft_conv.op import fft_conv
+from tilewright.kernels.fp8_linear.op import fp8_linear
+from tilewright.kernels.gated_mlp.activation_op import gated_activation
+from tilewright.kernels.gated_mlp.op import gated_mlp
 from tilewright.kernels.gemm.op import matmul
 from tilewright.kernels.grouped_gemm.op import grouped_matmul
 from tilewright.kernels.linear_attention.op import linear_attention
@@ -32,7 +35,10 @@ __all__ = [
     "attention",
     "block_mask",
     "fft_conv",
+    "fp8_linear",
+    "gated_activation",
     "gated_delta_rule",
+    "gated_mlp",
     "grouped_matmul",
     "layer_norm",
     "linear_attention",

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import tilewright as tw
 from tilewright.kernels.common.types import LOG2_E, LOWEST, Shape
 from tilewright.kernels.gemm.epilogues import part_of, parts
+from tilewright.kernels.gemm.long_epilogues import corner_of
 from tilewright.kernels.gemm.tile_scheduler import Place
 
 # A tile's exponentials are taken against the label's logit, unless one of its logits is this much above that.
@@ -65,9 +66,9 @@ class SoftmaxEpilogue:
             tw.prefetch(of_labels.tile((shape[0], 1), (place[0], 0)), into="L1")
 
     def store(self, c: tw.Tensor, place: Place, total: tw.Value, inputs: Softmax) -> None:
-        (m, n), (i, j) = total.shape, (index.astype(tw.uint32) for index in map(tw.maximum, place, (0, 0)))
-        for rows, _ in parts(total.shape, (self.part[0], n)):
-            self._store_rows(c.shape[1], i * m + rows.start, j, part_of(total, rows, slice(0, n)), inputs)
+        (top, j), n = corner_of((total.shape[0], 1), place), total.shape[1]
+        for rows, columns in parts(total.shape, (self.part[0], n)):
+            self._store_rows(c.shape[1], top + rows.start, j, part_of(total, rows, columns), inputs)
 
     def _store_rows(self, vocabulary: tw.Value, top: tw.Value, j: tw.Value, total: tw.Value, inputs: Softmax) -> None:
         (height, n), (labels, sums, kept, softcap), bits = total.shape, inputs, gain_bits(self.dtype)
@@ -114,10 +115,7 @@ class AddingEpilogue:
         tw.prefetch(inputs.scale.tile(1, 0), into="L1")
 
     def store(self, c: tw.Tensor, place: Place, total: tw.Value, inputs: Addition) -> None:
-        top, left = (
-            tw.maximum(index, 0).astype(tw.uint32) * side for index, side in zip(place, total.shape, strict=True)
-        )
-        scale = inputs.scale[0]
+        (top, left), scale = corner_of(total.shape, place), inputs.scale[0]
         for rows, columns in parts(total.shape, self.part):
             values = part_of(total, rows, columns) * scale
             tile = c.tile(values.shape, at=(top + rows.start, left + columns.start))

@@ -18,7 +18,7 @@ from tilewright.kernels.cross_entropy.epilogues import (
     gain_bits,
 )
 from tilewright.kernels.gemm.epilogues import scaled
-from tilewright.kernels.gemm.long_epilogues import config_for, launch_gemm
+from tilewright.kernels.gemm.long_epilogues import config_for, launch_gemm, only_sizes
 from tilewright.kernels.gemm.plans import Product, plan_product
 from tilewright.language.core.elementwise import cdiv
 from tilewright.runtime.planning import views
@@ -48,8 +48,7 @@ def sums_specs(x: View, weight: View, wanted: tuple[str, ...]) -> dict[str, Tens
 
 
 def _rows(matrix: View, start: int, stop: int) -> View:
-    address = matrix.address + start * matrix.strides[0] * matrix.dtype.size
-    return replace(matrix, address=address, shape=(stop - start, *matrix.shape[1:]))
+    return views.narrowed(matrix, 0, start, stop - start)
 
 
 def _as_column(vector: View) -> View:
@@ -101,8 +100,7 @@ def plan_chunk(plan: Plan, given: dict[str, Any], constants: tuple[Any, ...], st
     sums, kept = TileSums._make((of_tokens(tiles), of_tokens(tiles), of_tokens(tiles) if smooths else None)), None
     if has_gradients:
         kept = Exponentials._make((of_logits(), of_logits() if smooths and settings.softcap is not None else None))
-    logits = _as_vector(losses).broadcast_to((tokens, vocabulary))  # they are never stored
-    inputs = Softmax._make((labels, sums, kept, settings.softcap))
+    logits, inputs = only_sizes(plan, tokens, vocabulary), Softmax._make((labels, sums, kept, settings.softcap))
     launch_gemm(plan, config, x, views.transposed(weight), logits, inputs, SoftmaxEpilogue(config.part, x.dtype))
     rows = kernels.Rows._make(of_tokens() for _ in kernels.Rows._fields) if kept else None
     terms = kernels.Terms._make((settings.label_smoothing, settings.z_loss, settings.softcap))

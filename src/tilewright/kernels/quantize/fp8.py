@@ -3,12 +3,13 @@
 from math import inf
 
 import tilewright as tw
-from tilewright.layouts import ThreadLayout
+from tilewright.layouts import Factor, ThreadLayout
 
 Shape = tuple[int, int]
 
 MOST_PARTS = 1024
 LARGEST = {tw.float4_e2m1fn_x2: 6.0, tw.float8_e4m3fn: 448.0, tw.float8_e5m2: 57344.0}
+_WARPS_SIDE = 32
 _LEAST_SCALE = 2.0**-126  # its reciprocal is finite
 
 
@@ -21,11 +22,30 @@ def scale_for(largest: tw.Value, limit: float, least: float = _LEAST_SCALE) -> t
     return tw.where(largest == 0, 1, tw.maximum(largest / limit, least))
 
 
+def rounded(x: tw.Value, inverse: tw.Value, dtype: tw.DType) -> tw.Value:
+    x = x.astype(tw.float32)
+    return (x * inverse + x * 0).astype(dtype)  # an infinity becomes NaN, where it would saturate
+
+
+def in_patches(shape: Shape, warps: int) -> ThreadLayout:
+    """For a row-major tile that leaves by columns, with no exchange among threads.
+
+    A thread has 8 rows of 4 elements, and a warp 32 x 32. So it stores whole sectors of fp8 along either axis.
+    """
+    across = min(shape[1] // _WARPS_SIDE, warps)
+    covered = warps // across * _WARPS_SIDE, across * _WARPS_SIDE
+    repeats = [Factor(side // part, axis, part) for axis, (side, part) in enumerate(zip(shape, covered, strict=True))]
+    lanes, by_warp = (
+        (Factor(8, 1, 4), Factor(4, 0, 8)),
+        (Factor(across, 1, _WARPS_SIDE), Factor(warps // across, 0, _WARPS_SIDE)),
+    )
+    return ThreadLayout(shape, (Factor(4, 1, 1), Factor(8, 0, 1), *repeats), lanes, by_warp)
+
+
 def _store_scaled(to: tw.GlobalTile, x: tw.Value, inverse: tw.Value, along: int) -> None:
     """`along` is the axis that is contiguous in `to`."""
-    x = x.astype(tw.float32)
-    rounded = (x * inverse + x * 0).astype(to.dtype)  # an infinity becomes NaN, where it would saturate
-    tw.store(to, tw.convert(rounded, like=ThreadLayout.spread(to.shape, tw.warp_count(), along=along)))
+    layout = ThreadLayout.spread(to.shape, tw.warp_count(), along=along)
+    tw.store(to, tw.convert(rounded(x, inverse, to.dtype), like=layout))
 
 
 @tw.kernel(warps=8)

@@ -9,6 +9,7 @@ from tilewright.isa.tensor_core import SCALE_BLOCKS
 from tilewright.kernels.common.powers_of_two import power_of_two
 from tilewright.kernels.gemm.steps import SCALE_BLOCK
 from tilewright.kernels.quantize import fp8 as kernels
+from tilewright.kernels.quantize.columns import quantize_column_blocks, quantize_columns
 from tilewright.kernels.quantize.fp8 import MOST_PARTS, Shape
 from tilewright.kernels.quantize.microscaled import quantize_microscaled
 from tilewright.language.core.elementwise import cdiv
@@ -35,6 +36,7 @@ _GROUPS: dict[object, tuple[int | None, int | None]] = {
     **{group: group for block in SCALE_BLOCKS.values() for group in ((1, block), (block, 1))},
 }
 _TILE_ELEMENTS = 8192
+STRIP_TILE, STRIP_BLOCKS = (512, 32), 8  # of whole columns: one step of a block, and the blocks that share a strip
 
 
 def _fake(x: Any, dtype: object, per: object, order: object) -> Any:
@@ -70,6 +72,8 @@ def plan_quantize(plan: Plan, given: dict[str, Any], dtype: object, per: object 
     blocks = 3 if is_light and plan.place.target.has(Feature.FP8) else 2
     if per in _MICROSCALES:
         _plan_microscaled(plan, x, out, scales, of_tensor, blocks)
+    elif rows == along == 1 and _is_column_major(x):
+        _plan_by_columns(plan, *map(views.transposed, (x, out, scales)), in_blocks=bool(columns))
     elif rows and columns:
         tile = max(rows, _TILE_ELEMENTS // columns), columns
         launch = {"blocks_per_sm": blocks} if rows == 1 else {"blocks_per_sm": blocks - 1, "warps": 16}
@@ -85,6 +89,16 @@ def plan_quantize(plan: Plan, given: dict[str, Any], dtype: object, per: object 
         parts = _largest_in_parts(plan, x, tile, blocks)
         launch = {"grid": parts.shape[0], "blocks_per_sm": blocks}
         plan.launch(kernels.quantize_whole, x, out, scales, parts, tile=tile, along=along, **launch)
+
+
+def _plan_by_columns(plan: Plan, x: View, out: View, scales: View, *, in_blocks: bool) -> None:
+    is_light = arrays.type_of(x).ends_aligned and x.dtype.size == 2 and plan.place.target.has(Feature.FP8)
+    if in_blocks:
+        tile = SCALE_BLOCK, SCALE_BLOCK
+        return plan.launch(quantize_column_blocks, x, out, scales, tile=tile, blocks_per_sm=1 + is_light)
+    is_shared = plan.place.target.has(Feature.CLUSTERS) and x.shape[0] >= STRIP_BLOCKS * STRIP_TILE[0]
+    launch = {"cluster": (1, STRIP_BLOCKS if is_shared else 1), "blocks_per_sm": 1 + is_light}
+    return plan.launch(quantize_columns, x, out, scales, tile=STRIP_TILE, **launch)
 
 
 def _largest_in_parts(plan: Plan, x: View, tile: Shape, blocks_per_sm: int) -> View:

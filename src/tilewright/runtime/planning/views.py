@@ -69,3 +69,9 @@ def columns(tensor: T, start: int, stop: int) -> T:
     """A slice of the last axis."""
     address = tensor.address + start * tensor.strides[-1] * tensor.dtype.size
     return replace(tensor, address=address, shape=(*tensor.shape[:-1], min(stop, tensor.shape[-1]) - start))
+
+
+def narrowed(tensor: T, axis: int, start: int, length: int) -> T:
+    """A slice of that axis, which must lie within it."""
+    address = tensor.address + start * tensor.strides[axis] * tensor.dtype.size
+    return replace(tensor, address=address, shape=(*tensor.shape[:axis], length, *tensor.shape[axis + 1 :]))

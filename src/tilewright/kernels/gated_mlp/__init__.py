@@ -1,0 +1,1 @@
+"""A transformer's gated MLP, and its activation alone."""

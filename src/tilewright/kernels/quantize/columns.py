@@ -1,0 +1,35 @@
+"""Rounds a row-major matrix to column-major fp8, with scales along its columns."""
+
+from functools import reduce
+
+import tilewright as tw
+from tilewright.kernels.quantize.fp8 import LARGEST, Shape, finite_magnitudes, in_patches, rounded, scale_for
+
+
+@tw.kernel(warps=16)
+def quantize_column_blocks(x: tw.Tensor, out: tw.Tensor, scales: tw.Tensor, *, tile: Shape) -> None:
+    """A scale for each column of each tile."""
+    for place in tw.tasks(x.grid(*tile), band=8):
+        values = tw.load(x.tile(tile, place), like=in_patches(tile, tw.warp_count()))
+        scale = scale_for(finite_magnitudes(values).max(0, keepdims=True), LARGEST[out.dtype])
+        tw.store(scales.tile(scale.shape, place), scale, once=True)
+        tw.store(out.tile(tile, place), rounded(values, 1 / scale, out.dtype))
+
+
+@tw.kernel(warps=16)
+def quantize_columns(x: tw.Tensor, out: tw.Tensor, scales: tw.Tensor, *, tile: Shape) -> None:
+    """A cluster shares a strip of columns, so that the strips under way stay in the L2 for their second reading."""
+    layout, blocks, (steps, strips) = in_patches(tile, tw.warp_count()), tw.cluster_shape()[1], x.grid(*tile)
+    for j, first in tw.tasks((strips, blocks), band=1):
+        own, largest = tw.cdiv(steps - first, blocks), tw.zeros(tile, like=layout).max(0, keepdims=True)
+        for step in range(own):
+            values = tw.load(x.tile(tile, (first + step * blocks, j)), like=layout)
+            largest = finite_magnitudes(values).max(0, keepdims=True, initial=largest)
+        scale = scale_for(reduce(tw.maximum, tw.cluster_gather(largest)), LARGEST[out.dtype])
+        if first == 0:
+            tw.store(scales.tile(scale.shape, (0, j)), scale, once=True)
+        inverse = 1 / scale
+        for step in range(own):
+            place = first + (own - 1 - step) * blocks, j
+            values = tw.load(x.tile(tile, place, evict="first"), like=layout)
+            tw.store(out.tile(tile, place, evict="first"), rounded(values, inverse, out.dtype))
