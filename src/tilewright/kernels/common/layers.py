@@ -10,7 +10,7 @@ from tilewright.runtime.planning.arguments import NARROW_RESULTS, check_tensors,
 
 def as_rows(x: Any) -> Any:
     """`[..., width]` as a matrix. Anything else is left for the planner to refuse."""
-    shape = getattr(x, "shape", ())
+    shape: tuple[int, ...] = getattr(x, "shape", ())
     return x if len(shape) in (0, 2) else x.reshape(prod(shape[:-1]), shape[-1])
 
 

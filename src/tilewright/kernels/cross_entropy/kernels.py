@@ -4,7 +4,7 @@ from math import inf, nan
 from typing import NamedTuple
 
 import tilewright as tw
-from tilewright.kernels.common.types import LOWEST
+from tilewright.kernels.common.types import LOWEST, Index
 from tilewright.kernels.cross_entropy.epilogues import Exponentials, Labels, TileSums, capped, gain_bits, slope_of_cap
 from tilewright.layouts import ThreadLayout
 
@@ -91,7 +91,7 @@ def find_losses(
         peaks, others, logits = (tw.full(_SLAB, start, tw.float32, like=layout) for start in (-inf, 0, 0))
         label, of_label = (tw.load(each.tile(column, (i, 0)), like=peaks) for each in labels)
 
-        def references(j: tw.Value) -> tw.Value:
+        def references(j: Index) -> tw.Value:
             return tw.load(sums.references.tile(_SLAB, (i, j)), like=layout, fill=LOWEST[tw.float32])
 
         for j in range(steps):

@@ -123,14 +123,15 @@ def _fake(settings: tuple[Any, ...], wanted: tuple[str, ...], **given: Any) -> A
 
 def _saved(result: Any, x: Any, weight: Any, labels: Any, settings: Any, wanted: Any, **_: Any) -> Any:
     if settings[1] == "none":
-        return SimpleNamespace(inputs=(x, weight, labels), settings=settings, sums=None)
+        return SimpleNamespace(x=x, weight=weight, labels=labels, settings=settings, sums=None)
     return SimpleNamespace(sums=result[1:], names=wanted, dtype=x.dtype)
 
 
 def _gradients(saved: Any, wanted: Any, gradient: tuple[Any, ...]) -> dict[str, Any]:
     if saved.sums is None:
         names = tuple(name for name in ("x", "weight") if getattr(wanted, name))
-        return dict(zip(names, weighted_gradients(*saved.inputs, gradient[0], saved.settings, names), strict=True))
+        found = weighted_gradients(saved.x, saved.weight, saved.labels, gradient[0], saved.settings, names)
+        return dict(zip(names, found, strict=True))
     return dict(zip(saved.names, scaled_gradients(saved.sums, gradient[0], saved.dtype, saved.names), strict=True))
 
 

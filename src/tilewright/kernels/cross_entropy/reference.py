@@ -19,4 +19,4 @@ def exact_loss(
         return losses
     if num_items_in_batch is None:
         num_items_in_batch = is_counted.sum() if reduction == "mean" else 1
-    return losses[is_counted].sum() / num_items_in_batch
+    return losses.sum() / num_items_in_batch

@@ -11,7 +11,7 @@ from tilewright.kernels.gemm.long_epilogues import corner_of
 from tilewright.kernels.gemm.tile_scheduler import Place
 from tilewright.kernels.grouped_gemm.views import halves_of
 
-_MOST_LIVE_REGISTERS = 192  # of sums and of loaded pairs
+_MOST_LIVE_REGISTERS = 160  # of sums and of loaded pairs
 
 
 class BothWeights(NamedTuple):

@@ -4,6 +4,8 @@ from typing import Any
 
 from tilewright.harness.subjects import import_torch
 
+FP8_ERROR = 0.1  # of products in turn, whose operands each have three bits of fraction
+
 
 def plain_activation(gate: Any, up: Any, *, activation: str = "swiglu") -> Any:
     functional = import_torch().nn.functional

@@ -38,7 +38,8 @@ def quantize_both_ways(
     sources: tuple[tw.Tensor, ...], outputs: tuple[BothWays, ...], *, function: Callable[..., Sequence[tw.Value]]
 ) -> None:
     """`function` takes a block of each source, and gives one for each output. It must turn zeros into zeros."""
-    layout, (rows, columns) = in_patches(BLOCK, tw.warp_count()), sources[0].grid(*BLOCK)
+    layout = in_patches(BLOCK, tw.warp_count())
+    rows, columns = (tw.maximum(count, 0) for count in sources[0].grid(*BLOCK))
     for number in tw.tasks(rows * columns):
         i, j = in_bands(number, rows, columns, _BAND)
         loaded = [tw.load(each.tile(BLOCK, (i, j)), like=layout) for each in sources]

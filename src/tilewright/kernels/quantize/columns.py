@@ -16,16 +16,23 @@ def quantize_column_blocks(x: tw.Tensor, out: tw.Tensor, scales: tw.Tensor, *, t
         tw.store(out.tile(tile, place), rounded(values, 1 / scale, out.dtype))
 
 
+def _by_patch(magnitudes: tw.Value) -> tw.Value:
+    """The largest of each 8 rows, which one thread has."""
+    for _ in range(3):
+        magnitudes = tw.maximum(*tw.deinterleave(magnitudes, 0))
+    return magnitudes
+
+
 @tw.kernel(warps=16)
 def quantize_columns(x: tw.Tensor, out: tw.Tensor, scales: tw.Tensor, *, tile: Shape) -> None:
     """A cluster shares a strip of columns, so that the strips under way stay in the L2 for their second reading."""
     layout, blocks, (steps, strips) = in_patches(tile, tw.warp_count()), tw.cluster_shape()[1], x.grid(*tile)
     for j, first in tw.tasks((strips, blocks), band=1):
-        own, largest = tw.cdiv(steps - first, blocks), tw.zeros(tile, like=layout).max(0, keepdims=True)
+        own, largest = tw.cdiv(steps - first, blocks), _by_patch(tw.zeros(tile, like=layout))
         for step in range(own):
             values = tw.load(x.tile(tile, (first + step * blocks, j)), like=layout)
-            largest = finite_magnitudes(values).max(0, keepdims=True, initial=largest)
-        scale = scale_for(reduce(tw.maximum, tw.cluster_gather(largest)), LARGEST[out.dtype])
+            largest = tw.maximum(largest, _by_patch(finite_magnitudes(values)))
+        scale = scale_for(reduce(tw.maximum, tw.cluster_gather(largest.max(0, keepdims=True))), LARGEST[out.dtype])
         if first == 0:
             tw.store(scales.tile(scale.shape, (0, j)), scale, once=True)
         inverse = 1 / scale
