@@ -44,6 +44,7 @@ def test_each_tokens_loss_with_every_term_in_float16(machine):
 
 
 @slow
+@pytest.mark.filterwarnings("ignore:(?s).*has no ")
 @on("sm_61", "sm_70", "sm_75", "sm_80", "sm_89", "sm_90", "sm_100", "sm_120")
 @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
 def test_every_target_and_type(machine, dtype):

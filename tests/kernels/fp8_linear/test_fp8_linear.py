@@ -31,19 +31,19 @@ def layer(tokens=140, depth=72, width=136, dtype=torch.bfloat16):
     return random(tokens, depth, dtype=dtype), random(width, depth, dtype=dtype, scale=0.1), random(width, dtype=dtype)
 
 
-def rounded(x):
+def rounded(x, rows=128):
     def of_block(block):
-        scale = (block.abs().max() / 448).log2().ceil().exp2()
-        return (block / scale).to(torch.float8_e4m3fn).double() * scale
+        scale = block.abs().max() / 448
+        return (block * (1 / scale)).to(torch.float8_e4m3fn).double() * scale
 
-    return torch.cat([torch.cat([*map(of_block, band.split(128, 1))], 1) for band in x.double().split(128)])
+    return torch.cat([torch.cat([*map(of_block, band.split(128, 1))], 1) for band in x.float().split(rows)])
 
 
 def check(machine, x, weight, bias):
     found = passes_on(machine, ops.fp8_linear, x, weight, bias)
     d_out = both_passes(torch.clone, found[0])[1]
     (a, b, c), tolerance = map(rounded, (x, weight, d_out)), max(torch.finfo(x.dtype).eps / 2, 5e-4)
-    assert_near(found, [a @ b.T + bias, c @ b, c.T @ a, d_out.double().sum(0)], tolerance)
+    assert_near(found, [rounded(x, 1) @ b.T + bias, c @ b, c.T @ a, d_out.double().sum(0)], tolerance)
 
 
 @on("sm_90")
@@ -55,6 +55,7 @@ def test_all_three_products_are_of_the_rounded_operands(machine):
 
 
 @slow
+@pytest.mark.filterwarnings("ignore:(?s).*has no ")
 @on("sm_61", "sm_70", "sm_75", "sm_80", "sm_89", "sm_90", "sm_100", "sm_120")
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
 def test_every_target_and_type(machine, dtype):
@@ -81,9 +82,8 @@ def test_empty_sizes(machine, shape):
 @on("sm_90")
 def test_a_token_does_not_depend_on_its_neighbours(machine):
     x, weight, _ = layer()
-    x = x.sign() * x.abs().clamp(min=0.05)
     before = passes_on(machine, ops.fp8_linear, x, weight)[0]
-    x[0] *= 100
+    x[0] *= 1e9
     x[1, 0], x[2, 0], x[128:] = torch.inf, torch.nan, 0
     after = passes_on(machine, ops.fp8_linear, x, weight)[0]
     assert_equal([after[3:128], after[128:]], [before[3:128], 0 * before[128:]])

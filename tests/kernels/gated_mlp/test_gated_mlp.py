@@ -55,6 +55,7 @@ def test_both_passes(machine, fp8):
 
 
 @slow
+@pytest.mark.filterwarnings("ignore:(?s).*has no ")
 @on("sm_61", "sm_70", "sm_75", "sm_80", "sm_89", "sm_90", "sm_100", "sm_120")
 @pytest.mark.parametrize(
     ("dtype", "activation", "fp8"),

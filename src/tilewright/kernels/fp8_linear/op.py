@@ -12,7 +12,7 @@ from tilewright.kernels.fp8_linear.operands import (
     plan_fp8_product,
     plan_quantized,
     quantized,
-    scratch_operand,
+    scratch_for_tokens,
 )
 from tilewright.kernels.gemm.gradients import summed_to
 from tilewright.runtime.op import op
@@ -32,7 +32,7 @@ from tilewright.runtime.planning.specs import TensorSpec, fakes
 def fp8_linear(x: Any, weight: Any, bias: Any = None) -> Any:
     """`x @ weight.T + bias`, where this product and both of its gradients' are in e4m3, and are summed in float32.
 
-    `x` is `[..., in]` and `weight` is `[out, in]`. Each block of 128 x 128 elements has a scale of its own.
+    `x` is `[..., in]` and `weight` is `[out, in]`. Each block of up to 128 x 128 elements has a scale of its own.
     """
     keeps = bool(with_gradients(weight=weight))
     return with_leading_axes(linear_forward(as_rows(x), weight, bias, keeps)[0], x)
@@ -57,8 +57,8 @@ def plan_forward(plan: Plan, given: dict[str, Any], keeps: bool) -> None:
     x, weight, bias = given["x"], given["weight"], given["bias"]
     if 0 in (*x.shape, *out.shape):
         return fill(plan, out, bias and bias.broadcast_to(out.shape))
-    rows = scratch_operand(plan, *x.shape)
-    plan_quantized(plan, [x], [(rows, Operand._make(kept) if keeps else None)])
+    rows = scratch_for_tokens(plan, *x.shape)
+    plan_quantized(plan, [x], [(rows, Operand(kept[0], kept[1]) if keeps else None)])
     return plan_fp8_product(plan, rows, quantized(plan, weight, matrix=True)[0], out, bias)
 
 
@@ -109,5 +109,5 @@ def linear_forward(x: Any, weight: Any, bias: Any, keeps: bool) -> tuple[Any, ..
     name="fp8_linear_backward",
 )
 def linear_backward(d_out: Any, weight: Any, kept: tuple[Any, ...], wanted: tuple[str, ...]) -> tuple[Any, ...]:
-    given = {"d_out": d_out, "weight": weight} | dict(zip(Operand._fields, kept, strict=False))
+    given = {"d_out": d_out, "weight": weight} | dict(zip(("values", "scales"), kept, strict=False))
     return tuple(run_planned("fp8_linear", plan_backward, given, wanted))

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 from tilewright import dtypes
 from tilewright.kernels.common.repacking import repacked
 from tilewright.kernels.gemm.epilogues import add
-from tilewright.kernels.gemm.plans import Product, plan_product
-from tilewright.kernels.gemm.steps import SCALE_BLOCK, PromotedStep
-from tilewright.kernels.quantize.both_ways import BLOCK, BothWays, quantize_both_ways, unchanged
+from tilewright.kernels.gemm.plans import Product
+from tilewright.kernels.gemm.steps import SCALE_BLOCK
+from tilewright.kernels.quantize.both_ways import Blocks, BothWays, quantize_both_ways, unchanged
+from tilewright.kernels.scaled_gemm.op import plan_block_scaled
 from tilewright.language.core.elementwise import cdiv
 from tilewright.runtime.planning import views
 from tilewright.runtime.planning.plans import Plan, View
@@ -19,13 +20,13 @@ class Operand(NamedTuple):
     """`[rows, depth]`, with zeros up to whole blocks."""
 
     values: View
-    scales: View
+    scales: View  # [rows, blocks], or with a row for each block
+    by_rows: bool = False
 
     def blocks(self, axis: int, first: int, count: int) -> "Operand":
-        return Operand._make(
-            views.narrowed(each, axis, first * side, count * side)
-            for each, side in zip(self, (SCALE_BLOCK, 1), strict=True)
-        )
+        assert not self.by_rows
+        values = views.narrowed(self.values, axis, first * SCALE_BLOCK, count * SCALE_BLOCK)
+        return Operand(values, views.narrowed(self.scales, axis, first, count))
 
 
 def operand_specs(rows: int, depth: int) -> list[TensorSpec]:
@@ -35,7 +36,19 @@ def operand_specs(rows: int, depth: int) -> list[TensorSpec]:
 
 
 def scratch_operand(plan: Plan, rows: int, depth: int) -> Operand:
-    return Operand._make(plan.scratch(*spec) for spec in operand_specs(rows, depth))
+    values, scales = (plan.scratch(*spec) for spec in operand_specs(rows, depth))
+    return Operand(values, scales)
+
+
+def scratch_for_tokens(plan: Plan, rows: int, depth: int) -> Operand:
+    """For the forward pass: no token then affects another, and each row's outliers are rounded exactly."""
+    values, scales = operand_specs(rows, depth)
+    of_rows = plan.scratch((values.shape[0], scales.shape[1]), scales.dtype, order=(1, 0))
+    return Operand(plan.scratch(*values), of_rows, by_rows=True)
+
+
+def _scales(operand: Operand) -> View:
+    return operand.scales if operand.by_rows else views.element_by_element(operand.scales)
 
 
 def plan_quantized(
@@ -46,12 +59,12 @@ def plan_quantized(
 ) -> None:
     """Each output has room for a matrix and for its transpose, if they are wanted."""
     both_ways = tuple(
-        BothWays._make(each and Operand(each.values, views.element_by_element(each.scales)) for each in pair)
-        for pair in outputs
+        BothWays._make(each and Blocks._make((each.values, _scales(each))) for each in pair) for pair in outputs
     )
     sources = tuple(repacked(plan, each, needs_rows=True) for each in sources)
+    by_rows = any(matrix and matrix.by_rows for matrix, _ in outputs)
     blocks_per_sm = 2 if len(sources) * sources[0].dtype.size == 2 else 1
-    plan.launch(quantize_both_ways, sources, both_ways, function=function, blocks_per_sm=blocks_per_sm)
+    plan.launch(quantize_both_ways, sources, both_ways, function=function, by_rows=by_rows, blocks_per_sm=blocks_per_sm)
 
 
 def quantized(plan: Plan, x: View, *, matrix: bool = False, transpose: bool = False) -> tuple[Any, Any]:
@@ -67,7 +80,6 @@ def quantized(plan: Plan, x: View, *, matrix: bool = False, transpose: bool = Fa
 def plan_fp8_product(plan: Plan, a: Operand, b: Operand, out: View, bias: View | None = None) -> None:
     """`a @ b.T + bias`."""
     left, right = (views.narrowed(each.values, 0, 0, rows) for each, rows in zip((a, b), out.shape, strict=True))
-    scales = views.element_by_element(a.scales), views.element_by_element(views.transposed(b.scales))
     epilogues: Any = [(add, (bias,))] if bias else []
-    how = {"scales": scales, "step": PromotedStep(scale_spans=BLOCK)}
-    plan_product(plan, Product.with_epilogues(left, views.transposed(right), out, epilogues, **how))
+    product = Product.with_epilogues(left, views.transposed(right), out, epilogues)
+    plan_block_scaled(plan, product, _scales(a), _scales(b), (1 if a.by_rows else SCALE_BLOCK, SCALE_BLOCK))

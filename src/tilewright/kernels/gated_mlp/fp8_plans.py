@@ -12,6 +12,7 @@ from tilewright.kernels.fp8_linear.operands import (
     plan_fp8_product,
     plan_quantized,
     quantized,
+    scratch_for_tokens,
     scratch_operand,
 )
 from tilewright.kernels.gated_mlp.gates import Activation, ActivationGradients, GateFunction
@@ -54,12 +55,12 @@ def _gate_and_up(both: View, inner: int) -> list[View]:
 def plan_forward(plan: Plan, x: View, weights: Weights, gate: GateFunction, out: View, kept: dict[str, View]) -> None:
     (tokens, width), inner = x.shape, weights.w_gate.shape[0]
     both = kept.get("both") or plan.scratch((tokens, _width_of_both(inner)), x.dtype)
-    rows, w_both = scratch_operand(plan, tokens, width), scratch_operand(plan, both.shape[1], width)
+    rows, w_both = scratch_for_tokens(plan, tokens, width), scratch_operand(plan, both.shape[1], width)
     plan_quantized(plan, [x], [(rows, _kept_transpose(kept, "x"))])
     for weight, half in zip(weights[:2], _halves(w_both, 0), strict=True):
         plan_quantized(plan, [weight], [(half, None)])
     plan_fp8_product(plan, rows, w_both, both)
-    hidden = scratch_operand(plan, tokens, inner)
+    hidden = scratch_for_tokens(plan, tokens, inner)
     plan_quantized(plan, _gate_and_up(both, inner), [(hidden, _kept_transpose(kept, "hidden"))], Activation(gate))
     plan_fp8_product(plan, hidden, quantized(plan, weights.w_down, matrix=True)[0], out)
 

@@ -1,4 +1,4 @@
-"""fp8 for training: blocks of 128 x 128 with one scale, so that the same values serve a matrix and its transpose.
+"""fp8 for training: a matrix and its transpose, in blocks of 128 x 128.
 
 Tensor cores read fp8 only along the depth, and the backward pass multiplies along the other axis. So both orders in
 memory are written, from one reading of whatever the values are worked out from.
@@ -9,9 +9,8 @@ from typing import NamedTuple
 
 import tilewright as tw
 from tilewright.kernels.gemm.steps import SCALE_BLOCK
-from tilewright.kernels.gemm.tile_scheduler import in_bands
-from tilewright.kernels.quantize.fp8 import finite_magnitudes, in_patches, rounded
-from tilewright.kernels.quantize.microscaled import power_of_two_scale
+from tilewright.kernels.gemm.tile_scheduler import Place, in_bands
+from tilewright.kernels.quantize.fp8 import LARGEST, finite_magnitudes, in_patches, rounded, scale_for
 
 BLOCK = SCALE_BLOCK, SCALE_BLOCK
 _BAND = 8
@@ -35,9 +34,13 @@ def unchanged(x: tw.Value) -> tuple[tw.Value, ...]:
 
 @tw.kernel(warps=16)
 def quantize_both_ways(
-    sources: tuple[tw.Tensor, ...], outputs: tuple[BothWays, ...], *, function: Callable[..., Sequence[tw.Value]]
-) -> None:
-    """`function` takes a block of each source, and gives one for each output. It must turn zeros into zeros."""
+    sources: tuple[tw.Tensor, ...], outputs: tuple[BothWays, ...], *, function: Callable[..., Sequence[tw.Value]],
+    by_rows: bool,
+) -> None:  # fmt: skip
+    """`function` takes a block of each source, and gives one for each output. It must turn zeros into zeros.
+
+    A block has one scale. With `by_rows`, each of its rows has its own, except in the transpose.
+    """
     layout = in_patches(BLOCK, tw.warp_count())
     rows, columns = (tw.maximum(count, 0) for count in sources[0].grid(*BLOCK))
     for number in tw.tasks(rows * columns):
@@ -46,10 +49,24 @@ def quantize_both_ways(
         if (later := number + tw.block_count()) < rows * columns:  # the memory then works while the block does
             for each in sources:
                 tw.prefetch(each.tile(BLOCK, in_bands(later, rows, columns, _BAND)))
-        for values, (matrix, transpose) in zip(function(*(x.astype(tw.float32) for x in loaded)), outputs, strict=True):
-            scale, inverse = power_of_two_scale(finite_magnitudes(values).max(keepdims=True), tw.float8_e4m3fn)
-            codes = rounded(values, inverse, tw.float8_e4m3fn)
-            for out, tile, place in ((matrix, codes, (i, j)), (transpose, codes.T, (j, i))):
-                if out:
-                    tw.store(out.values.tile(BLOCK, place), tile, once=True)
-                    tw.store(out.scales.tile((1, 1), place), scale.astype(tw.float32), once=True)
+        for values, out in zip(function(*(x.astype(tw.float32) for x in loaded)), outputs, strict=True):
+            _store_both_ways(values, out, i, j, by_rows)
+
+
+def _store_both_ways(values: tw.Value, out: BothWays, i: tw.Value, j: tw.Value, by_rows: bool) -> None:
+    def quantized(largest: tw.Value) -> tuple[tw.Value, tw.Value]:
+        scale = scale_for(largest, LARGEST[tw.float8_e4m3fn])
+        return rounded(values, 1 / scale, tw.float8_e4m3fn), scale
+
+    largest = finite_magnitudes(values).max(1 if by_rows else None, keepdims=True)
+    results = quantized(largest)
+    if out.matrix:
+        _store(out.matrix, (i, j), results)
+    if out.transpose:
+        results = quantized(largest.max(keepdims=True)) if by_rows else results
+        _store(out.transpose, (j, i), [each.T for each in results])
+
+
+def _store(out: Blocks, place: Place, results: Sequence[tw.Value]) -> None:
+    for tensor, tile in zip(out, results, strict=True):
+        tw.store(tensor.tile(tile.shape, place), tile, once=True)

@@ -13,7 +13,7 @@ _LEAST_E4M3 = 2.0**-9
 _LEAST_TENSOR_SCALE = 2.0**-126 / _LEAST_E4M3  # the reciprocal of the two scales' product is finite
 
 
-def power_of_two_scale(largest: tw.Value, dtype: tw.DType) -> tuple[tw.Value, tw.Value]:
+def _power_of_two_scale(largest: tw.Value, dtype: tw.DType) -> tuple[tw.Value, tw.Value]:
     """The least under which `largest` fits `dtype`, and its reciprocal."""
     limit = tw.full(largest.shape, LARGEST[dtype], like=largest).view(tw.int32)
     # The difference of two floats' bits, rounded up to whole exponents, is that of their ratio.
@@ -33,7 +33,9 @@ def _rounded(x: tw.Value, dtype: tw.DType, of_tensor: tw.Value | None) -> tuple[
     # fp4 has no NaN, so there the whole block's scale must stand for one.
     magnitudes = tw.where(abs(x) < inf, abs(x), inf) if dtype.is_packed else finite_magnitudes(x)
     largest = magnitudes.max(1, keepdims=True)
-    scale, inverse = power_of_two_scale(largest, dtype) if of_tensor is None else _e4m3_scale(largest, dtype, of_tensor)
+    scale, inverse = (
+        _power_of_two_scale(largest, dtype) if of_tensor is None else _e4m3_scale(largest, dtype, of_tensor)
+    )
     if not dtype.is_packed:
         return rounded(x, inverse, dtype), scale
     return tw.pack_fp4(x * inverse, 1), tw.where(

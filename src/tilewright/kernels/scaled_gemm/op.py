@@ -69,7 +69,13 @@ def plan_scaled_matmul(plan: Plan, given: dict[str, Any], out_dtype: object, fas
         raise InvalidValueError("fast_accum does not go with block scales: each block is scaled and added in float32.")
     of_a = of_a.broadcast_to((cdiv(m, span_a or 1), cdiv(k, SCALE_BLOCK)))
     of_b = of_b.broadcast_to((cdiv(n, span_b or 1), cdiv(k, SCALE_BLOCK)))
-    spans, is_large = (span_a or 1, span_b or 1), m * n * k >= _WORTH_STREAMING and min(m, n) > _THIN
+    return plan_block_scaled(plan, Product(a, b, c), of_a, of_b, (span_a or 1, span_b or 1))
+
+
+def plan_block_scaled(plan: Plan, product: Product, of_a: View, of_b: View, spans: tuple[int, int]) -> None:
+    """Both scales are `[rows, blocks]`, of A and of B's transpose. `spans` has the rows that share one."""
+    (m, k), n = product.a.shape, product.b.shape[1]
+    is_large = m * n * k >= _WORTH_STREAMING and min(m, n) > _THIN
     streams = [span == 1 and is_large and plan.place.target.has(Feature.WGMMA) for span in spans]
     # TMA wants each step's scales side by side.
     by_a, by_b = (
@@ -77,7 +83,7 @@ def plan_scaled_matmul(plan: Plan, given: dict[str, Any], out_dtype: object, fas
         for each, is_streamed in zip((of_a, of_b), streams, strict=True)
     )
     step = PromotedStep(scale_spans=spans, streams=(streams[0], streams[1]))
-    return plan_product(plan, Product(a, b, c, scales=(views.transposed(by_a), by_b), step=step))
+    plan_product(plan, replace(product, scales=(views.transposed(by_a), by_b), step=step))
 
 
 def _checked_result(given: dict[str, Any], out_dtype: object, fast_accum: object) -> tuple[tuple[int, ...], DType]:
