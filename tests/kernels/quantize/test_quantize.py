@@ -57,6 +57,14 @@ def test_short_and_long_rows(machine, width):
     assert_quantized(machine(ops.quantize, x, per="row"), x, "row")
 
 
+@sampled([], ["sm_90", "sm_100", "sm_80"])
+@pytest.mark.parametrize("height", [4096, 4700])
+def test_long_columns_that_a_cluster_shares(machine, height):
+    x = random((height, 72), np.float16)
+    x[np.arange(72) * 56, np.arange(72)] = 10 + np.arange(72)  # so that each block finds some column's largest
+    assert_quantized(machine(ops.quantize, x, per="column"), x, "column")
+
+
 @sampled(["sm_80"], ["sm_90"])
 def test_strided_and_broadcast_views_and_extreme_magnitudes(machine):
     x = random((8, 90)) * np.float32([[1e-44], [1e-38], [1e-30], [1], [1e30], [5e37], [0], [-0.0]])

@@ -14,8 +14,8 @@ from tilewright.kernels.cross_entropy.plans import (
     OF_TOKENS,
     Settings,
     plan_chunk,
-    plan_labels,
     plan_scaled,
+    plan_start,
     plan_total,
     sums_specs,
 )
@@ -93,7 +93,7 @@ def _plan_checked(plan: Plan, given: dict[str, Any], settings: tuple[Any, ...], 
     checked, items = _checked(given, settings), given["num_items_in_batch"]
     if not (items is None or isinstance(items, View)):
         given = given | {"num_items_in_batch": as_float("num_items_in_batch", items)}
-    plan_labels(plan, given, checked, wanted)
+    plan_start(plan, given, checked, wanted)
 
 
 def _in_chunks(given: dict[str, Any], settings: tuple[Any, ...], wanted: tuple[str, ...]) -> dict[str, Any]:
@@ -102,7 +102,7 @@ def _in_chunks(given: dict[str, Any], settings: tuple[Any, ...], wanted: tuple[s
     found = dict(zip(names, run_planned(_NAME, _plan_checked, given, settings, wanted), strict=True))
     operands = {name: given[name] for name in ("x", "weight", "weights")} | found
     settings = *settings[:2], *(None if each is None else float(each) for each in settings[2:])
-    for start, stop in chunks(*given["x"].shape):
+    for start, stop in chunks(*given["x"].shape) if wanted else ():
         run_planned(_NAME, plan_chunk, operands, settings, start, stop)
     return found
 

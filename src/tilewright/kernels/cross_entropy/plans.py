@@ -64,10 +64,10 @@ def _scales(given: View) -> kernels.Scales:
     return kernels.Scales._make(_as_vector(_rows(given, i, i + 1)) for i in range(len(kernels.Scales._fields)))
 
 
-def plan_labels(plan: Plan, given: dict[str, Any], settings: Settings, wanted: tuple[str, ...]) -> None:
-    """Gives `OF_TOKENS`, the scales, and room for the sums."""
+def plan_start(plan: Plan, given: dict[str, Any], settings: Settings, wanted: tuple[str, ...]) -> None:
+    """Gives `OF_TOKENS`, the scales, and room for the sums. With none wanted no logit is stored, so it does it all."""
     x, weight, tokens = given["x"], given["weight"], given["x"].shape[:1]
-    columns, logits, _ = (plan.result(tokens, each) for each in (dtypes.int32, dtypes.float32, dtypes.float32))
+    columns, logits, losses = (plan.result(tokens, each) for each in (dtypes.int32, dtypes.float32, dtypes.float32))
     scales = _scales(plan.result((len(kernels.Scales._fields),), dtypes.float32))
     sums = [plan.result(*spec) for spec in sums_specs(x, weight, wanted).values()]
     if tokens[0]:
@@ -81,6 +81,8 @@ def plan_labels(plan: Plan, given: dict[str, Any], settings: Settings, wanted: t
     weights = given["weights"] and views.element_by_element(given["weights"])
     arguments = views.element_by_element(columns), weights, divisor, scales
     plan.launch(kernels.find_scales, *arguments, bits=gain_bits(x.dtype))
+    if tokens[0] and not wanted:
+        plan_chunk(plan, given | dict(zip(OF_TOKENS, (columns, logits, losses), strict=True)), settings, 0, tokens[0])
 
 
 def plan_chunk(plan: Plan, given: dict[str, Any], constants: tuple[Any, ...], start: int, stop: int) -> None:

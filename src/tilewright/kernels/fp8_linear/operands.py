@@ -14,6 +14,7 @@ from tilewright.language.core.elementwise import cdiv
 from tilewright.runtime.planning import views
 from tilewright.runtime.planning.plans import Plan, View
 from tilewright.runtime.planning.specs import TensorSpec
+from tilewright.targets import Feature
 
 
 class Operand(NamedTuple):
@@ -63,8 +64,8 @@ def plan_quantized(
     )
     sources = tuple(repacked(plan, each, needs_rows=True) for each in sources)
     by_rows = any(matrix and matrix.by_rows for matrix, _ in outputs)
-    blocks_per_sm = 2 if len(sources) * sources[0].dtype.size == 2 else 1
-    plan.launch(quantize_both_ways, sources, both_ways, function=function, by_rows=by_rows, blocks_per_sm=blocks_per_sm)
+    is_light = len(sources) * sources[0].dtype.size == 2 and not by_rows and plan.place.target.has(Feature.FP8)
+    plan.launch(quantize_both_ways, sources, both_ways, function=function, by_rows=by_rows, blocks_per_sm=1 + is_light)
 
 
 def quantized(plan: Plan, x: View, *, matrix: bool = False, transpose: bool = False) -> tuple[Any, Any]:
