@@ -106,6 +106,7 @@ def test_opcheck(reduction, wanted):
 
 
 @slow
+@pytest.mark.filterwarnings("ignore:(?s).*has no ")
 @pytest.mark.parametrize("target", BUILDABLE)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
 @pytest.mark.parametrize("settings", [{}, {"softcap": 30.0, "label_smoothing": 0.1}], ids=["plain", "capped"])

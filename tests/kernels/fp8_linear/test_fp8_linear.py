@@ -117,10 +117,11 @@ def test_in_training(how):
 def test_opcheck():
     operator = linear_forward.as_torch_op(*(each.requires_grad_() for each in layer()), True)
     with tw.simulate("sm_80"):
-        torch.library.opcheck(*operator, test_utils=("test_schema", "test_faketensor", "test_autograd_registration"))
+        torch.library.opcheck(*operator, test_utils=("test_faketensor", "test_autograd_registration"))
 
 
 @slow
+@pytest.mark.filterwarnings("ignore:(?s).*has no ")
 @pytest.mark.parametrize("target", BUILDABLE)
 def test_the_kernels_build(target):
     assert_builds(target, partial(both_passes, ops.fp8_linear, *layer(512, 256, 256)))

@@ -162,13 +162,14 @@ def test_in_training(how, fp8):
 @in_both_precisions
 def test_opcheck(fp8):
     given = [each.requires_grad_() for each in layer(128, 128, 128)]
-    checks = "test_schema", "test_faketensor", "test_autograd_registration"
+    checks = "test_faketensor", "test_autograd_registration", *["test_schema"] * (not fp8)  # which cannot compare fp8
     with tw.simulate("sm_80"):
         torch.library.opcheck(*mlp_forward.as_torch_op(*given, "swiglu", fp8, NAMES), test_utils=checks)
         torch.library.opcheck(*ops.gated_activation.as_torch_op(*given[1:3]))
 
 
 @slow
+@pytest.mark.filterwarnings("ignore:(?s).*has no ")
 @pytest.mark.parametrize("target", BUILDABLE)
 @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
 @pytest.mark.parametrize("settings", [{}, {"activation": "geglu"}, {"fp8": True}], ids=str)

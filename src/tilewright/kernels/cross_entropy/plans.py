@@ -89,9 +89,9 @@ def plan_chunk(plan: Plan, given: dict[str, Any], constants: tuple[Any, ...], st
     settings, tokens, (vocabulary, hidden) = Settings(*constants), stop - start, given["weight"].shape
     x, weight = repacked(plan, _rows(given["x"], start, stop), True), repacked(plan, given["weight"], False)
     columns, label_logits, losses = (_as_column(_rows(given[name], start, stop)) for name in OF_TOKENS)
-    labels, config = Labels._make((columns, label_logits)), config_for(plan.place.target, x.dtype, configs.LOGITS_TILE)
-    tiles, smooths = cdiv(vocabulary, config.n), settings.label_smoothing != 0
-    has_gradients = "d_x" in given or "first_rows" in given
+    labels, smooths = Labels._make((columns, label_logits)), settings.label_smoothing != 0
+    config = config_for(plan.place.target, x.dtype, configs.SMOOTHED_LOGITS_TILE if smooths else configs.LOGITS_TILE)
+    tiles, has_gradients = cdiv(vocabulary, config.n), "d_x" in given or "first_rows" in given
 
     def of_tokens(count: int = 1) -> View:
         return views.element_by_element(plan.scratch((tokens, count), dtypes.float32, order=(1, 0)))
