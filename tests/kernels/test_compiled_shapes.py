@@ -35,6 +35,15 @@ ON_KEPT_ROWS = {
         (16,),
     ),
     "linear_attention": (lambda x, w: ops.linear_attention(x, x * w, x), (4, 1, 8, 16), (16,)),
+    "linear_cross_entropy": (
+        lambda x, w: ops.linear_cross_entropy(x, w, x.argmin(-1), reduction="sum"),
+        (4, 2, 16),
+        (24, 16),
+    ),
+    "gated_mlp": (lambda x, w: ops.gated_mlp(x, w / 4, w / 8, w.T / 4), (4, 2, 16), (24, 16)),
+    "gated_mlp in fp8": (lambda x, w: ops.gated_mlp(x, w / 4, w / 8, w.T / 4, fp8=True), (4, 16), (24, 16)),
+    "gated_activation": (lambda x, w: ops.gated_activation(x, x * w), (4, 16), (16,)),
+    "fp8_linear": (lambda x, w: ops.fp8_linear(x, w, w[:, 0]), (4, 16), (24, 16)),
     "fft_conv": (lambda x, w: ops.fft_conv(x, w), (4, 2, 16), (2, 16)),
 }
 WITHOUT_GRADIENTS = {
@@ -95,6 +104,7 @@ WITH_A_FLOAT = {
     "an author's op": (lambda x, number: scaled(x.float().flatten(), number), True),
     "rms_norm": (lambda x, number: ops.rms_norm(x, [16], eps=number), True),
     "attention": (lambda x, number: ops.attention(x, x, x, scale=number), True),
+    "linear_cross_entropy": (lambda x, n: ops.linear_cross_entropy(x, x, torch.arange(2), z_loss=n, softcap=n), True),
     "syrk": (lambda x, number: ops.syrk(x, alpha=number), True),
     "an epilogue's input": (lambda x, n: ops.matmul(x, x.T, epilogue=lambda t, s: t * s, epilogue_inputs=(n,)), False),
 }
