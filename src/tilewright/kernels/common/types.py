@@ -26,3 +26,8 @@ def place_of(number: Index, counts: Sequence[Index]) -> list[Index]:
         number, index = divmod(tw.maximum(number, 0), tw.maximum(count, 0))
         place.insert(0, index)
     return [number, *place]
+
+
+def corner_of(shape: Shape, place: Sequence[Index]) -> tuple[tw.Value, ...]:
+    """A tile's first row and column. They are unsigned, so that TMA may store any part of it."""
+    return tuple(tw.maximum(index, 0).astype(tw.uint32) * side for index, side in zip(place, shape, strict=True))

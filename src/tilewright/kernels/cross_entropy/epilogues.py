@@ -5,9 +5,8 @@ from math import inf
 from typing import NamedTuple
 
 import tilewright as tw
-from tilewright.kernels.common.types import LOG2_E, LOWEST, Shape
+from tilewright.kernels.common.types import LOG2_E, LOWEST, Shape, corner_of
 from tilewright.kernels.gemm.epilogues import part_of, parts
-from tilewright.kernels.gemm.long_epilogues import corner_of
 from tilewright.kernels.gemm.tile_scheduler import Place
 
 # A tile's exponentials are taken against the label's logit, unless one of its logits is this much above that.

@@ -1,11 +1,10 @@
 """`gated_activation`: the middle of a gated MLP, for when something else does its products."""
 
-from collections.abc import Callable, Sequence
 from typing import Any
 
-import tilewright as tw
 from tilewright.errors import InvalidTypeError, InvalidValueError
 from tilewright.kernels.common.repacking import with_merged
+from tilewright.kernels.gated_mlp.activation_kernel import map_elements
 from tilewright.kernels.gated_mlp.gates import GATES, Activation, ActivationGradients
 from tilewright.runtime.op import op
 from tilewright.runtime.planning import views
@@ -20,18 +19,6 @@ from tilewright.runtime.planning.arguments import (
 )
 from tilewright.runtime.planning.plans import Plan, View
 from tilewright.runtime.planning.running import run_planned
-
-
-@tw.kernel(warps=8, blocks_per_sm=3)
-def map_elements(
-    sources: tuple[tw.Tensor, ...], outputs: tuple[tw.Tensor, ...], *, function: Callable[..., Sequence[tw.Value]]
-) -> None:
-    shape = 32 // sources[0].dtype.size, 256
-    for place in tw.tasks(outputs[0].grid(*shape), band=1):
-        first = tw.load(tile := sources[0].tile(shape, place), like=tile)
-        loaded = first, *(tw.load(each.tile(shape, place), like=first) for each in sources[1:])
-        for out, values in zip(outputs, function(*(each.astype(tw.float32) for each in loaded)), strict=True):
-            tw.store(out.tile(shape, place), values.astype(out.dtype))
 
 
 def _check(given: dict[str, Any], activation: str) -> None:

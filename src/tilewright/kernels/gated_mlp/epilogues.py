@@ -4,10 +4,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import tilewright as tw
-from tilewright.kernels.common.types import Shape
+from tilewright.kernels.common.types import Shape, corner_of
 from tilewright.kernels.gated_mlp.gates import GateFunction
 from tilewright.kernels.gemm.epilogues import part_of, parts
-from tilewright.kernels.gemm.long_epilogues import corner_of
 from tilewright.kernels.gemm.tile_scheduler import Place
 from tilewright.kernels.grouped_gemm.views import halves_of
 

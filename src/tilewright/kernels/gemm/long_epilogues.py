@@ -3,13 +3,10 @@
 from functools import cache
 from typing import Any
 
-import tilewright as tw
 from tilewright import dtypes
 from tilewright.dtypes import DType
-from tilewright.kernels.common.types import Shape
 from tilewright.kernels.gemm.configs import Arithmetic, Config, Tile, configs_for
 from tilewright.kernels.gemm.kernel import gemm
-from tilewright.kernels.gemm.tile_scheduler import Place
 from tilewright.runtime.planning import views
 from tilewright.runtime.planning.plans import Plan, View
 from tilewright.targets import Feature, Target
@@ -37,8 +34,3 @@ def launch_gemm(plan: Plan, config: Config, a: Any, b: Any, c: Any, inputs: Any,
 def only_sizes(plan: Plan, m: int, n: int) -> View:
     """Stands for the `c` of a product that is never stored as it is."""
     return views.element_by_element(plan.scratch((1, 1), dtypes.float32).broadcast_to((m, n)))
-
-
-def corner_of(shape: Shape, place: Place) -> tuple[tw.Value, ...]:
-    """A tile's first row and column. They are unsigned, so that TMA may store any part of it."""
-    return tuple(tw.maximum(index, 0).astype(tw.uint32) * side for index, side in zip(place, shape, strict=True))
