@@ -22,7 +22,9 @@ def batch(tokens=12, dtype=torch.bfloat16):
     return x.requires_grad_(), weight.requires_grad_(), torch.arange(tokens)
 
 
-@pytest.mark.parametrize(("frozen", "products"), [((), 3), ((0,), 2), ((1,), 2), ((0, 1), 1)])
+@pytest.mark.parametrize(
+    ("frozen", "products"), [pytest.param((), 3, marks=slow), pytest.param((0,), 2, marks=slow), ((1,), 2), ((0, 1), 1)]
+)
 def test_only_the_wanted_products_run(frozen, products):
     given = [each.detach() if number in frozen else each for number, each in enumerate(batch())]
     assert products_in(lambda: (loss := ops.linear_cross_entropy(*given)).requires_grad and loss.backward()) == products
@@ -87,6 +89,7 @@ def test_in_training(how, reduction):
         )
 
 
+@slow
 def test_a_retained_graph_gives_its_gradients_again_and_has_no_second_derivative():
     x, weight, labels = batch()
     with tw.simulate("sm_80"):

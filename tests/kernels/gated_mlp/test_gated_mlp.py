@@ -110,6 +110,7 @@ def test_any_gradients_may_be_left_out(wanted, fp8):
     assert_near(*([each[i].grad for i in wanted] for each in (given, exact)), FP8_ERROR if fp8 else 5e-3)
 
 
+@slow
 def test_frozen_weights_spare_their_products_and_the_counts_are_torchs():
     x, *weights = layer()
     assert products_in(lambda: ops.gated_mlp(x.requires_grad_(), *weights).sum().backward()) == 2 + 3
