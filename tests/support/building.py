@@ -3,6 +3,7 @@
 from contextlib import contextmanager
 from unittest import mock
 
+import tilewright as tw
 from tilewright.cuda import nvrtc
 from tilewright.runtime import variants
 from tilewright.targets import TARGETS
@@ -20,3 +21,11 @@ def launched():
 
 def compiled(programs):
     return [nvrtc.compile_program(program, program.target.capability) for program in dict.fromkeys(programs)]
+
+
+def assert_builds(target, call):
+    with launched() as programs, tw.simulate(target):
+        call()
+    for binary in compiled(programs):
+        assert binary.spill_bytes <= nvrtc.HARMLESS_SPILL_BYTES
+        assert target != "sm_90" or binary.notes == []

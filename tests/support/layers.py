@@ -3,10 +3,9 @@
 from functools import partial
 
 import torch
-from building import compiled, launched
+from building import launched
 
 import tilewright as tw
-from tilewright.cuda import nvrtc
 from tilewright.harness.both_passes import both_passes
 
 
@@ -64,11 +63,3 @@ def products_in(call):
     with launched() as programs, tw.simulate("sm_80"):
         call()
     return sum(program.name == "gemm" for program in programs)
-
-
-def assert_builds(target, call):
-    with launched() as programs, tw.simulate(target):
-        call()
-    for binary in compiled(programs):
-        assert binary.spill_bytes <= nvrtc.HARMLESS_SPILL_BYTES
-        assert target != "sm_90" or binary.notes == []

@@ -1,12 +1,11 @@
-"""`linear_cross_entropy` as a torch operator: the work that it does, and what it is compiled to."""
+"""`linear_cross_entropy` as a torch operator: the work that it does, and what it keeps."""
 
 from contextlib import nullcontext
 from functools import partial
 
 import pytest
 import torch
-from building import BUILDABLE
-from layers import assert_builds, assert_equal, assert_near, both_passes, exact_passes, kept_by, products_in, random
+from layers import assert_equal, assert_near, both_passes, exact_passes, kept_by, products_in, random
 from products import slow
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
@@ -106,15 +105,3 @@ def test_opcheck(reduction, wanted):
     operator = loss_and_sums.as_torch_op(*batch(), None, (-100, reduction, 0.0, None, 0.0), wanted)
     with tw.simulate("sm_80"):
         torch.library.opcheck(*operator, test_utils=("test_schema", "test_faketensor", "test_autograd_registration"))
-
-
-@slow
-@pytest.mark.filterwarnings("ignore:(?s).*has no ")
-@pytest.mark.parametrize("target", BUILDABLE)
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
-@pytest.mark.parametrize("settings", [{}, {"softcap": 30.0, "label_smoothing": 0.1}], ids=["plain", "capped"])
-def test_the_kernels_build(target, dtype, settings):
-    x, weight = (torch.empty(n, 256, dtype=dtype) for n in (512, 1024))
-    assert_builds(
-        target, partial(both_passes, partial(ops.linear_cross_entropy, **settings), x, weight, torch.arange(512))
-    )

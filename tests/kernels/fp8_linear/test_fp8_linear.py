@@ -1,13 +1,10 @@
 """`fp8_linear` against float64 products of operands that torch has rounded alike."""
 
 from contextlib import nullcontext
-from functools import partial
 
 import pytest
 import torch
-from building import BUILDABLE
 from layers import (
-    assert_builds,
     assert_equal,
     assert_near,
     both_passes,
@@ -118,13 +115,6 @@ def test_opcheck():
     operator = linear_forward.as_torch_op(*(each.requires_grad_() for each in layer()), True)
     with tw.simulate("sm_80"):
         torch.library.opcheck(*operator, test_utils=("test_faketensor", "test_autograd_registration"))
-
-
-@slow
-@pytest.mark.filterwarnings("ignore:(?s).*has no ")
-@pytest.mark.parametrize("target", BUILDABLE)
-def test_the_kernels_build(target):
-    assert_builds(target, partial(both_passes, ops.fp8_linear, *layer(512, 256, 256)))
 
 
 @pytest.mark.parametrize(

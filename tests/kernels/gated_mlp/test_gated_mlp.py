@@ -6,9 +6,7 @@ from itertools import combinations
 
 import pytest
 import torch
-from building import BUILDABLE
 from layers import (
-    assert_builds,
     assert_equal,
     assert_near,
     both_passes,
@@ -167,17 +165,6 @@ def test_opcheck(fp8):
     with tw.simulate("sm_80"):
         torch.library.opcheck(*mlp_forward.as_torch_op(*given, "swiglu", fp8, NAMES), test_utils=checks)
         torch.library.opcheck(*ops.gated_activation.as_torch_op(*given[1:3]))
-
-
-@slow
-@pytest.mark.filterwarnings("ignore:(?s).*has no ")
-@pytest.mark.parametrize("target", BUILDABLE)
-@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
-@pytest.mark.parametrize("settings", [{}, {"activation": "geglu"}, {"fp8": True}], ids=str)
-def test_the_kernels_build(target, dtype, settings):
-    given = layer(512, 256, 256, dtype)
-    assert_builds(target, partial(both_passes, partial(ops.gated_mlp, **settings), *given))
-    assert_builds(target, partial(both_passes, ops.gated_activation, *given[1:3]))
 
 
 @on("sm_80")
