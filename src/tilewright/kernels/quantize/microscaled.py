@@ -4,7 +4,7 @@ from math import inf, nan
 from typing import Literal
 
 import tilewright as tw
-from tilewright.kernels.quantize.fp8 import LARGEST, MOST_PARTS, finite_magnitudes, scale_for
+from tilewright.kernels.quantize.fp8 import LARGEST, MOST_PARTS, finite_magnitudes, rounded, scale_for
 
 _BLOCKS = 8  # along a tile's rows
 _RUN = 8  # elements of a block that one thread has
@@ -37,7 +37,7 @@ def _rounded(x: tw.Value, dtype: tw.DType, of_tensor: tw.Value | None) -> tuple[
         _power_of_two_scale(largest, dtype) if of_tensor is None else _e4m3_scale(largest, dtype, of_tensor)
     )
     if not dtype.is_packed:
-        return (x * inverse + x * 0).astype(dtype), scale
+        return rounded(x, inverse, dtype), scale
     return tw.pack_fp4(x * inverse, 1), tw.where(
         largest < inf, scale, tw.full(scale.shape, nan, scale.dtype, like=scale)
     )
