@@ -56,6 +56,8 @@ nav:
       - ops/quantized-weights.md
       - ops/grouped-matmul.md
       - ops/moe.md
+      - ops/mlp.md
+      - ops/cross-entropy.md
       - ops/attention.md
       - ops/paged-attention.md
       - ops/transformers.md
