@@ -59,9 +59,9 @@ def test_both_passes(machine, fp8):
     ("dtype", "activation", "fp8"),
     [
         (torch.bfloat16, "swiglu", False),
-        (torch.float16, "geglu", False),
-        (torch.float32, "geglu", False),
-        (torch.float16, "geglu", True),
+        (torch.float16, "geglu_tanh", False),
+        (torch.float32, "geglu_tanh", False),
+        (torch.float16, "geglu_tanh", True),
     ],
     ids=str,
 )
@@ -168,7 +168,7 @@ def test_opcheck(fp8):
 
 
 @on("sm_80")
-@pytest.mark.parametrize("activation", ["swiglu", "geglu"])
+@pytest.mark.parametrize("activation", ["swiglu", "geglu_tanh"])
 @pytest.mark.parametrize("shape", [(2, 9, 300), (7,), (), (0, 4)], ids=str)
 def test_the_activation_alone(machine, activation, shape):
     given = random(*shape, dtype=torch.float32, scale=4), random(*shape, dtype=torch.float32, seed=1)
@@ -177,7 +177,7 @@ def test_the_activation_alone(machine, activation, shape):
 
 
 @on("sm_90")
-@pytest.mark.parametrize("activation", ["swiglu", "geglu"])
+@pytest.mark.parametrize("activation", ["swiglu", "geglu_tanh"])
 def test_the_activation_of_two_halves_with_extreme_gates(machine, activation):
     gate, up = random(2, 5, 16).chunk(2, -1)
     gate[0, 0, :5] = torch.tensor([-6e4, -100, 0, 100, 6e4])
@@ -189,7 +189,7 @@ def test_the_activation_of_two_halves_with_extreme_gates(machine, activation):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"activation": "relu"}, "activation is 'swiglu' or 'geglu'"),
+        ({"activation": "relu"}, "activation is 'swiglu' or 'geglu_tanh'"),
         ({"fp8": "yes"}, "fp8 is False or True"),
         ({"x": random(20, 41)}, r"`w_gate` has shape \(72, 40\)"),
         ({"w_up": random(71, 40)}, r"`w_up` has shape \(71, 40\)"),

@@ -13,7 +13,7 @@ pytestmark = [pytest.mark.exhaustive, pytest.mark.filterwarnings("ignore:(?s).*h
 
 @pytest.mark.parametrize("target", BUILDABLE)
 @pytest.mark.parametrize("dtype", [tw.float16, tw.bfloat16, tw.float32], ids=str)
-@pytest.mark.parametrize(("activation", "fp8"), [("swiglu", False), ("geglu", False), ("geglu", True)])
+@pytest.mark.parametrize(("activation", "fp8"), [("swiglu", False), ("geglu_tanh", False), ("geglu_tanh", True)])
 def test_the_kernels_build(target, dtype, activation, fp8):
     x, weights = np.empty((512, 256), dtype.numpy), tuple(np.empty((3, 256, 256), dtype.numpy))
 

@@ -60,7 +60,7 @@ def _gradients(saved: Any, wanted: Any, gradient: Any) -> dict[str, Any]:
 
 @op(backward=_gradients, fake=_fake)
 def gated_activation(gate: Any, up: Any, *, activation: str = "swiglu") -> Any:
-    """`silu(gate) * up`, or with "geglu" `gelu(gate, approximate="tanh") * up`, rounded once."""
+    """`silu(gate) * up`, or with "geglu_tanh" `gelu(gate, approximate="tanh") * up`, rounded once."""
     return run_planned("gated_activation", plan_activation, {"gate": gate, "up": up}, activation)[0]
 
 

@@ -14,7 +14,7 @@ from tilewright.kernels.gated_mlp.reference import FP8_ERROR, plain_mlp
 CASES = {  # tokens, hidden and inner
     "Llama-3.2-1B": ((16384, 2048, 8192), "swiglu"),
     "Qwen2.5-7B": ((8192, 3584, 18944), "swiglu"),
-    "Gemma-2-2B": ((6000, 2304, 9216), "geglu"),
+    "Gemma-2-2B": ((6000, 2304, 9216), "geglu_tanh"),
     "SmolLM2-135M": ((32768, 576, 1536), "swiglu"),
 }
 _LIGER = "liger_kernel.transformers.functional"

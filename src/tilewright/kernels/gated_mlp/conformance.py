@@ -28,7 +28,7 @@ def _check_activation(subject: Subject) -> Outcome:
 
 
 def cases(subject: Subject) -> Iterator[Case]:
-    for activation, fp8 in (("swiglu", False), ("geglu", False), ("swiglu", True)):
+    for activation, fp8 in (("swiglu", False), ("geglu_tanh", False), ("swiglu", True)):
         check = partial(_check_layer, subject, activation, fp8)
         yield Case(f"gated_mlp {activation}{', fp8' * fp8}", "gated_mlp", check, _SECONDS)
     yield Case("gated_activation", "gated_activation", partial(_check_activation, subject), _SECONDS)

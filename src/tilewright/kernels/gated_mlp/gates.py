@@ -22,7 +22,7 @@ def _geglu_by_tanh(gate: tw.Value, up: tw.Value) -> gates.WithSlopes:
 
 
 GateFunction = Callable[[tw.Value, tw.Value], gates.WithSlopes]
-GATES: dict[str, GateFunction] = {"swiglu": gates.GATES["swiglu"], "geglu": _geglu_by_tanh}
+GATES: dict[str, GateFunction] = {"swiglu": gates.GATES["swiglu"], "geglu_tanh": _geglu_by_tanh}
 
 
 @dataclass(frozen=True)

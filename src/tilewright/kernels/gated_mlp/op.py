@@ -27,7 +27,7 @@ NAMES = "x", *Weights._fields
 def gated_mlp(x: Any, w_gate: Any, w_up: Any, w_down: Any, *, activation: str = "swiglu", fp8: bool = False) -> Any:
     """`(activation(x @ w_gate.T) * (x @ w_up.T)) @ w_down.T`, with weights as `nn.Linear` has them.
 
-    `activation` is "swiglu", or "geglu" with the tanh form of GELU.
+    `activation` is "swiglu", or "geglu_tanh" with the tanh form of GELU.
     With `fp8`, all products of both passes are as in `fp8_linear`.
     """
     wanted = with_gradients(x=x, w_gate=w_gate, w_up=w_up, w_down=w_down)
