@@ -7,7 +7,7 @@ import inspect
 import itertools
 import sys
 import weakref
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from types import NoneType
 from typing import Any, Generic, Literal, ParamSpec, TypedDict, TypeVar, Unpack, cast, overload
 
@@ -17,6 +17,7 @@ from tilewright.runtime.reloading import LikeAFunction
 P = ParamSpec("P")
 R = TypeVar("R")
 Precision = Literal["low", "float32"]
+Splits = Iterable[tuple[dict[str, Any], Any]]
 
 by_serial: weakref.WeakValueDictionary[str, Op[..., Any]] = weakref.WeakValueDictionary()
 _serials = itertools.count()
@@ -109,6 +110,8 @@ class Op(LikeAFunction, Generic[P, R]):
         self.__name__ = name or self.__name__
         self._function: Callable[P, R] = function
         self._backward, self._fake, self._flops = backward, fake, flops
+        self._splits: Callable[..., Splits] | None = None
+        self._before_splitting: Callable[..., dict[str, Any]] | None = None
         self._signature = inspect.signature(function)
         parameters = self._signature.parameters
         for parameter in parameters.values():
@@ -154,6 +157,17 @@ class Op(LikeAFunction, Generic[P, R]):
 
         entry, operands = registered(self, self._bound(args, kwargs))
         return entry.operator, operands
+
+    def register_splits(
+        self, splits: Callable[..., Splits], *, before: Callable[..., dict[str, Any]] | None = None
+    ) -> None:
+        """Lets the op take DTensors. `splits(**arguments)` gives the ways in which ranks can divide a call.
+
+        Each way is a pair: the axis along which each argument is cut, by name, and that of the result, or a tuple for
+        several. An argument that is left out stays whole, and "sum" is for a result to which each rank adds a term.
+        `before(**arguments)` gives other values for some arguments, where those depend on the whole tensors.
+        """
+        self._splits, self._before_splitting = splits, before
 
     def _bound(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """Every argument by name."""

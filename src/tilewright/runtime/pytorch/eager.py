@@ -20,7 +20,7 @@ from torch._C import (
 from torch._C._profiler import _RecordFunctionFast
 from torch.autograd import forward_ad, profiler
 
-from tilewright.errors import Error, InvalidTypeError, UnsupportedError
+from tilewright.errors import Error, UnsupportedError
 from tilewright.runtime.pytorch.gradients import are_ordinary, needs_gradient, recorded, recorded_plainly
 from tilewright.runtime.pytorch.library import registered
 from tilewright.runtime.pytorch.structures import (
@@ -90,10 +90,14 @@ def _call_by_name(op: Op[..., Any], arguments: dict[str, Any]) -> Any:
     if not tensors and any(isinstance(leaf, np.ndarray) for leaf in leaves(arguments)):
         return op._function(**arguments)
     _refuse_transforms(op, tensors)
+    is_ordinary = are_ordinary(tensors)
+    if not is_ordinary and _any_distributed(tensors):
+        from tilewright.runtime.pytorch.sharded import call_on_shards
+
+        return call_on_shards(op, arguments, call)
     if op._decompose and needs_gradient(tensors) and (result := op._decompose(**arguments)) is not NotImplemented:
         return result
-    if _len_torch_dispatch_stack() or _is_tracing() or not are_ordinary(tensors):
-        _refuse_distributed(op, tensors)
+    if _len_torch_dispatch_stack() or _is_tracing() or not is_ordinary:
         entry, operands = registered(op, arguments)
 
         def compute(**_: Any) -> Any:
@@ -122,13 +126,9 @@ def _refuse_transforms(op: Op[..., Any], tensors: list[Tensor]) -> None:
         raise UnsupportedError(f"{op.__name__} has no forward-mode derivative.")
 
 
-def _refuse_distributed(op: Op[..., Any], tensors: list[Tensor]) -> None:
+def _any_distributed(tensors: list[Tensor]) -> bool:
     distributed = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
-    if any(isinstance(tensor, distributed) for tensor in tensors):
-        raise InvalidTypeError(
-            f"{op.__name__} takes tensors whose elements are all at hand, and was given a DTensor.",
-            "Pass its .to_local() or .full_tensor().",
-        )
+    return any(isinstance(tensor, distributed) for tensor in tensors)
 
 
 def _cast(op: Op[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
