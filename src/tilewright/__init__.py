@@ -194,6 +194,6 @@ __all__.remove("ModuleType")
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name in ("ops", "atoms", "distributed"):
+    if name in ("ops", "atoms", "distributed", "models"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,11 +1,9 @@
 """Real ranks under torchrun, on the loopback interface: over gloo on the CPU, and sharing one GPU."""
 
 import json
-import os
-import subprocess
-import sys
 
 import pytest
+from launching import torchrun
 from places import SUPPORT
 from rank_program import PARTS
 
@@ -13,19 +11,6 @@ from tilewright.distributed.failures import error_for
 from tilewright.distributed.processes import why_no_peers
 
 SHARING_A_GPU = {"TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES": "1", "TORCH_SYMM_MEM_DISABLE_MULTICAST": "1"}
-
-
-def torchrun(ranks, *arguments, **environment):
-    launcher = f"--nproc-per-node={ranks} --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1"
-    done = subprocess.run(
-        [sys.executable, "-m", "torch.distributed.run", *launcher.split(), *map(str, arguments)],
-        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"} | environment,
-        capture_output=True,
-        text=True,
-        timeout=600,
-    )
-    assert done.returncode == 0, done.stderr
-    return done.stderr
 
 
 def check(folder, ranks, device, *parts, **environment):

@@ -21,7 +21,7 @@ _theirs = importlib.import_module("transformers.masking_utils")
 READS_BOOLEANS: dict[type, bool] = {}
 HAS_CAUSAL_LAYERS: set[type] = set()
 # What models and torch.compile ask of a tensor without reading its elements.
-_QUESTIONS = {
+QUESTIONS = {
     each if callable(each) else getattr(each, "__get__", each)
     for name, each in inspect.getmembers(torch.Tensor)
     if name.startswith(("is_", "_is_"))
@@ -53,7 +53,7 @@ class UnbuiltMask(torch.Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in _QUESTIONS:
+        if func in QUESTIONS:
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
         # Checkpointing detaches a layer's inputs, and a model on several GPUs moves them.

@@ -107,7 +107,7 @@ def _plan_tiles(plan: Plan, product: Product) -> None:
     pitches = (larger(*x.strides[-2:]) * size % LINE_BYTES for x in (product.a, product.b))
     model, launch = model_of(plan, product), partial(launch_product, plan, product)
     choice = calculated(pick, model, prod(batch), m, n, product.a.shape[-1], *pitches)
-    if plan.place.rehearsal:  # too many to build in the background of a process that may need one
+    if plan.is_for_all_sizes:  # too many to build in the background of a process that may need one
         plan.expect(*(partial(launch, each) for each in example_choices(model)))
     if has_stand_in(product):
         plan.prefer(partial(launch, choice), partial(launch_stand_in, plan, product, choice))

@@ -92,14 +92,19 @@ class Plan:
         self._effects.append(function)
 
     @property
+    def is_for_all_sizes(self) -> bool:
+        """Whether the cache is being filled ahead of time."""
+        return bool(self.place.rehearsal and self.place.rehearsal.is_for_all_sizes)
+
+    @property
     def sizes_vary(self) -> bool:
         """Whether the op has been called with other sizes too, or is being built for all."""
-        return bool(self.place.rehearsal or (self._script and self._script.sizes_vary))
+        return self.is_for_all_sizes or bool(self._script and self._script.sizes_vary)
 
     def expect(self, *others: Callable[[], object]) -> None:
         """Has other processes build the kernels that these would launch, since calls of other sizes will need them."""
         if self.place.rehearsal:
-            self.place.rehearsal.builds.update(self._builds_for(*others))
+            self.place.rehearsal.builds.update(self._builds_for(*others) if self.is_for_all_sizes else {})
         elif jobs := background.most_jobs() and self._builds_for(*others):
             background.submit(jobs)
 

@@ -1,0 +1,1 @@
+"""`accelerate`: our ops inside one Hugging Face model."""

@@ -1,0 +1,1 @@
+"""`accelerate` against Liger, torch.compile and the stock model. Models come from configs, with random weights."""
