@@ -9,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
-from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -36,7 +35,7 @@ from tilewright.models.patterns import Pattern
 from tilewright.runtime.builds import background
 from tilewright.runtime.places import Rehearsal, choosing, chosen
 
-_started: WeakSet[Any] = WeakSet()
+_started: set[int] = set()  # the ids of configs, since DataParallel makes a new model for every step
 
 
 @dataclass(frozen=True)
@@ -136,6 +135,6 @@ def _rehearse(rehearsal: Rehearsal, parts: list[Iterator[Any]]) -> None:
 def start_builds(model: Any, keywords: dict[str, Any]) -> None:
     """Once for each model."""
     weight = model.lm_head.weight
-    if weight.is_cuda and model not in _started and chosen.get() is None and background.most_jobs():
-        _started.add(model)
+    if weight.is_cuda and id(model.config) not in _started and chosen.get() is None and background.most_jobs():
+        _started.add(id(model.config))
         background.submit(builds_of_a_step(model, keywords, driver.device(weight.device.index)))

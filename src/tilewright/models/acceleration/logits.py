@@ -12,8 +12,8 @@ from torch.utils._pytree import tree_map_only
 from tilewright.errors import UnsupportedError
 from tilewright.models.masks import QUESTIONS
 
-# FSDP hooks every output that has a gradient.
-_NEED_NO_ELEMENTS = QUESTIONS | {Tensor.register_hook, Tensor.retain_grad}
+# FSDP asks for each output's type, and hooks those that have a gradient.
+_NEED_NO_ELEMENTS = QUESTIONS | {Tensor.register_hook, Tensor.retain_grad, torch.is_floating_point}
 
 
 @dataclass(frozen=True)
@@ -23,10 +23,10 @@ class _Recipe:
     dtype: torch.dtype  # of the product
     softcap: float | None
     version: int
-    first_column: Tensor  # a fused optimizer changes the weight, and not its version
+    first_column: Tensor | None  # a fused optimizer changes the weight, and not its version
 
     def product(self, hidden: Tensor, weight: Tensor) -> Tensor:
-        has_memory = self.weight.untyped_storage().size() > 0
+        has_memory = self.first_column is not None and _has_memory(self.weight)
         if not (has_memory and self.weight._version == self.version and self._has_same_column()):
             raise UnsupportedError(
                 "This call found its loss without the logits, and the head's weight has since been "
@@ -38,7 +38,13 @@ class _Recipe:
             return logits if self.softcap is None else torch.tanh(logits / self.softcap) * self.softcap
 
     def _has_same_column(self) -> bool:
+        assert self.first_column is not None
         return torch.allclose(self.weight.detach()[:, 0], self.first_column, rtol=0, atol=0, equal_nan=True)
+
+
+def _has_memory(weight: Tensor) -> bool:
+    """FSDP frees a weight's storage between its uses."""
+    return weight.untyped_storage().size() > 0
 
 
 class UnbuiltLogits(Tensor):
@@ -133,5 +139,6 @@ class _Built(torch.autograd.Function):
 
 
 def unbuilt_logits(hidden: Tensor, weight: Tensor, dtype: torch.dtype, softcap: float | None) -> Any:
-    recipe = _Recipe(hidden, weight, dtype, softcap, weight._version, weight.detach()[:, 0].clone())
+    first_column = weight.detach()[:, 0].clone() if _has_memory(weight) else None
+    recipe = _Recipe(hidden, weight, dtype, softcap, weight._version, first_column)
     return _Logits.apply(hidden, weight, recipe)  # type: ignore[no-untyped-call]
