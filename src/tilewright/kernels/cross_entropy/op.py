@@ -14,8 +14,8 @@ from tilewright.kernels.cross_entropy.plans import (
     OF_TOKENS,
     Settings,
     plan_chunk,
-    plan_labels,
     plan_scaled,
+    plan_start,
     plan_total,
     sums_specs,
 )
@@ -93,7 +93,7 @@ def _plan_checked(plan: Plan, given: dict[str, Any], settings: tuple[Any, ...], 
     checked, items = _checked(given, settings), given["num_items_in_batch"]
     if not (items is None or isinstance(items, View)):
         given = given | {"num_items_in_batch": as_float("num_items_in_batch", items)}
-    plan_labels(plan, given, checked, wanted)
+    plan_start(plan, given, checked, wanted)
 
 
 def _in_chunks(given: dict[str, Any], settings: tuple[Any, ...], wanted: tuple[str, ...]) -> dict[str, Any]:
@@ -102,7 +102,7 @@ def _in_chunks(given: dict[str, Any], settings: tuple[Any, ...], wanted: tuple[s
     found = dict(zip(names, run_planned(_NAME, _plan_checked, given, settings, wanted), strict=True))
     operands = {name: given[name] for name in ("x", "weight", "weights")} | found
     settings = *settings[:2], *(None if each is None else float(each) for each in settings[2:])
-    for start, stop in chunks(*given["x"].shape):
+    for start, stop in chunks(*given["x"].shape) if wanted else ():
         run_planned(_NAME, plan_chunk, operands, settings, start, stop)
     return found
 
@@ -123,14 +123,15 @@ def _fake(settings: tuple[Any, ...], wanted: tuple[str, ...], **given: Any) -> A
 
 def _saved(result: Any, x: Any, weight: Any, labels: Any, settings: Any, wanted: Any, **_: Any) -> Any:
     if settings[1] == "none":
-        return SimpleNamespace(inputs=(x, weight, labels), settings=settings, sums=None)
+        return SimpleNamespace(x=x, weight=weight, labels=labels, settings=settings, sums=None)
     return SimpleNamespace(sums=result[1:], names=wanted, dtype=x.dtype)
 
 
 def _gradients(saved: Any, wanted: Any, gradient: tuple[Any, ...]) -> dict[str, Any]:
     if saved.sums is None:
         names = tuple(name for name in ("x", "weight") if getattr(wanted, name))
-        return dict(zip(names, weighted_gradients(*saved.inputs, gradient[0], saved.settings, names), strict=True))
+        found = weighted_gradients(saved.x, saved.weight, saved.labels, gradient[0], saved.settings, names)
+        return dict(zip(names, found, strict=True))
     return dict(zip(saved.names, scaled_gradients(saved.sums, gradient[0], saved.dtype, saved.names), strict=True))
 
 
