@@ -7,6 +7,7 @@ import itertools
 import json
 import sys
 import traceback
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -38,7 +39,7 @@ def check_call(call, inputs, placements, expected=None, mesh=None, tolerance=1e-
         (each.clone() if placement is None else placed(each, mesh, placement)).requires_grad_(each.is_floating_point())
         for each, placement in zip(inputs, placements, strict=True)
     ]
-    with CommDebugMode() as traffic:
+    with nullcontext() if expected is None else CommDebugMode() as traffic:
         found = call(*leaves)
     exact = call(*wholes)
     if expected is not None:
@@ -121,6 +122,8 @@ def sequences():
     is_token = (torch.arange(8) < torch.tensor([[8], [5]]))[:, None, None]
     check_call(attend, (*shapes(4, 2), is_token), (S1, S1, S1, S0, None), S1)
     check_call(attend, (*shapes(4, 2), is_token), (S0, S0, S0, R, S0))
+    of_each_head = (torch.arange(8) < torch.tensor([[8], [5], [3], [1]]))[None, :, None]
+    check_call(attend, (*shapes(4, 2), of_each_head), (S1, S1, S1, S0, S1))
     recurrent = (1, 2, 8, 16), (1, 2, 8, 16), (1, 4, 8, 16), -torch.ones(1, 4, 8), torch.ones(1, 4, 8) / 4
     check_call(ops.gated_delta_rule, recurrent, [S1] * 5, S1)
     check_call(ops.linear_attention, [(1, 2, 8, 16)] * 3, [S1] * 3, S1)

@@ -25,7 +25,7 @@ def _of_attention(q: Any, k: Any, v: Any, attn_mask: Any, extras: tuple[Any, ...
         return
 
     def along(axis: int, **of_extras: int | None) -> dict[str, Any]:
-        of_extras |= {name: unless_broadcast(given.get(name), axis) for name in LISTS}
+        of_extras |= {name: unless_broadcast(given.get(name), axis - 1) for name in LISTS}  # which have five axes
         return cut_along(axis, attn_mask=attn_mask) | {"extras": tuple(of_extras.get(name) for name in list(given)[4:])}
 
     if functions.issubset(_IGNORE_THE_HEAD) and q.shape[1] > 1:
