@@ -159,8 +159,9 @@ def test_a_vocabulary_that_grows_afterwards():
 def test_torch_compile(machine, family, what):
     torch.compiler.reset()
     ours, stock = pair(family, output_router_logits=False)
+    on_cpu = "eager" if family == "qwen3_next" else "aot_eager"  # there, the stock model's backward pass fails too
     for module in [ours] if what == "model" else ours.model.layers:
-        module.compile(fullgraph=True, backend="inductor" if machine.is_gpu else "aot_eager")
+        module.compile(fullgraph=True, backend="inductor" if machine.is_gpu else on_cpu)
     with running(machine, ours):
         for length in (8, 6):
             assert_same_step(ours, stock, batch(2, length))

@@ -80,7 +80,7 @@ def running(machine, model):
         with simulated():
             yield
     else:
-        with running_on(machine):
+        with running_on(machine), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             model.cuda()
             yield
 

@@ -42,7 +42,8 @@ def train(torch: Any, name: str, stock: Any, lengths: list[int]) -> dict[str, li
 def main(name: str, dtype: str) -> None:
     """In the new process. It gets ready beside the others, and then waits for its turn."""
     torch, draw = importlib.import_module("torch"), random.Random(0)
-    importlib.import_module("liger_kernel.transformers" if name == LIGER else "tilewright.models.acceleration.choosing")
+    patcher = "liger_kernel.transformers.monkey_patch" if name == LIGER else "tilewright.models.acceleration.choosing"
+    importlib.import_module(patcher)  # neither side's imports are timed
     stock = contenders.stock_model(torch, LLAMA, getattr(torch, dtype))
     print("ready", flush=True)
     if sys.stdin.readline():
