@@ -110,6 +110,7 @@ def test_any_gradients_may_be_left_out(wanted, fp8):
     assert_near(*([each[i].grad for i in wanted] for each in (given, exact)), FP8_ERROR if fp8 else 5e-3)
 
 
+@slow
 def test_frozen_weights_spare_their_products_and_the_counts_are_torchs():
     x, *weights = layer()
     assert products_in(lambda: ops.gated_mlp(x.requires_grad_(), *weights).sum().backward()) == 2 + 3
@@ -162,13 +163,14 @@ def test_in_training(how, fp8):
 @in_both_precisions
 def test_opcheck(fp8):
     given = [each.requires_grad_() for each in layer(128, 128, 128)]
-    checks = "test_schema", "test_faketensor", "test_autograd_registration"
+    checks = "test_faketensor", "test_autograd_registration", *["test_schema"] * (not fp8)  # which cannot compare fp8
     with tw.simulate("sm_80"):
         torch.library.opcheck(*mlp_forward.as_torch_op(*given, "swiglu", fp8, NAMES), test_utils=checks)
         torch.library.opcheck(*ops.gated_activation.as_torch_op(*given[1:3]))
 
 
 @slow
+@pytest.mark.filterwarnings("ignore:(?s).*has no ")
 @pytest.mark.parametrize("target", BUILDABLE)
 @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
 @pytest.mark.parametrize("settings", [{}, {"activation": "geglu"}, {"fp8": True}], ids=str)
