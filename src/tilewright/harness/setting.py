@@ -30,7 +30,7 @@ def setting_of(torch: Any) -> dict[str, Any]:
     with suppress(RuntimeError):  # another cuDNN than torch's own may be on the path
         if cudnn := torch.backends.cudnn.version():
             setting["cudnn"] = f"{cudnn // 10000}.{cudnn % 10000 // 100}"
-    for package in ("triton", "fla-core", "flashinfer-python", "humming-kernels"):
+    for package in ("triton", "fla-core", "flashinfer-python", "humming-kernels", "liger-kernel"):
         with suppress(metadata.PackageNotFoundError):
             setting[package] = metadata.version(package)
     return setting
