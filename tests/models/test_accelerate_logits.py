@@ -57,6 +57,7 @@ def from_cpp(logits):
         lambda logits: torch.cat([logits, logits]),
         lambda logits: logits.to(torch.float64).float().sin(),
         Squared.apply,
+        lambda logits: logits.clone().mul_(2) + logits,
         halved_in_place,
         from_cpp,
     ],
@@ -83,6 +84,23 @@ def test_questions_and_conversions_build_nothing():
     converted.register_hook(print)
     assert (converted.shape, converted.dtype, converted.requires_grad) == ((2, 3, 5), torch.float32, True)
     assert logits.elements is None and converted.elements is None
+
+
+def test_ddp_passes_them_on_unbuilt(monkeypatch):
+    """With `find_unused_parameters`, all outputs go through one node, so the backward pass comes to theirs."""
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    logits, _, (hidden, weight) = unbuilt_and_exact()
+    with torch.no_grad():
+        weight += 1  # now to build them is an error
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        model = torch.nn.Linear(1, 1)
+        model.forward = lambda: (hidden.sum() + model.bias.sum(), logits.float())
+        wrapped = torch.nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
+        wrapped()[0].backward()
+    finally:
+        torch.distributed.destroy_process_group()
+    assert (hidden.grad == 1).all() and weight.grad is None
 
 
 @pytest.mark.parametrize("how", ["optimizer", "fused optimizer", "freed"])

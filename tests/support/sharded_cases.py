@@ -167,8 +167,10 @@ def check_data_parallel(wrapped, ours, stock, tolerance=5e-4):
 
 
 def ddp():
-    ours, stock = pair()
-    check_data_parallel(torch.nn.parallel.DistributedDataParallel(ours), ours, stock)
+    for finds_unused in (False, True):  # the Trainer's default is to find them
+        ours, stock = pair()
+        wrapped = torch.nn.parallel.DistributedDataParallel(ours, find_unused_parameters=finds_unused)
+        check_data_parallel(wrapped, ours, stock)
 
 
 def sharded(model, groups=(), **options):

@@ -72,7 +72,7 @@ class UnbuiltLogits(Tensor):
         if func in _NEED_NO_ELEMENTS:
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
-        # Mixed precision converts all of a model's outputs, whether or not they are used.
+        # Mixed precision converts all of a model's outputs, and DDP clones them, whether or not they are used.
         if (dtype := _conversion(func, args, kwargs)) and args[0].elements is None:
             return _Converted.apply(args[0], dtype)  # type: ignore[no-untyped-call]
         args, kwargs = tree_map_only(cls, cls.build, (args, kwargs))
@@ -86,8 +86,8 @@ class UnbuiltLogits(Tensor):
 
 
 def _conversion(func: Any, args: Any, kwargs: dict[str, Any]) -> torch.dtype | None:
-    if func is Tensor.float and not kwargs:
-        return torch.float32
+    if func in (Tensor.float, Tensor.clone) and not kwargs:
+        return torch.float32 if func is Tensor.float else args[0].dtype
     given = [*args[1:], *kwargs.values()]
     if func is Tensor.to and len(given) == 1 and isinstance(given[0], torch.dtype) and given[0].is_floating_point:
         return given[0]
@@ -105,11 +105,14 @@ class _Logits(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, hidden: Tensor, weight: Tensor, recipe: _Recipe) -> UnbuiltLogits:
         context.recipe = recipe
+        context.set_materialize_grads(False)  # DDP's graph comes here with no gradient
         return _placeholder(recipe, recipe.dtype)
 
     @staticmethod
     def backward(context: Any, *gradients: Any) -> tuple[Tensor | None, ...]:
         recipe, needed = context.recipe, context.needs_input_grad
+        if gradients[0] is None:
+            return None, None, None
         with torch.enable_grad():
             operands = [each.view_as(each) for each in (recipe.hidden, recipe.weight)]  # or their hooks would run twice
             logits = recipe.product(*operands)
@@ -121,6 +124,7 @@ class _Logits(torch.autograd.Function):
 class _Converted(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, logits: UnbuiltLogits, dtype: torch.dtype) -> UnbuiltLogits:
+        context.set_materialize_grads(False)
         return _placeholder(logits.recipe, dtype)
 
     @staticmethod
