@@ -183,7 +183,7 @@ def test_checkpoints_go_both_ways(family, tmp_path):
 def test_the_parameters_are_the_same_objects_and_copies_stay_accelerated(family):
     model = stock_model(family)
     before = list(model.parameters())
-    models.accelerate(model, verbose=False)
+    assert not left_in(model)
     assert all(one is other for one, other in zip(before, model.parameters(), strict=True))
     for copied in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
         assert [type(each) for each in copied.modules()] == [type(each) for each in model.modules()]
