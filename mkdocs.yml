@@ -41,6 +41,7 @@ nav:
       - guides/simulator.md
       - guides/debugging.md
       - guides/torch.md
+      - guides/dtensors.md
       - guides/arrays.md
       - guides/autotuning.md
       - guides/export.md
@@ -60,6 +61,7 @@ nav:
       - ops/cross-entropy.md
       - ops/attention.md
       - ops/paged-attention.md
+      - ops/accelerate.md
       - ops/transformers.md
       - ops/rows.md
       - ops/linear-attention.md

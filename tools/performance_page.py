@@ -39,6 +39,7 @@ def setting_text(setting: dict[str, Any]) -> str:
     limit = f", limited to {setting['power_limit'].replace('.00', '')}" if "power_limit" in setting else ""
     release = f" {setting['driver']}" if "driver" in setting else ""
     packages = "tilewright", "nvrtc", "torch", "cudnn", "triton", "fla-core", "flashinfer-python", "humming-kernels"
+    packages += ("liger-kernel",)
     versions = ", ".join(f"{_SOFTWARE.get(name, name)} {setting[name]}" for name in packages if name in setting)
     gpu = f"{setting['gpu']} ({setting['target']}, {setting['sms']} SMs{limit})"
     return f"*Measured on {gpu}, driver{release} for CUDA {setting['driver_cuda']}, with {versions}.*"

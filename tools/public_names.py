@@ -13,10 +13,12 @@ from typing import Any, NamedTuple
 import typer.main
 
 import tilewright
-from tilewright import atoms, distributed, layouts, ops
+from tilewright import atoms, distributed, layouts, models, ops
 from tilewright.cli import app
 
-MODULES = {"tw": tilewright, "ops": ops, "atoms": atoms, "layouts": layouts, "distributed": distributed}
+MODULES = {
+    "tw": tilewright, "ops": ops, "models": models, "atoms": atoms, "layouts": layouts, "distributed": distributed,
+}  # fmt: skip
 # The other classes are there for annotations and isinstance.
 MADE_BY_USERS = (tilewright.Complex, layouts.Factor, layouts.MemoryLayout, layouts.ThreadLayout)
 _PROTOCOLS = ("__call__", "__getitem__", "__setitem__", "__len__")

@@ -1,5 +1,6 @@
 """Ready-made operations on torch tensors, or under `tw.simulate` on NumPy arrays too."""
 
+import tilewright.kernels.sharding  # noqa: F401 (it tells the ops how to take DTensors)
 from tilewright.harness.precompiling import precompile
 from tilewright.kernels.attention.block_masks import block_mask
 from tilewright.kernels.attention.op import attention

@@ -38,6 +38,7 @@ from tilewright.kernels.linear_attention import benchmark as bench_linear_attent
 from tilewright.kernels.moe import benchmark as bench_moe
 from tilewright.kernels.syrk import benchmark as bench_syrk
 from tilewright.models import benchmark as bench_models
+from tilewright.models.acceleration.benchmarks import contenders, curves, lengths, steps
 from tilewright.runtime.kernel import Kernel
 from tilewright.workloads import host_time, profiles, requests
 
@@ -125,7 +126,13 @@ def pretend_the_rest(patch):
     patch.setattr(profiles, "_ROUNDS", 1)
     patch.setattr(bench_models, "LLAMA", TINY_LLAMA)
     patch.setattr(bench_models, "_step", lambda *_: torch.empty(1, device="meta"))
-    patch.setattr(bench_models, "_seconds", lambda *_: 0.1)
+    patch.setattr(bench_models, "seconds_of", lambda *_: 0.1)
+    patch.setattr(contenders, "stock_model", lambda *_: SimpleNamespace(config=SimpleNamespace(vocab_size=8)))
+    patch.setattr(contenders, "contender", lambda *_: contenders.Contender(None))
+    patch.setattr(contenders, "build_kernels", lambda *_: None)
+    patch.setattr(steps, "measured", lambda _, field, *__: dict.fromkeys(field, steps.Figures(0.1, 2**30, 0.01)))
+    patch.setattr(lengths, "in_new_processes", lambda *_: [{"seconds": [2, 1], "losses": [1]}] * 2)
+    patch.setattr(curves, "losses_of", lambda *_: [2.0, 1.0])
     rival = SimpleNamespace(chunk_simple_gla=lambda q, k, v, g, scale: [q * k * v * g[..., None]])
     patch.setitem(sys.modules, "fla.ops.simple_gla", rival)
     for name in "gated_delta_rule", "kda", "gla":

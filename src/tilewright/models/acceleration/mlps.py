@@ -15,8 +15,8 @@ _theirs = importlib.import_module("transformers.activations")
 GATES = {
     nn.SiLU: "swiglu",
     _theirs.SiLUActivation: "swiglu",
-    _theirs.GELUTanh: "geglu",
-    _theirs.NewGELUActivation: "geglu",
+    _theirs.GELUTanh: "geglu_tanh",
+    _theirs.NewGELUActivation: "geglu_tanh",
 }
 
 
