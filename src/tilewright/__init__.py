@@ -144,6 +144,7 @@ from tilewright.language.mma.tcgen05 import (
     tcgen05_wait as tcgen05_wait,
 )
 from tilewright.language.mma.tensor_memory import TensorMemoryTile as TensorMemoryTile, tensor_memory as tensor_memory
+from tilewright.language.pipeline.shared_rings import SharedRing as SharedRing, shared_ring as shared_ring
 from tilewright.language.pipeline.streams import Stream as Stream, stream as stream
 from tilewright.language.pipeline.tasks import tasks as tasks
 from tilewright.language.sync.barriers import Barrier as Barrier, Barriers as Barriers, barrier as barrier

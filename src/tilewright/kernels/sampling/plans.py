@@ -47,7 +47,7 @@ def result_specs(given: dict[str, Any], return_valid: bool) -> list[TensorSpec]:
     return [TensorSpec(rows, dtypes.int64), *[TensorSpec(rows, dtypes.bool_)] * return_valid]
 
 
-def _number(name: str, value: Any) -> Any:
+def checked_number(name: str, value: Any) -> Any:
     is_whole = name in _WHOLE_NUMBERS
     kind, wanted = (Integral, "an int") if is_whole else (Real, "a number")
     if value.__class__ is bool or not issubclass(value.__class__, kind):
@@ -74,7 +74,7 @@ def plan_sample(plan: Plan, given: dict[str, Any], min_p_first: bool = False, re
     results = [plan.result(*each) for each in result_specs(given, return_valid)]
     logits, shape = given["logits"], results[0].shape
     values = {name: x for name, x in given.items() if x is not None and name not in _NOT_PER_ROW}
-    values |= {name: _number(name, x) for name, x in values.items() if not isinstance(x, View)}
+    values |= {name: checked_number(name, x) for name, x in values.items() if not isinstance(x, View)}
     if 0 in shape:
         return
     values |= {name: _as_vector(plan, x, shape) for name, x in values.items() if isinstance(x, View)}

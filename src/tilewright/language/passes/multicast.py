@@ -21,6 +21,8 @@ def _why_not(program: Program, ring: ProducerRing) -> str | None:
         return "no tile that TMA loads is the same in all blocks along an axis of the cluster"
     if ring.reads_own_writes:
         return "it reads what the kernel writes"
+    if ring.shared:
+        return "it shares its ring"
     if ring.overlapped:
         return "other shared scopes use its memory"
     return None if ring.runs_alike else "the blocks may take different numbers of steps"

@@ -16,6 +16,7 @@ from tilewright.language.frontend.control import callee
 from tilewright.language.memory.pages import Pages
 from tilewright.language.memory.shared import SharedTile, tile_alignment
 from tilewright.language.memory.tensors import GlobalTile
+from tilewright.language.pipeline.shared_rings import SharedRing
 from tilewright.language.sync.scopes import group_index
 from tilewright.layouts.memory import MemoryLayout
 
@@ -27,10 +28,13 @@ class Ring:
 
     most_stages = _USUAL_STAGES  # that are worth having, when the author does not say
 
-    def __init__(self, load: Callable[[Value], Any], steps: Value, stages: int | None) -> None:
+    def __init__(
+        self, load: Callable[[Value], Any], steps: Value, stages: int | None, shared: SharedRing | None, *, early: bool
+    ) -> None:
         self._load, self.steps, self._wanted_stages = load, steps, stages
+        self.shared, self._may_start_early = shared, early
         trace = current()
-        self.line, self._scope, self._arena = trace.line(), trace.at.scope, trace.at.arena
+        self.line, self._scope, self._arena = trace.line(), trace.at.scope, shared._arena if shared else trace.at.arena
         self._rings = self._scope.groups
         self.is_left_held = False  # whether its last take has no release
         self.is_used_in_smaller_scopes = False  # than the one that made it
@@ -39,6 +43,8 @@ class Ring:
         self._example: list[GlobalTile | Pages] = []
         self._halved: dict[int, int] = {}  # the tiles of which a block holds only its half, each with the axis
         self._parts: list[tuple[int, MemoryLayout]] = []  # each tile's offset in a stage, and its layout
+        if shared:
+            shared._join(self)
 
     def open(self) -> None:
         """Where the stream is made."""
@@ -94,6 +100,8 @@ class Ring:
             start = -(-end // tile_alignment(memory)) * tile_alignment(memory)
             self._parts.append((start, memory))
             end, alignment = start + memory.size_bytes, max(alignment, tile_alignment(memory))
+        if self.shared:
+            return self.shared._holding(end)
         buffer = Buffer("stream", end, alignment, self.line, copies_are_stages=True, rings=self._rings)
         self._arena.buffers.append(buffer)
         buffer.copies = self._rings * (self._wanted_stages or self.most_stages * (2 if self._halved else 1))

@@ -10,6 +10,7 @@ part only if they read them too. The loads of a pair all complete the even block
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from tilewright.caches import cached_property
@@ -26,6 +27,7 @@ from tilewright.ir.nodes import (
     ops,
 )
 from tilewright.ir.passes.allocate import overlapping
+from tilewright.isa.barriers import ProxyFence
 from tilewright.isa.base import Varies
 from tilewright.isa.copy_async import ArriveAfterCopies
 from tilewright.isa.groups import Commit, WaitGroups
@@ -67,6 +69,7 @@ from tilewright.targets import Feature
 
 _NO_STAGE = -1
 _BARRIER_BYTES = 256
+_NO_BOX = "it does not start where a box of TMA can"
 _GATHERED_AT_ONCE = 8  # chunks of each thread: a producer has the registers for their indices and addresses
 
 
@@ -88,6 +91,13 @@ def _gather(pairs: list[tuple[SharedTile, GlobalTile]], full: Barrier) -> None:
     trace.once(_gather, outlast_copies)
 
 
+def _places() -> tuple[RingPosition, Cell, Cell]:
+    """In a ring: of the next stage, of the oldest that is held, and of one whose release lags."""
+    position = RingPosition.at_start()
+    with (trace := current()).moved(body=trace.start.body, region=0):
+        return position, Cell.holding(0, "oldest"), Cell.holding(_NO_STAGE, "lagging")
+
+
 class ProducerRing(Ring):
     def _reserved_bytes(self) -> int:
         return STAGING_BYTES_PER_WARP * current().program.consumer_warps + _BARRIER_BYTES
@@ -104,9 +114,8 @@ class ProducerRing(Ring):
         producer_rings().append(self)
         halved = trace.findings.halved_tiles
         self._halved = {part: axis for (number, part), axis in halved.items() if number == self.number}
-        self._reading = self._filling = RingPosition.at_start()
-        with trace.moved(body=trace.start.body, region=0):
-            self._oldest, self._lagging = Cell.holding(0, "oldest"), Cell.holding(_NO_STAGE, "lagging")
+        self._reading, self._oldest, self._lagging = trace.once((_places, self.shared or self), _places)
+        self._filling = self._reading
         if trace.at.turn:
             # On an H100, five stages beat both four and six.
             self._rings, self.most_stages = 1, self.most_stages + self._scope.groups - 1
@@ -124,6 +133,7 @@ class ProducerRing(Ring):
         """If its producer can tell by their own barriers when all that it overlaps is free."""
         rings = [ring for ring in producer_rings() if ring.is_taken and ring.buffer in self.overlapped]
         can_tell = all(ring._producer == self._producer and not ring.is_left_held for ring in rings)
+        can_tell &= not (rings and any(ring.shared for ring in (self, *rings)))
         return rings if can_tell and len(rings) == len(self.overlapped) and self._scope.groups == 1 else None
 
     def _await_other_rings(self, step: Value, slot: Value) -> None:
@@ -165,7 +175,8 @@ class ProducerRing(Ring):
 
     def _await_writers(self) -> None:
         """Holds the producer back to where the stream is made, which is where other targets start to load."""
-        if self.reads_own_writes or (self.overlapped and self._rings_overlapped is None):
+        awaits_writes = self.reads_own_writes and not self._may_start_early
+        if awaits_writes or (self.overlapped and self._rings_overlapped is None):
             settle()
             meet(self._producer)
 
@@ -175,11 +186,15 @@ class ProducerRing(Ring):
 
     @cached_property
     def _full(self) -> Barriers:
-        return Barriers(self.buffer.copies, lambda: self._full_arrivals, "loads")
+        return self._barriers(lambda: self._full_arrivals, "loads")
 
     @cached_property
     def _empty(self) -> Barriers:
-        return Barriers(self.buffer.copies, self._empty_arrivals, "a free stage")
+        return self._barriers(self._empty_arrivals, "a free stage")
+
+    def _barriers(self, arrivals: Callable[[], int], awaited: str) -> Barriers:
+        """One for each stage. The streams of a shared ring have the same ones."""
+        return current().once((self.buffer, awaited), lambda: Barriers(self.buffer.copies, arrivals, awaited))
 
     def _empty_arrivals(self) -> int:
         warps = 1 if self._one_warp_releases else self._scope.warps
@@ -195,7 +210,7 @@ class ProducerRing(Ring):
     @cached_property
     def _is_read_by_consumers(self) -> bool:
         """Or else they must not run ahead of its loads, since they may overwrite what those read."""
-        if not is_read_by_mma_warp(self.buffer) or self.reads_own_writes:
+        if not is_read_by_mma_warp(self.buffer) or self.reads_own_writes or self.shared:
             return True
         users = (op for op in consumer_ops(current().program.body) if self.buffer in op.buffers)
         return not all(isinstance(op.instruction, PlannedMma) for op in users)
@@ -230,7 +245,7 @@ class ProducerRing(Ring):
         """Whether the cluster's blocks take and release alike, and none need wait for another's writes."""
         uniformity = current().uniformity_in(self._scope)
         differs = any(uniformity.of_reaching(site) & Varies.IN_CLUSTER for site in self._sites)
-        return not (differs or self.reads_own_writes or self.overlapped)
+        return not (differs or self.reads_own_writes or self.overlapped or self.shared)
 
     @property
     def has_common_tile(self) -> bool:
@@ -271,6 +286,8 @@ class ProducerRing(Ring):
         trace, tiles = current(), self.tiles_of(step)
         pages = (page for pair in zip(self.stage(slot), tiles, strict=True) for page in page_by_page(*pair))
         pairs = [self._own_share(*pair) for pair in pages]
+        if self.shared:
+            return self._fill_shared(pairs, slot, parity)
         by_threads: list[tuple[SharedTile, GlobalTile]] = []
         by_tma: list[tuple[SharedTile, GlobalTile]] = []
         gathered: list[tuple[SharedTile, GlobalTile]] = []
@@ -291,10 +308,7 @@ class ProducerRing(Ring):
         self._full_arrivals = arrivals
         self._gathers |= bool(gathered)
         self._has_pieces |= len(by_tma) != len(tiles) or any(isinstance(t, Pages) or t._source.whole for t in tiles)
-        self._tma_tiles += [(shared._part, tile) for shared, tile in by_tma]
-        trace.late_loads.update(tile._source.argument for _, tile in by_tma)
-        trace.later("lower_streams", self._finish_own_reads)
-        self._empty._unchecked(self._place(slot))._await_parity(parity ^ 1)
+        self._prepare_to_fill(by_tma, slot, parity)
 
         def await_other_rings() -> None:
             self._await_other_rings(step, slot)
@@ -311,6 +325,32 @@ class ProducerRing(Ring):
                 trace.run(SyncWarp())
                 full._signal(elected_lane())
         return warps
+
+    def _prepare_to_fill(self, by_tma: list[tuple[SharedTile, GlobalTile]], slot: Value, parity: Value) -> None:
+        trace = current()
+        self._tma_tiles += [(shared._part, tile) for shared, tile in by_tma]
+        trace.late_loads.update(tile._source.argument for _, tile in by_tma)
+        trace.later("lower_streams", self._finish_own_reads)
+        self._empty._unchecked(self._place(slot))._await_parity(parity ^ 1)
+
+    def _fill_shared(self, pairs: list[tuple[SharedTile, GlobalTile]], slot: Value, parity: Value) -> int:
+        """By one warp and with one arrival, whatever the tiles, since other streams have the same barriers."""
+        trace, self._full_arrivals = current(), 1
+        reasons = [why_not_tma(tile, shared._memory) if starts_a_box(shared) else _NO_BOX for shared, tile in pairs]
+        by_tma = [pair for pair, reason in zip(pairs, reasons, strict=True) if not reason]
+        self._prepare_to_fill(by_tma, slot, parity)
+        for pair, reason in zip(pairs, reasons, strict=True):
+            if reason:
+                trace.note(f"One warp copies {pair[1]} into the shared ring, which is slow: {reason}.")
+                copy(*pair)
+        if any(reasons):
+            trace.run(ProxyFence())
+            trace.run(SyncWarp())
+        if by_tma:
+            self._fill_by_tma(by_tma, [True] * len(by_tma), self._place(slot), parity)
+        else:
+            self._full._unchecked(self._place(slot))._signal(elected_lane())
+        return 1
 
     def _finish_own_reads(self) -> None:
         """Every lane has run the load function, and one lane's arrival is to tell the consumers so."""

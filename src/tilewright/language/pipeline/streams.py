@@ -16,6 +16,7 @@ from tilewright.language.frontend.watch import Watch
 from tilewright.language.pipeline.rings import Ring
 from tilewright.language.pipeline.rings_inline import AsyncCopyRing, RegisterRing
 from tilewright.language.pipeline.rings_producer import ProducerRing
+from tilewright.language.pipeline.shared_rings import SharedRing
 from tilewright.targets import Feature
 
 
@@ -24,15 +25,22 @@ class Stream(RunTimeIterable[Any]):
 
     _drains = True
 
-    def __init__(self, load: Callable[[Value], Any], steps: Index, stages: int | None) -> None:
+    def __init__(
+        self, load: Callable[[Value], Any], steps: Index, stages: int | None, ring: SharedRing | None, *, early: bool
+    ) -> None:
         trace = current()
         if not callable(load):
             raise InvalidTypeError(f"A stream takes a function from a step to tiles, not {load!r}.")
+        if not isinstance(ring, SharedRing | None):
+            raise InvalidTypeError(f"ring= takes a tw.shared_ring, not {ring!r}.")
+        if ring and stages is not None:
+            raise InvalidValueError("A stream takes stages= or ring=, but not both: a shared ring has its own stages.")
         kind: type[Ring] = RegisterRing
         if trace.target.has(Feature.CP_ASYNC):
             kind = ProducerRing if trace.target.has(Feature.TMA) else AsyncCopyRing
         count = as_value(as_index(steps, "A stream's number of steps"), dtypes.int32)
-        self._ring = kind(load, count, None if stages is None else positive_int(stages, "stages"))
+        stages = None if stages is None else positive_int(stages, "stages")
+        self._ring = kind(load, count, stages, ring, early=bool(early))
         self._step, self._is_looping = Cell.holding(0, "step"), False
         self._scope, self._turn = trace.at.scope, trace.at.turn
         self._watch = Watch([("the load function", load)])
@@ -49,6 +57,8 @@ class Stream(RunTimeIterable[Any]):
             raise UnsupportedError(f"A stream that is made in a turn must {doing} its stages in that turn.")
         if self._is_looping:
             raise InvalidValueError(f"A for loop over a stream will {doing} its stages itself.")
+        if self._ring.shared:
+            self._ring.shared._note_use(self._ring)
         self._ring.is_used_in_smaller_scopes |= scope.warps < self._scope.warps
         with trace.changed(scope=self._scope):
             yield
@@ -119,10 +129,18 @@ class Stream(RunTimeIterable[Any]):
             self._ring.flush()
 
 
-def stream(load: Callable[[Value], Any], steps: Index, *, stages: int | None = None) -> Stream:
+def stream(
+    load: Callable[[Value], Any],
+    steps: Index,
+    *,
+    stages: int | None = None,
+    ring: SharedRing | None = None,
+    early: bool = False,
+) -> Stream:
     """Loads the tiles `load(0)`, `load(1)`, ... into a ring of shared memory, as early as there is room.
 
     `load` gives one tile of a tensor, or a tuple of them, and may depend only on its step and on values that
-    exist when the stream is made. `stages` defaults to as many as fit, up to four.
+    exist when the stream is made. `stages` defaults to as many as fit, up to four; or it uses the stages of a `ring`.
+    `early` promises that its loads need not see what the block writes before the stream is made.
     """
-    return Stream(load, steps, stages)
+    return Stream(load, steps, stages, ring, early=early)

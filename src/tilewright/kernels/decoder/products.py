@@ -1,0 +1,122 @@
+"""A few tokens times a layer's weights. A block takes 16 rows at a time, and its warps split the columns."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import tilewright as tw
+from tilewright.kernels.common.types import Index
+from tilewright.kernels.decoder.arguments import Linear, Norm
+from tilewright.kernels.decoder.configs import MOST_SEQUENCES, ROWS, WARPS
+from tilewright.kernels.decoder.progress import Step
+from tilewright.kernels.decoder.weight_formats import columns_in, stored_tiles, widened
+from tilewright.layouts import ThreadLayout
+
+OUT = MOST_SEQUENCES, ROWS
+Panel = tuple[list[tw.Value], tw.Value]  # a warp's columns of x for each step, and the sum of their squares
+
+
+@dataclass(frozen=True)
+class Product:
+    """`norm(x) @ weights.T + bias + addend`. The norm's division is left to the end, so it holds nothing up."""
+
+    step: Step
+    layer: Index
+    x: tw.Tensor
+    linear: Linear
+    shape: tuple[int, int]  # of the weights
+    norm: Norm | None = None
+    addend: tw.Tensor | None = None
+    matrices: int = 1  # of that shape, one below another, whose tiles are finished together
+    prefetched: range = range(0)  # steps that are brought into L2 while the first of them waits for room in the ring
+
+    def run(self, after: tuple[int, Index], finish: Callable[..., None]) -> tw.Value:
+        """Waits for that count, and calls `finish(tile, *sums)` for each of this block's tiles. Says how many."""
+        count = tw.cdiv(tw.cdiv(self.shape[0], ROWS) - tw.block_index(), tw.block_count())
+        if count > 0:
+            weights = tw.stream(self._load, count * self._steps * self.matrices, ring=self.step.ring)
+            gain = self.norm.gains[self.layer] if self.norm else 1.0
+            norm_weights = (
+                self._columns(self.norm.weights, self.layer, 1, 0) if self.norm and self._panels == 1 else None
+            )
+            self.step.wait(*after)  # the weights are loading meanwhile
+            only_panel = self._panel(0, norm_weights) if self._panels == 1 else None
+            for turn in range(count):
+                tile = turn * tw.block_count() + tw.block_index()
+                addends = [self._addend(tile, matrix) for matrix in range(self.matrices)]
+                sums = self._sums(weights, only_panel)
+                scale = gain * tw.rsqrt(sums[-1] / self.shape[1] + self.step.shape.eps) if self.norm else 1.0
+                finish(tile, *(total * scale + addend for total, addend in zip(sums, addends, strict=False)))
+        return count
+
+    @property
+    def _depth(self) -> int:
+        return columns_in(self.linear, self.step.config.tile_bytes)
+
+    @property
+    def _steps(self) -> int:
+        return tw.cdiv(self.shape[1], self._depth)
+
+    @property
+    def _panels(self) -> int:
+        """x is held in registers, a panel of its columns at a time."""
+        return tw.cdiv(self._steps, self.step.config.held_columns * WARPS // self._depth)
+
+    def _tiles(self, number: tw.Value) -> list[tw.GlobalTile]:
+        turn, within = divmod(tw.maximum(number, 0), self._steps * self.matrices)
+        row = (turn * tw.block_count() + tw.block_index()) * ROWS + within % self.matrices * self.shape[0]
+        return stored_tiles(self.linear, self.layer, row, within // self.matrices, self._depth)
+
+    def _load(self, number: tw.Value) -> list[tw.GlobalTile]:
+        if self.prefetched and number == self.prefetched.start:
+            for ahead in tw.loop(self.prefetched.start, self.prefetched.stop):
+                tw.tma_prefetch(self._tiles(ahead)[0])
+        return self._tiles(number)
+
+    def _columns(self, tensor: tw.Tensor, row: Index, height: int, panel: Index) -> list[tw.Value]:
+        """Each warp loads its own, straight into the registers that an MMA takes them from."""
+        held, width = tw.cdiv(self._steps, self._panels), self._depth // WARPS
+        like = ThreadLayout((MOST_SEQUENCES, width), [(2, 1, 1), (width // 8, 1, 8)], lanes=[(4, 1, 2), (8, 0, 1)])
+        with tw.warp_scope() as warp:
+            places = [(row, (panel * held + i) * WARPS + warp) for i in range(held)]
+            return [tw.load(tensor.tile((height, width), place), like=like) for place in places]
+
+    def _panel(self, panel: Index, norm_weights: list[tw.Value] | None = None) -> Panel:
+        parts = self._columns(self.x, 0, MOST_SEQUENCES, panel)
+        with tw.warp_scope():
+            squares = sum(part.astype(tw.float32) * part for part in parts).sum(1, keepdims=True)
+        if self.norm:
+            norm_weights = norm_weights or self._columns(self.norm.weights, self.layer, 1, panel)
+            parts = [part * weight for part, weight in zip(parts, norm_weights, strict=True)]
+        return parts, squares
+
+    def _addend(self, tile: tw.Value, matrix: int) -> tw.Value:
+        total = tw.load(self.addend.tile(OUT, (0, tile))).astype(tw.float32) if self.addend else tw.zeros(OUT)
+        if self.linear.bias:
+            place = self.layer, tile * ROWS + matrix * self.shape[0]
+            total += tw.load(self.linear.bias.tile((1, ROWS), at=place), like=total)
+        return total
+
+    def _sums(self, weights: tw.Stream, only_panel: Panel | None) -> list[tw.Value]:
+        """Of one tile of each matrix; and last, with a norm, of x's squares."""
+        with tw.warp_scope() as warp:
+            totals, squares = [tw.accumulator(OUT, transposed=True) for _ in range(self.matrices)], 0.0
+            for panel in range(1) if only_panel else tw.loop(self._panels):
+                parts, more = only_panel or self._panel(panel)
+                squares += more
+                for i, part in enumerate(parts):
+                    if self._steps % len(parts) == 0 or panel * len(parts) + i < self._steps:
+                        for total in totals:
+                            tw.mma(total, part, widened(weights.take(), warp, part.shape[1]).T)
+                            weights.release()
+        return summed_over_warps([*totals, squares] if self.norm else totals)
+
+
+def summed_over_warps(own: list[tw.Value]) -> list[tw.Value]:
+    """Always in the same order, so that a step repeats bit for bit."""
+    shares, like = [tw.shared(each.shape, tw.float32, count=WARPS) for each in own], tw.zeros(OUT)
+    tw.sync()  # the last tile's have been read
+    with tw.warp_scope() as warp:
+        for share, each in zip(shares, own, strict=True):
+            tw.store(share[warp], each)
+    tw.sync()
+    return [sum(tw.load(share[warp], like=like) for warp in range(WARPS)) for share in shares]

@@ -1,0 +1,111 @@
+"""The stages of a decoding step, but for attention. Each waits for what it reads, and signals what it has written."""
+
+from math import inf
+
+import tilewright as tw
+from tilewright.kernels.common.types import Index
+from tilewright.kernels.decoder.arguments import Linear
+from tilewright.kernels.decoder.configs import MOST_SEQUENCES, ROWS, WARPS, draw_config_for
+from tilewright.kernels.decoder.products import OUT, Product
+from tilewright.kernels.decoder.progress import Done, Step
+from tilewright.kernels.sampling.configs import RUN
+from tilewright.kernels.sampling.kernel import draw_token
+from tilewright.kernels.sampling.settings import Noise
+from tilewright.kernels.sampling.summaries import Summary, part_layout, summarised
+
+_LOGITS_LAYOUT = part_layout(tw.float32, WARPS, 64)
+(_LOGITS_IN_A_PART,) = _LOGITS_LAYOUT.shape
+
+
+def _store(tensor: tw.Tensor, tile: Index, sums: tw.Value) -> None:
+    tw.store(tensor.tile(OUT, (0, tile)), sums.astype(tensor.dtype))
+
+
+def _residual_after(step: Step, additions: Index) -> tuple[int, Index]:
+    return Done.RESIDUAL, (1 + additions) * tw.cdiv(step.shape.hidden, ROWS)
+
+
+def embed(step: Step, _: Index) -> None:
+    if tw.block_index() == tw.block_count() - 1:
+        request, part = step.request, (MOST_SEQUENCES, 1024)
+        rows = step.model.embedding[request.tokens[step.number]]
+        for i in range(tw.cdiv(step.shape.hidden, part[1])):
+            tw.copy(request.residual.tile(part, (0, i)), rows.tile(part, (0, i)))
+        step.signal(*_residual_after(step, 0))
+
+
+def project_qkv(step: Step, layer: Index) -> None:
+    model, request, shape = step.model, step.request, step.shape
+
+    def finish(tile: tw.Value, sums: tw.Value) -> None:
+        _store(request.qkv, tile, sums)
+        head = tile * ROWS // shape.head_size
+        step.signal(Done.QKV + tw.where(head < shape.heads, head // shape.group, head % shape.key_heads))
+
+    product = Product(step, layer, request.residual, model.qkv, (shape.projected, shape.hidden), model.attention_norm)
+    product.run(_residual_after(step, 2 * layer), finish)
+
+
+def _add_to_residual(
+    step: Step, layer: Index, x: tw.Tensor, linear: Linear, columns: int, after: tuple[int, Index]
+) -> None:
+    residual = step.request.residual
+    product = Product(step, layer, x, linear, (step.shape.hidden, columns), addend=residual)
+    step.signal(Done.RESIDUAL, product.run(after, lambda tile, sums: _store(residual, tile, sums)))
+
+
+def project_out(step: Step, layer: Index) -> None:
+    after, columns = (
+        (Done.ATTENTION, (layer + 1) * step.batch * step.shape.key_heads),
+        step.shape.heads * step.shape.head_size,
+    )
+    _add_to_residual(step, layer, step.request.attended, step.model.out, columns, after)
+
+
+def project_up(step: Step, layer: Index) -> None:
+    model, request, shape = step.model, step.request, (step.shape.inner, step.shape.hidden)
+
+    def finish(tile: tw.Value, gate: tw.Value, up: tw.Value) -> None:
+        _store(request.gated, tile, gate * tw.sigmoid(gate) * up)
+
+    how = {"matrices": 2, "prefetched": step.config.prefetched_steps}
+    product = Product(step, layer, request.residual, model.gate_up, shape, model.mlp_norm, **how)
+    step.signal(Done.GATED, product.run(_residual_after(step, 2 * layer + 1), finish))
+
+
+def project_down(step: Step, layer: Index) -> None:
+    after = Done.GATED, (layer + 1) * tw.cdiv(step.shape.inner, ROWS)
+    _add_to_residual(step, layer, step.request.gated, step.model.down, step.shape.inner, after)
+
+
+def project_logits(step: Step, layers: Index) -> None:
+    model, request, shape = step.model, step.request, (step.shape.vocabulary, step.shape.hidden)
+    product = Product(step, 0, request.residual, model.head, shape, model.head_norm)
+    count = product.run(_residual_after(step, 2 * layers), lambda tile, sums: _store(request.logits, tile, sums))
+    step.signal(Done.LOGITS, count)
+
+
+def summarise_logits(step: Step, _: Index) -> None:
+    request, parts = step.request, tw.cdiv(step.shape.vocabulary, _LOGITS_IN_A_PART)
+    for task in range(tw.block_index(), step.batch * parts, tw.block_count()):
+        place = divmod(task, parts)
+        step.wait(Done.LOGITS, tw.cdiv(step.shape.vocabulary, ROWS))
+        logits = tw.load(request.logits.tile(_LOGITS_IN_A_PART, place), like=_LOGITS_LAYOUT, fill=-inf)
+        found = summarised(
+            tw.reshape(logits, (_LOGITS_IN_A_PART // RUN, RUN)), request.settings.rule(place[0])[0].scale
+        )
+        for tensor, numbers in zip((request.tops, request.masses), found, strict=True):
+            tw.store(tensor.tile(numbers.shape, place), numbers)
+        step.signal(Done.SUMMARY)
+
+
+def draw(step: Step, _: Index) -> None:
+    request, vocabulary = step.request, step.shape.vocabulary
+    for row in range(tw.block_count() - 1 - tw.block_index(), step.batch, tw.block_count()):
+        rule, noise = request.settings.rule(row)[0], Noise(request.seeds[row], request.starts[row] + step.number)
+        step.wait(Done.SUMMARY, step.batch * tw.cdiv(vocabulary, _LOGITS_IN_A_PART))
+        summary = Summary(request.tops[row], request.masses[row])
+        token = draw_token(request.logits[row], summary, rule, noise, draw_config_for(vocabulary))[0]
+        if tw.thread_index() == 0:
+            request.tokens[step.number + 1, row] = token
+        tw.sync()

@@ -1,0 +1,1 @@
+"""`Decoder`: generating with a Hugging Face model, one kernel for each token."""

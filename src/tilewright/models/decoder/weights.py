@@ -1,0 +1,96 @@
+"""A model's weights as the kernel takes them: each kind in one tensor, with an axis for the layers."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from tilewright.kernels.decoder.arguments import Linear, Model, Norm
+from tilewright.kernels.decoder.configs import INT4_GROUP, INT4_IN_A_WORD, ROWS
+from tilewright.kernels.decoder.int4 import round_to_int4, widen_int4
+from tilewright.language.core.elementwise import cdiv
+from tilewright.models.decoder.support import windows_of
+
+Layers = Sequence[Sequence[Any]]  # for each layer, the pieces that lie one below another
+
+
+def _stacked(layers: Layers, device: torch.device) -> Any:
+    """A parameter that is on that device becomes a view of the result, so its own memory is freed."""
+    sizes, first = [len(piece) for piece in layers[0]], layers[0][0]
+    stack = torch.empty((len(layers), sum(sizes), *first.shape[1:]), dtype=first.dtype, device=device)
+    for rows, pieces in zip(stack, layers, strict=True):
+        for view, piece in zip(rows.split(sizes), pieces, strict=True):
+            view.copy_(piece)
+            if piece.device == device:
+                piece.data = view
+    return stack
+
+
+def _rounded(layers: Layers, device: torch.device) -> tuple[Any, Any, Any]:
+    """Words, scales and zero points."""
+    rows, first = sum(map(len, layers[0])), layers[0][0]
+    groups, padded = cdiv(first.shape[1], INT4_GROUP), cdiv(rows, ROWS) * ROWS
+    words = torch.empty((len(layers), rows, groups * INT4_GROUP // INT4_IN_A_WORD), dtype=torch.int32, device=device)
+    scales, zeros = (
+        torch.zeros((len(layers), groups, padded), dtype=kind, device=device) for kind in (first.dtype, torch.uint8)
+    )
+    for layer, pieces in enumerate(layers):
+        round_to_int4(torch.cat([piece.to(device) for piece in pieces]), words[layer], scales[layer], zeros[layer])
+    return words, scales, zeros
+
+
+def _linear(layers: Layers, device: torch.device, *, is_int4: bool) -> Linear:
+    weights = [[module.weight for module in modules] for modules in layers]
+    bias = None
+    if any(module.bias is not None for modules in layers for module in modules):
+        biases = [[m.weight.new_zeros(len(m.weight)) if m.bias is None else m.bias for m in each] for each in layers]
+        bias = _stacked(biases, device)
+    if not is_int4:
+        return Linear(_stacked(weights, device), bias)
+    words, scales, zeros = _rounded(weights, device)
+    return Linear(words, bias, scales, zeros)
+
+
+def _norm(modules: Sequence[Any], device: torch.device) -> Norm:
+    weights = torch.stack([module.weight for module in modules]).to(device)
+    gains = torch.ones(len(modules), device=device)
+    if weights.dtype == torch.float16:
+        gains = torch.ldexp(gains, torch.frexp(weights.abs().amax(1).float()).exponent)
+    return Norm((weights / gains[:, None]).to(weights.dtype), gains)  # type: ignore[arg-type]
+
+
+@torch.no_grad()
+def weights_of(model: Any, device: torch.device, *, is_int4: bool) -> Model:
+    layers, embedding = model.model.layers, model.model.embed_tokens.weight
+    attentions, mlps = [layer.self_attn for layer in layers], [layer.mlp for layer in layers]
+
+    def linear(owners: Sequence[Any], *names: str) -> Linear:
+        return _linear([[getattr(owner, name) for name in names] for owner in owners], device, is_int4=is_int4)
+
+    qk_norms: Any = None
+    if hasattr(attentions[0], "q_norm"):
+        qk_norms = _stacked([[each.q_norm.weight, each.k_norm.weight] for each in attentions], device)
+        qk_norms = qk_norms.view(len(layers), 2, -1)
+    head = _linear([[model.lm_head]], device, is_int4=False)
+    return Model(
+        embedding=head.weights[0] if embedding is model.lm_head.weight else embedding.detach().to(device).contiguous(),
+        attention_norm=_norm([layer.input_layernorm for layer in layers], device),
+        qkv=linear(attentions, "q_proj", "k_proj", "v_proj"),
+        qk_norms=qk_norms,
+        windows=torch.tensor(windows_of(model), dtype=torch.int32, device=device),  # type: ignore[arg-type]
+        out=linear(attentions, "o_proj"),
+        mlp_norm=_norm([layer.post_attention_layernorm for layer in layers], device),
+        gate_up=linear(mlps, "gate_proj", "up_proj"),
+        down=linear(mlps, "down_proj"),
+        head_norm=_norm([model.model.norm], device),
+        head=head,
+    )
+
+
+def matrix_of(linear: Any, layer: int, columns: int) -> Any:
+    """One layer's weights in 16 bits."""
+    if linear.scales is None:
+        return linear.weights[layer]
+    matrix = linear.scales.new_empty(linear.weights.shape[1], columns)
+    widen_int4(linear.weights[layer], linear.scales[layer], linear.zeros[layer], matrix)
+    return matrix
