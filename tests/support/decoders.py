@@ -6,8 +6,10 @@ from contextlib import contextmanager
 import pytest
 import torch
 import transformers
+from machines import Machine
 
 import tilewright as tw
+from tilewright import models
 from tilewright.cuda import driver
 from tilewright.targets import Feature, as_target, nearest_target
 
@@ -71,3 +73,27 @@ def running_on(machine, **simulation):
         pytest.skip(f"This GPU lacks instructions of {machine.target}")
     with tw.target(machine.target):
         yield "cuda"
+
+
+def on_targets(*by_default, others=(), gpu=("sm_90",)):
+    """As `machines.on`. A kernel of this size takes seconds to trace, so the `others` wait for --everything."""
+    marks = dict.fromkeys(by_default, ()) | dict.fromkeys(others, pytest.mark.exhaustive)
+    machines = [pytest.param(Machine(name, False), id=f"simulated-{name}", marks=mark) for name, mark in marks.items()]
+    machines += [pytest.param(Machine(name, True), id=f"gpu-{name}", marks=pytest.mark.gpu) for name in gpu]
+    return pytest.mark.parametrize("machine", machines)
+
+
+def generated(machine, model, lengths, new=2, simulation=(), decoder=(), **settings):
+    """The tokens, the logits, and the mask of the prompts."""
+    tokens, mask = left_padded(*lengths, vocabulary=model.vocab_size)
+    with running_on(machine, **dict(simulation)) as device:
+        ready = models.Decoder(model.to(device), **dict(decoder))
+        out = ready.generate(tokens, attention_mask=mask, max_new_tokens=new, return_logits=True, **settings)
+    assert torch.equal(out[0][:, : tokens.shape[1]], tokens)
+    return *out, mask
+
+
+def check_logits(machine, model, lengths, new=2, **how):
+    tokens, logits, mask = generated(machine, model, lengths, new, **how)
+    assert torch.equal(tokens[:, mask.shape[1] :], logits.argmax(-1).cpu())
+    assert worst_error(logits, exact_logits(model, tokens, mask)) < 5 * torch.finfo(model.dtype).eps

@@ -2,7 +2,7 @@
 
 import typer
 
-from tilewright.cli import atom, bench, build, demo, doctor, precompile, report, targets, tune
+from tilewright.cli import atom, bench, build, demo, doctor, generate, precompile, report, targets, tune
 from tilewright.errors import Error
 
 app = typer.Typer(
@@ -14,6 +14,7 @@ app = typer.Typer(
 for command in (
     demo.demo,
     doctor.doctor,
+    generate.generate,
     targets.targets,
     atom.atom,
     build.build,

@@ -11,7 +11,8 @@ from typing import Any
 
 def offered(module: str, name: str) -> Iterator[Any]:
     folders = pkgutil.iter_modules(importlib.import_module("tilewright.kernels").__path__)
-    for family in ["atoms", *(f"kernels.{folder.name}" for folder in folders), "models", "workloads", "distributed"]:
+    kernels = (f"kernels.{folder.name}" for folder in folders)
+    for family in ["atoms", *kernels, "models", "models.decoder", "workloads", "distributed"]:
         if importlib.util.find_spec(whole_name := f"tilewright.{family}.{module}"):
             yield getattr(importlib.import_module(whole_name), name)
 

@@ -60,6 +60,7 @@ class Model(NamedTuple):
 
 
 class Request(NamedTuple):
+    # These three have room for the most sequences, so that their alignment never calls for another kernel.
     tokens: tw.Tensor  # [step, sequence]: a step reads its own, and writes the next
     starts: tw.Tensor  # [sequence]: the position of step 0's token
     seeds: tw.Tensor  # [sequence]

@@ -1,5 +1,8 @@
 """Rounding a matrix to four bits, in the order that `tw.packed` widens fastest; and widening it again for a prompt."""
 
+from functools import reduce
+from operator import add
+
 import tilewright as tw
 from tilewright.kernels.decoder.configs import INT4_GROUP, INT4_IN_A_WORD
 
@@ -15,12 +18,12 @@ def round_to_int4(matrix: tw.Tensor, words: tw.Tensor, scales: tw.Tensor, zeros:
         places = [first + place % 4 * 8 + place // 4 for place in range(INT4_IN_A_WORD)]
         values = [matrix[i * _ROWS + row, column].astype(tw.float32) for column in places]
         low, high = min(values).min(1, keepdims=True, initial=0.0), max(values).max(1, keepdims=True, initial=0.0)
-        is_sound = sum(each * 0 for each in values).sum(1, keepdims=True)  # or NaN, which must not be rounded away
-        scale = ((high - low) / _LARGEST + is_sound).astype(scales.dtype)
+        zero_or_nan = reduce(add, (each * 0 for each in values)).sum(1, keepdims=True)  # a NaN must not be rounded away
+        scale = ((high - low) / _LARGEST + zero_or_nan).astype(scales.dtype)
         unit = tw.where(scale > 0, scale, 1.0).astype(tw.float32)
         zero = tw.clamp(tw.rint(-low / unit), 0, _LARGEST)
         codes = [tw.clamp(tw.rint(each / unit) + zero, 0, _LARGEST).astype(tw.uint32) for each in values]
-        packed = sum(code << 4 * place for place, code in enumerate(codes))
+        packed = reduce(add, (code << 4 * place for place, code in enumerate(codes)))
         tw.store(words.tile(packed.shape, (i, group)), packed.view(words.dtype))
         tw.store(scales.T.tile(scale.shape, (i, group)), scale)
         tw.store(zeros.T.tile(zero.shape, (i, group)), zero.astype(zeros.dtype))

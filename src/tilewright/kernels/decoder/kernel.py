@@ -19,19 +19,20 @@ LAST: tuple[Stage, ...] = stages.project_logits, stages.summarise_logits, stages
 
 def _run(step: Step, some: tuple[Stage, ...], layer: Index) -> None:
     for stage in some:
-        with tw.span(stage.__name__), tw.shared_scope():
+        with tw.span(stage.__name__):
             stage(step, layer)
 
 
 @tw.kernel(warps=WARPS)
 def decode_step(model: Model, request: Request, number: tw.Value, *, shape: ModelShape, config: Config) -> None:
     """All the stages have one ring, so the producer goes on loading weights while a stage waits for the one before."""
-    ring, layers = tw.shared_ring(config.ring_stages, config.stage_bytes), request.cache.shape[0]
-    step = Step(model, request, number, shape, config, ring, Step.new_counters(shape))
-    _run(step, FIRST, 0)
-    for layer in range(layers):
-        _run(step, LAYER, layer)
-    _run(step, LAST, layers)
+    step, layers = Step(model, request, number, shape, config, is_fused=True), request.cache.shape[0]
+    with tw.shared_scope():
+        _run(step, FIRST, 0)
+        for layer in range(layers):
+            _run(step, LAYER, layer)
+    with tw.shared_scope():
+        _run(step, LAST, layers)
 
 
 @tw.kernel(warps=WARPS)
@@ -46,5 +47,4 @@ def decode_stage(
     stage: Stage,
 ) -> None:
     """The step's number is in memory, so that one CUDA graph serves every step."""
-    ring = tw.shared_ring(config.ring_stages, config.stage_bytes)
-    _run(Step(model, request, number[0], shape, config, ring, None), (stage,), layer)
+    _run(Step(model, request, number[0], shape, config, is_fused=False), (stage,), layer)

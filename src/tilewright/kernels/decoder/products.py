@@ -2,16 +2,18 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import reduce
+from operator import add, mul
 
 import tilewright as tw
 from tilewright.kernels.common.types import Index
 from tilewright.kernels.decoder.arguments import Linear, Norm
 from tilewright.kernels.decoder.configs import MOST_SEQUENCES, ROWS, WARPS
-from tilewright.kernels.decoder.progress import Step
+from tilewright.kernels.decoder.progress import OUT, Count, Step
 from tilewright.kernels.decoder.weight_formats import columns_in, stored_tiles, widened
-from tilewright.layouts import ThreadLayout
+from tilewright.layouts import Factor, ThreadLayout
 
-OUT = MOST_SEQUENCES, ROWS
+_LANES = Factor(4, 1, 2), Factor(MOST_SEQUENCES, 0, 1)
 Panel = tuple[list[tw.Value], tw.Value]  # a warp's columns of x for each step, and the sum of their squares
 
 
@@ -27,25 +29,23 @@ class Product:
     norm: Norm | None = None
     addend: tw.Tensor | None = None
     matrices: int = 1  # of that shape, one below another, whose tiles are finished together
-    prefetched: range = range(0)  # steps that are brought into L2 while the first of them waits for room in the ring
+    prefetched: tuple[int, int] | None = None  # steps that go to L2 while the first of them waits for room in the ring
 
-    def run(self, after: tuple[int, Index], finish: Callable[..., None]) -> tw.Value:
+    def run(self, after: Count, finish: Callable[..., None]) -> Index:
         """Waits for that count, and calls `finish(tile, *sums)` for each of this block's tiles. Says how many."""
-        count = tw.cdiv(tw.cdiv(self.shape[0], ROWS) - tw.block_index(), tw.block_count())
+        count, norm = tw.cdiv(tw.cdiv(self.shape[0], ROWS) - tw.block_index(), tw.block_count()), self.norm
         if count > 0:
             weights = tw.stream(self._load, count * self._steps * self.matrices, ring=self.step.ring)
-            gain = self.norm.gains[self.layer] if self.norm else 1.0
-            norm_weights = (
-                self._columns(self.norm.weights, self.layer, 1, 0) if self.norm and self._panels == 1 else None
-            )
+            gain, is_held = norm.gains[self.layer] if norm else 1.0, self._panels == 1
+            norm_weights = self._columns(norm.weights, self.layer, 1, 0) if norm and is_held else None
             self.step.wait(*after)  # the weights are loading meanwhile
-            only_panel = self._panel(0, norm_weights) if self._panels == 1 else None
+            only_panel = self._panel(0, norm_weights) if is_held else None
             for turn in range(count):
                 tile = turn * tw.block_count() + tw.block_index()
                 addends = [self._addend(tile, matrix) for matrix in range(self.matrices)]
                 sums = self._sums(weights, only_panel)
-                scale = gain * tw.rsqrt(sums[-1] / self.shape[1] + self.step.shape.eps) if self.norm else 1.0
-                finish(tile, *(total * scale + addend for total, addend in zip(sums, addends, strict=False)))
+                scale = gain * tw.rsqrt(sums.pop() / self.shape[1] + self.step.shape.eps) if norm else 1.0
+                finish(tile, *(total * scale + addend for total, addend in zip(sums, addends, strict=True)))
         return count
 
     @property
@@ -67,15 +67,15 @@ class Product:
         return stored_tiles(self.linear, self.layer, row, within // self.matrices, self._depth)
 
     def _load(self, number: tw.Value) -> list[tw.GlobalTile]:
-        if self.prefetched and number == self.prefetched.start:
-            for ahead in tw.loop(self.prefetched.start, self.prefetched.stop):
+        if self.prefetched and number == self.prefetched[0]:
+            for ahead in tw.loop(*self.prefetched):
                 tw.tma_prefetch(self._tiles(ahead)[0])
         return self._tiles(number)
 
     def _columns(self, tensor: tw.Tensor, row: Index, height: int, panel: Index) -> list[tw.Value]:
         """Each warp loads its own, straight into the registers that an MMA takes them from."""
         held, width = tw.cdiv(self._steps, self._panels), self._depth // WARPS
-        like = ThreadLayout((MOST_SEQUENCES, width), [(2, 1, 1), (width // 8, 1, 8)], lanes=[(4, 1, 2), (8, 0, 1)])
+        like = ThreadLayout((MOST_SEQUENCES, width), (Factor(2, 1, 1), Factor(width // 8, 1, 8)), _LANES)
         with tw.warp_scope() as warp:
             places = [(row, (panel * held + i) * WARPS + warp) for i in range(held)]
             return [tw.load(tensor.tile((height, width), place), like=like) for place in places]
@@ -83,10 +83,9 @@ class Product:
     def _panel(self, panel: Index, norm_weights: list[tw.Value] | None = None) -> Panel:
         parts = self._columns(self.x, 0, MOST_SEQUENCES, panel)
         with tw.warp_scope():
-            squares = sum(part.astype(tw.float32) * part for part in parts).sum(1, keepdims=True)
+            squares = reduce(add, (part.astype(tw.float32) * part for part in parts)).sum(1, keepdims=True)
         if self.norm:
-            norm_weights = norm_weights or self._columns(self.norm.weights, self.layer, 1, panel)
-            parts = [part * weight for part, weight in zip(parts, norm_weights, strict=True)]
+            parts = list(map(mul, parts, norm_weights or self._columns(self.norm.weights, self.layer, 1, panel)))
         return parts, squares
 
     def _addend(self, tile: tw.Value, matrix: int) -> tw.Value:
@@ -97,26 +96,24 @@ class Product:
         return total
 
     def _sums(self, weights: tw.Stream, only_panel: Panel | None) -> list[tw.Value]:
-        """Of one tile of each matrix; and last, with a norm, of x's squares."""
+        """Of one tile of each matrix, and last, with a norm, of x's squares."""
+        squares: tw.Value | float = 0.0
         with tw.warp_scope() as warp:
-            totals, squares = [tw.accumulator(OUT, transposed=True) for _ in range(self.matrices)], 0.0
+            totals = [tw.accumulator(OUT, transposed=True) for _ in range(self.matrices)]
             for panel in range(1) if only_panel else tw.loop(self._panels):
                 parts, more = only_panel or self._panel(panel)
-                squares += more
+                squares += more if self.norm else 0.0
                 for i, part in enumerate(parts):
                     if self._steps % len(parts) == 0 or panel * len(parts) + i < self._steps:
                         for total in totals:
                             tw.mma(total, part, widened(weights.take(), warp, part.shape[1]).T)
                             weights.release()
-        return summed_over_warps([*totals, squares] if self.norm else totals)
-
-
-def summed_over_warps(own: list[tw.Value]) -> list[tw.Value]:
-    """Always in the same order, so that a step repeats bit for bit."""
-    shares, like = [tw.shared(each.shape, tw.float32, count=WARPS) for each in own], tw.zeros(OUT)
-    tw.sync()  # the last tile's have been read
-    with tw.warp_scope() as warp:
-        for share, each in zip(shares, own, strict=True):
-            tw.store(share[warp], each)
-    tw.sync()
-    return [sum(tw.load(share[warp], like=like) for warp in range(WARPS)) for share in shares]
+        own: dict[tw.SharedTiles, tw.Value | float] = dict(zip(self.step.shares, totals, strict=False))
+        if self.norm:
+            own[tw.shared((MOST_SEQUENCES, 1), tw.float32, count=WARPS)] = squares
+        tw.sync()  # the last tile's shares have been read
+        with tw.warp_scope() as warp:
+            for share, each in own.items():
+                tw.store(share[warp], each)
+        tw.sync()
+        return [reduce(add, [tw.load(share[i], like=tw.zeros(OUT)) for i in range(WARPS)]) for share in own]

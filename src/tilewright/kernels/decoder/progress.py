@@ -1,13 +1,14 @@
 """What the stages of one step have in common, and how one waits for another."""
 
-from dataclasses import dataclass
 from enum import IntEnum
 
 import tilewright as tw
 from tilewright.kernels.common.types import Index
 from tilewright.kernels.decoder.arguments import Model, ModelShape, Request
-from tilewright.kernels.decoder.configs import Config
+from tilewright.kernels.decoder.configs import MOST_SEQUENCES, ROWS, WARPS, Config
 
+Count = tuple[int, Index]  # a counter, and a value for it to reach
+OUT = MOST_SEQUENCES, ROWS  # a tile of a product
 _SPACING = 32  # a cache line for each counter, so that polling one does not hold up the signals to another
 
 
@@ -22,30 +23,23 @@ class Done(IntEnum):
     QKV = 5  # tiles, in a counter for each key head from here on
 
 
-@dataclass(frozen=True)
 class Step:
-    model: Model
-    request: Request
-    number: tw.Value
-    shape: ModelShape
-    config: Config
-    ring: tw.SharedRing
-    counters: tw.Counters | None  # none if each stage is a launch, since launches wait for each other
+    """Unless it `is_fused`, each stage is a launch. Those wait for each other, so there are no counters."""
 
-    @staticmethod
-    def new_counters(shape: ModelShape) -> tw.Counters:
-        return tw.counter(count=(Done.QKV + shape.key_heads) * _SPACING)
-
-    @property
-    def batch(self) -> tw.Value:
-        return self.request.starts.shape[0]
+    def __init__(
+        self, model: Model, request: Request, number: tw.Value, shape: ModelShape, config: Config, *, is_fused: bool
+    ) -> None:
+        self.model, self.request, self.number, self.shape, self.config = model, request, number, shape, config
+        self.batch, self.ring = request.residual.shape[0], tw.shared_ring(config.ring_stages, config.stage_bytes)
+        self.shares = [tw.shared(OUT, tw.float32, count=WARPS) for _ in range(2)]  # each warp's, of a tile's sums
+        self._counters = tw.counter(count=(Done.QKV + shape.key_heads) * _SPACING) if is_fused else None
 
     def signal(self, what: Index, amount: Index = 1) -> None:
-        if self.counters is not None:
-            self.counters[what * _SPACING].signal(amount)
+        if self._counters is not None:
+            self._counters[what * _SPACING].signal(amount)
 
     def wait(self, what: Index, count: Index) -> None:
-        if self.counters is not None:
+        if self._counters is not None:
             with tw.role(0):  # one warp polls for the block
-                self.counters[what * _SPACING].wait(count)
+                self._counters[what * _SPACING].wait(count)
             tw.sync()

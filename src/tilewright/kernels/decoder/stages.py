@@ -5,9 +5,10 @@ from math import inf
 import tilewright as tw
 from tilewright.kernels.common.types import Index
 from tilewright.kernels.decoder.arguments import Linear
-from tilewright.kernels.decoder.configs import MOST_SEQUENCES, ROWS, WARPS, draw_config_for
-from tilewright.kernels.decoder.products import OUT, Product
-from tilewright.kernels.decoder.progress import Done, Step
+from tilewright.kernels.decoder.configs import MOST_SEQUENCES, ROWS, WARPS
+from tilewright.kernels.decoder.products import Product
+from tilewright.kernels.decoder.progress import OUT, Count, Done, Step
+from tilewright.kernels.moe.gates import GATES
 from tilewright.kernels.sampling.configs import RUN
 from tilewright.kernels.sampling.kernel import draw_token
 from tilewright.kernels.sampling.settings import Noise
@@ -21,7 +22,7 @@ def _store(tensor: tw.Tensor, tile: Index, sums: tw.Value) -> None:
     tw.store(tensor.tile(OUT, (0, tile)), sums.astype(tensor.dtype))
 
 
-def _residual_after(step: Step, additions: Index) -> tuple[int, Index]:
+def _residual_after(step: Step, additions: Index) -> Count:
     return Done.RESIDUAL, (1 + additions) * tw.cdiv(step.shape.hidden, ROWS)
 
 
@@ -46,30 +47,25 @@ def project_qkv(step: Step, layer: Index) -> None:
     product.run(_residual_after(step, 2 * layer), finish)
 
 
-def _add_to_residual(
-    step: Step, layer: Index, x: tw.Tensor, linear: Linear, columns: int, after: tuple[int, Index]
-) -> None:
+def _add_to_residual(step: Step, layer: Index, x: tw.Tensor, linear: Linear, columns: int, after: Count) -> None:
     residual = step.request.residual
     product = Product(step, layer, x, linear, (step.shape.hidden, columns), addend=residual)
     step.signal(Done.RESIDUAL, product.run(after, lambda tile, sums: _store(residual, tile, sums)))
 
 
 def project_out(step: Step, layer: Index) -> None:
-    after, columns = (
-        (Done.ATTENTION, (layer + 1) * step.batch * step.shape.key_heads),
-        step.shape.heads * step.shape.head_size,
-    )
-    _add_to_residual(step, layer, step.request.attended, step.model.out, columns, after)
+    after = Done.ATTENTION, (layer + 1) * step.batch * step.shape.key_heads
+    _add_to_residual(step, layer, step.request.attended, step.model.out, step.shape.heads * step.shape.head_size, after)
 
 
 def project_up(step: Step, layer: Index) -> None:
     model, request, shape = step.model, step.request, (step.shape.inner, step.shape.hidden)
 
     def finish(tile: tw.Value, gate: tw.Value, up: tw.Value) -> None:
-        _store(request.gated, tile, gate * tw.sigmoid(gate) * up)
+        _store(request.gated, tile, GATES["swiglu"](gate, up)[0])
 
-    how = {"matrices": 2, "prefetched": step.config.prefetched_steps}
-    product = Product(step, layer, request.residual, model.gate_up, shape, model.mlp_norm, **how)
+    early = step.config.prefetched_steps
+    product = Product(step, layer, request.residual, model.gate_up, shape, model.mlp_norm, matrices=2, prefetched=early)
     step.signal(Done.GATED, product.run(_residual_after(step, 2 * layer + 1), finish))
 
 
@@ -88,12 +84,10 @@ def project_logits(step: Step, layers: Index) -> None:
 def summarise_logits(step: Step, _: Index) -> None:
     request, parts = step.request, tw.cdiv(step.shape.vocabulary, _LOGITS_IN_A_PART)
     for task in range(tw.block_index(), step.batch * parts, tw.block_count()):
-        place = divmod(task, parts)
+        place, scale = divmod(task, parts), request.settings.rule(0)[0].scale
         step.wait(Done.LOGITS, tw.cdiv(step.shape.vocabulary, ROWS))
         logits = tw.load(request.logits.tile(_LOGITS_IN_A_PART, place), like=_LOGITS_LAYOUT, fill=-inf)
-        found = summarised(
-            tw.reshape(logits, (_LOGITS_IN_A_PART // RUN, RUN)), request.settings.rule(place[0])[0].scale
-        )
+        found = summarised(tw.reshape(logits, (_LOGITS_IN_A_PART // RUN, RUN)), scale)
         for tensor, numbers in zip((request.tops, request.masses), found, strict=True):
             tw.store(tensor.tile(numbers.shape, place), numbers)
         step.signal(Done.SUMMARY)
@@ -105,7 +99,7 @@ def draw(step: Step, _: Index) -> None:
         rule, noise = request.settings.rule(row)[0], Noise(request.seeds[row], request.starts[row] + step.number)
         step.wait(Done.SUMMARY, step.batch * tw.cdiv(vocabulary, _LOGITS_IN_A_PART))
         summary = Summary(request.tops[row], request.masses[row])
-        token = draw_token(request.logits[row], summary, rule, noise, draw_config_for(vocabulary))[0]
+        token = draw_token(request.logits[row], summary, rule, noise, step.config.draw)[0]
         if tw.thread_index() == 0:
             request.tokens[step.number + 1, row] = token
-        tw.sync()
+        tw.sync()  # before the next row overwrites the sampler's shared memory

@@ -8,12 +8,18 @@ from tilewright.errors import InvalidValueError, UnsupportedError
 from tilewright.isa.resources import Buffer
 from tilewright.language.core.indices import positive_int
 from tilewright.language.core.trace import current
+from tilewright.language.frontend.joins import Join, flow
 
 if TYPE_CHECKING:
     from tilewright.language.pipeline.rings import Ring
 
 _ALIGNMENT = 1024  # the period of the widest swizzle, so that a stage can hold any tile
 _ONE_AT_A_TIME = "Streams use a shared ring one after another: each is made, and then used up, before the next is made."
+
+
+def _open_loops() -> set[Join]:
+    """Those that run on the GPU."""
+    return {join for join in flow().joins if join.kind == "finished"}
 
 
 class SharedRing:
@@ -26,7 +32,7 @@ class SharedRing:
         self._buffer = Buffer("ring", size, _ALIGNMENT, trace.line(), copies, copies_are_stages=True, rings=groups)
         self._arena.buffers.append(self._buffer)
         self._users: list[Ring] = []
-        self._made_in = self._used_in = 0  # by the latest stream: a bit for each loop or branch around that place
+        self._made_in, self._used_in = set[Join](), set[Join]()  # the loops around the latest stream
 
     def _join(self, user: Ring) -> None:
         at = current().at
@@ -34,15 +40,15 @@ class SharedRing:
             raise UnsupportedError("A stream must be made in the scope of its shared ring, and outside tw.in_turns.")
         if self._buffer.has_ended:
             raise InvalidValueError("This ring was made in a shared scope that has ended.")
-        if self._users and (self._users[-1].is_left_held or at.visible & self._used_in & ~self._made_in):
+        if self._users and (self._users[-1].is_left_held or _open_loops() & self._used_in - self._made_in):
             raise UnsupportedError(f"The stream at {self._users[-1].line} is still using this ring.", _ONE_AT_A_TIME)
         self._users.append(user)
-        self._made_in, self._used_in = at.visible, 0
+        self._made_in, self._used_in = _open_loops(), set()
 
     def _note_use(self, user: Ring) -> None:
         if user is not self._users[-1]:
             raise UnsupportedError(f"The stream at {self._users[-1].line} has taken over this ring.", _ONE_AT_A_TIME)
-        self._used_in |= current().at.visible
+        self._used_in |= _open_loops()
 
     def _holding(self, step_bytes: int) -> Buffer:
         if step_bytes > self._buffer.part_bytes:

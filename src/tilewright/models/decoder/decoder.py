@@ -6,8 +6,7 @@ from typing import Any, Literal
 import torch
 
 from tilewright.errors import InvalidValueError, UnsupportedError
-from tilewright.kernels.decoder.configs import config_for
-from tilewright.kernels.sampling.plans import checked_number
+from tilewright.kernels.decoder.configs import MOST_SEQUENCES, config_for
 from tilewright.kernels.sampling.settings import Settings
 from tilewright.models.decoder import requests, support
 from tilewright.models.decoder.generation import Generation, new_request
@@ -17,14 +16,12 @@ from tilewright.models.decoder.weights import weights_of
 from tilewright.runtime.places import Place, place_for
 from tilewright.targets import Feature
 
-_SEEDS = 2**62
-
 
 class Decoder:
     """Generates with a Llama, Mistral, Qwen2 or Qwen3 of transformers, in one launch for each token.
 
     `weights="int4"` rounds the layers' matrices to four bits. `device` is by default the model's.
-    `max_length` is the most tokens that a sequence may have, with its prompt: by default, what the model was trained for.
+    `max_length` is the most tokens that a sequence may have, with its prompt: by default, the model's own limit.
     With `fused=False` each stage is a launch of its own, as it is where the GPU cannot hold all the `blocks` at once.
     """
 
@@ -46,6 +43,7 @@ class Decoder:
         self._fused, self._blocks = fused, None if blocks is None else requests.check_count("blocks", blocks)
         self._generation_config, self._dtype = model.generation_config, model.dtype
         self._frequencies, self._rotary_gain = support.rotary_of(model)
+        self._embedded = len(model.model.embed_tokens.weight)
         self._place()
         with torch.inference_mode(False):  # the model's parameters must stay fit for training
             self._model = weights_of(model, self._device, is_int4=self._is_int4)
@@ -78,9 +76,9 @@ class Decoder:
         stops = requests.stop_tokens(defaults.eos_token_id if eos_token_id is ... else eos_token_id)
         pad = defaults.pad_token_id if pad_token_id is None else requests.check_count("pad_token_id", pad_token_id, 0)
         hidden = None if pad in (*stops, *requests.stop_tokens(defaults.eos_token_id)) else pad
-        prompts = requests.prompts_in(input_ids, attention_mask, hidden, len(self._model.embedding))
+        prompts = requests.prompts_in(input_ids, attention_mask, hidden, self._embedded)
         with torch.no_grad(), torch.autocast(self._device.type, enabled=False), self._on_device():
-            generation = self._start(prompts, steps, settings, seed)
+            generation = self._start(prompts, steps, settings, requests.first_seed(seed, settings))
             request, logits = generation.request, list[Any]()
 
             def run(number: int) -> None:
@@ -89,7 +87,8 @@ class Decoder:
 
             if streamer is not None:
                 streamer.put(input_ids.cpu())
-            new = until_stopped(run, request.tokens, stops, stops[0] if stops and pad is None else pad, streamer)
+            rows = request.tokens[:, : len(prompts)]
+            new = until_stopped(run, rows, stops, stops[0] if stops and pad is None else pad, streamer)
         tokens = torch.cat([input_ids, new.T.to(input_ids)], 1)
         return (tokens, torch.stack(logits[: len(new)], 1)) if return_logits else tokens
 
@@ -103,7 +102,7 @@ class Decoder:
             raise UnsupportedError(f"{place.target} has no bfloat16.", "Load the model with dtype=torch.float16.")
         return place
 
-    def _start(self, prompts: list[Any], steps: int, settings: Settings, seed: int | None) -> Generation:
+    def _start(self, prompts: list[Any], steps: int, settings: Settings, seed: int) -> Generation:
         """Takes in all of each prompt but its last token, which the first step is given."""
         longest, place, device = max(map(len, prompts)), self._place(), self._device
         if longest + steps > self._max_length:
@@ -111,26 +110,19 @@ class Decoder:
                 f"A prompt of {longest:,} tokens and max_new_tokens={steps:,} are past this Decoder's max_length, "
                 f"which is {self._max_length:,}."
             )
-        first_seed = (
-            checked_number("seeds", seed)
-            if seed is not None
-            else int(torch.randint(_SEEDS, ()))
-            if settings.temperature
-            else 0
-        )
-        blocks = self._blocks or place.sms
+        blocks, unused = self._blocks or place.sms, [0] * (MOST_SEQUENCES - len(prompts))
         config = config_for(place.target, blocks, self._shape, is_int4=self._is_int4)
         angles = torch.arange(longest + steps, device=device)[:, None] * self._frequencies.to(device)
-        tokens = torch.zeros((steps + 1, len(prompts)), dtype=torch.int64)
-        tokens[0] = torch.stack([prompt[-1] for prompt in prompts])
+        tokens = torch.zeros((steps + 1, MOST_SEQUENCES), dtype=torch.int64, device=device)
+        tokens[0] = torch.tensor([int(prompt[-1]) for prompt in prompts] + unused)
         given = {
-            "tokens": tokens.to(device),
-            "starts": torch.tensor([len(prompt) - 1 for prompt in prompts], dtype=torch.int32, device=device),
-            "seeds": torch.arange(len(prompts), device=device) + int(first_seed),
+            "tokens": tokens,
+            "starts": torch.tensor([len(prompt) - 1 for prompt in prompts] + unused, dtype=torch.int32, device=device),
+            "seeds": torch.arange(MOST_SEQUENCES, device=device) + seed,
             "settings": settings,
             "cos": angles.cos() * self._rotary_gain,
             "sin": angles.sin() * self._rotary_gain,
         }
-        request = new_request(self._model, self._shape, config, given)
+        request = new_request(self._model, self._shape, config, len(prompts), given)
         fill_cache(self._model, self._shape, self._windows, request, [prompt[:-1] for prompt in prompts])
         return Generation(self._model, request, self._shape, config, blocks, fused=self._fused)

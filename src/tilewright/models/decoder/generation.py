@@ -12,9 +12,9 @@ from tilewright.kernels.decoder.configs import Config
 from tilewright.kernels.decoder.kernel import FIRST, LAST, LAYER, decode_stage, decode_step
 
 
-def new_request(model: Any, shape: ModelShape, config: Config, given: dict[str, Any]) -> Request:
+def new_request(model: Any, shape: ModelShape, config: Config, batch: int, given: dict[str, Any]) -> Request:
     """`given` has the fields that are not buffers. The cache is zeros, since a NaN times a weight of 0 would spread."""
-    embedding, batch = model.embedding, len(given["starts"])
+    embedding = model.embedding
     narrow, wide = buffer_shapes(shape, len(model.windows), batch, len(given["cos"]), config.most_splits)
     buffers = {name: embedding.new_zeros(sizes) for name, sizes in narrow.items()}
     buffers |= {name: embedding.new_zeros(sizes, dtype=torch.float32) for name, sizes in wide.items()}

@@ -48,7 +48,7 @@ def _add_chunk(
         return rms_norm(x, shape.hidden, norm.weights[layer].float() * norm.gains[layer], shape.eps)
 
     # To the paged ops, each sequence's cache is one long page.
-    tables = on_device([[page] for page in range(len(parts))]), on_device(lengths)
+    table, counts = on_device([[page] for page in range(len(parts))]), on_device(lengths)
     offsets = on_device(list(accumulate(map(len, parts), initial=0)))
     x, inner = model.embedding[torch.cat(parts).to(offsets.device)], shape.inner
     for layer, window in enumerate(windows):
@@ -56,12 +56,17 @@ def _add_chunk(
         q, k, v = heads.split([shape.heads, shape.key_heads, shape.key_heads], 1)
         if model.qk_norms is not None:
             q, k = (rms_norm(y, shape.head_size, model.qk_norms[layer, i], shape.eps) for i, y in enumerate((q, k)))
-        caches = [request.cache[layer, :, kind::2].transpose(1, 2) for kind in range(2)]
-        q = append_paged_kv(k, v, *caches, *tables, query_offsets=offsets, cos=request.cos, sin=request.sin, q=q)
+        paged = (
+            request.cache[layer, :, ::2].transpose(1, 2),
+            request.cache[layer, :, 1::2].transpose(1, 2),
+            table,
+            counts,
+        )
+        q = append_paged_kv(k, v, *paged, query_offsets=offsets, cos=request.cos, sin=request.sin, q=q)
         if layer == len(windows) - 1:
             return
         seen = None if window == NO_WINDOW else window - 1
-        attended = paged_attention(q, *caches, *tables, query_offsets=offsets, window=seen).view(len(x), -1)
+        attended = paged_attention(q, *paged, query_offsets=offsets, window=seen).view(len(x), -1)
         x = _product(attended, model.out, layer, epilogue=_plus, epilogue_inputs=[x])
         y, both = normed(x, model.mlp_norm, layer), matrix_of(model.gate_up, layer, shape.hidden)
         up = _product(y, model.gate_up, layer, slice(inner, None), both)

@@ -10,6 +10,7 @@ from tilewright.kernels.decoder.configs import MOST_SEQUENCES
 from tilewright.kernels.sampling.plans import checked_number
 from tilewright.kernels.sampling.settings import Settings
 
+_SEEDS = 2**62
 # The settings of transformers that change which tokens come, and that the kernel lacks; each at the value that is off.
 NEUTRAL: dict[str, Any] = {
     "num_beams": 1,
@@ -26,8 +27,21 @@ NEUTRAL: dict[str, Any] = {
     "guidance_scale": 1.0,
     "penalty_alpha": 0.0,
 } | dict.fromkeys(
-    "bad_words_ids suppress_tokens begin_suppress_tokens sequence_bias forced_bos_token_id forced_eos_token_id top_h "
-    "exponential_decay_length_penalty stop_strings watermarking_config max_time dola_layers force_words_ids".split()
+    (
+        "bad_words_ids",
+        "suppress_tokens",
+        "begin_suppress_tokens",
+        "sequence_bias",
+        "forced_bos_token_id",
+        "forced_eos_token_id",
+        "top_h",
+        "exponential_decay_length_penalty",
+        "stop_strings",
+        "watermarking_config",
+        "max_time",
+        "dola_layers",
+        "force_words_ids",
+    )
 )
 
 
@@ -64,6 +78,15 @@ def sampling_settings(temperature: Any, **filters: Any) -> Settings:
     checked = {name: checked_number(name, value) for name, value in filters.items() if value is not None}
     temperature = checked_number("temperature", temperature)
     return Settings(temperature, **(checked if temperature else {}))
+
+
+def first_seed(seed: Any, settings: Settings) -> int:
+    """torch's generator is left alone unless the tokens depend on it."""
+    if seed is None:
+        return int(torch.randint(_SEEDS, ())) if settings.temperature else 0
+    if check_count("seed", seed, 0) >= _SEEDS:
+        raise InvalidValueError(f"seed must be under 2**62, and {seed} is not.")
+    return int(seed)
 
 
 def stop_tokens(eos_token_id: Any) -> list[int]:

@@ -16,7 +16,7 @@ def _as_they_come(run: Callable[[int], None], tokens: Any, steps: int) -> Iterat
             run(number)
             yield tokens[number + 1].tolist()
         return
-    reader, finished = torch.cuda.Stream(), deque[Any]()  # type: ignore[no-untyped-call]
+    reader, finished = torch.cuda.Stream(), deque[Any]()
     for number in range(steps):
         for later in range(number + len(finished), min(number + 1 + _STEPS_AHEAD, steps)):
             run(later)

@@ -17,11 +17,13 @@ _FIXED_ROTARY = "default", "linear", "llama3", "yarn"
 # These change their frequencies once a sequence passes a length, after which the cached keys are out of date.
 _ROTARY_UP_TO = {"dynamic": "max_position_embeddings", "longrope": "original_max_position_embeddings"}
 _PARTS = "ForCausalLM", "Model", "DecoderLayer", "Attention", "MLP", "RMSNorm", "RotaryEmbedding"
+_OWN_HOOKS = "transformers.utils.output_capturing"  # they only record
 _PLAIN_MODULES = torch.nn.Linear, torch.nn.Embedding, torch.nn.ModuleList, torch.nn.SiLU
 
 
-def _origin(module: Any) -> tuple[str, str]:
-    return type(module).__module__, type(module).__name__
+def _origin(kind: type) -> tuple[str, str]:
+    """`accelerate` keeps both, and computes the same."""
+    return kind.__module__, kind.__name__
 
 
 def check_family(config: Any) -> None:
@@ -30,12 +32,12 @@ def check_family(config: Any) -> None:
 
 
 def _check_modules(model: Any) -> None:
-    if not isinstance(model, torch.nn.Module) or not hasattr(getattr(model, "config", None), "model_type"):
+    if not hasattr(getattr(model, "config", None), "model_type"):
         raise InvalidTypeError(f"Decoder takes a model of transformers, not {type(model).__name__}.")
     check_family(model.config)
     kind = model.config.model_type
     known = {(f"transformers.models.{kind}.modeling_{kind}", FAMILIES[kind] + part) for part in _PARTS}
-    known.add(("transformers.activations", "SiLUActivation"))
+    known |= {("transformers.activations", "SiLUActivation"), *map(_origin, _PLAIN_MODULES)}
     if type(model).__name__ != (wanted := f"{FAMILIES[kind]}ForCausalLM"):
         hint = "Merge a PEFT adapter first, with merge_and_unload()." if hasattr(model, "peft_config") else ""
         raise UnsupportedError(f"Decoder takes a {wanted}, and this is a {type(model).__name__}.", hint)
@@ -44,12 +46,11 @@ def _check_modules(model: Any) -> None:
             f"Decoder's MLP has hidden_act='silu', and this model's has {model.config.hidden_act!r}."
         )
     for name, module in model.named_modules():
-        if type(module) not in _PLAIN_MODULES and _origin(module) not in known:
+        if _origin(type(module)) not in known:
             raise UnsupportedError(f"Decoder does not know `{name}`, which is a {type(module).__name__}.")
-        if module._forward_hooks or module._forward_pre_hooks:
-            hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
-            if any(getattr(hook, "__module__", "") != "transformers.utils.output_capturing" for hook in hooks):
-                raise UnsupportedError(f"`{name or 'The model'}` has a hook, which Decoder would not run.")
+        hooks = *module._forward_hooks.values(), *module._forward_pre_hooks.values()
+        if "forward" in vars(module) or any(getattr(hook, "__module__", "") != _OWN_HOOKS for hook in hooks):
+            raise UnsupportedError(f"`{name or 'model'}` has a hook or a forward of its own, which Decoder would skip.")
     if missing := [name for name, weight in model.named_parameters() if weight.is_meta]:
         raise UnsupportedError(f"`{missing[0]}` has no values: it is on the meta device.")
 

@@ -11,6 +11,13 @@ from tilewright.kernels.decoder.int4 import round_to_int4, widen_int4
 from tilewright.language.core.elementwise import cdiv
 from tilewright.models.decoder.support import windows_of
 
+LINEARS = {
+    "gate_up": ("mlp.gate_proj", "mlp.up_proj"),
+    "down": ("mlp.down_proj",),
+    "qkv": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+    "out": ("self_attn.o_proj",),
+}
+
 Layers = Sequence[Sequence[Any]]  # for each layer, the pieces that lie one below another
 
 
@@ -62,28 +69,22 @@ def _norm(modules: Sequence[Any], device: torch.device) -> Norm:
 @torch.no_grad()
 def weights_of(model: Any, device: torch.device, *, is_int4: bool) -> Model:
     layers, embedding = model.model.layers, model.model.embed_tokens.weight
-    attentions, mlps = [layer.self_attn for layer in layers], [layer.mlp for layer in layers]
-
-    def linear(owners: Sequence[Any], *names: str) -> Linear:
-        return _linear([[getattr(owner, name) for name in names] for owner in owners], device, is_int4=is_int4)
-
-    qk_norms: Any = None
-    if hasattr(attentions[0], "q_norm"):
-        qk_norms = _stacked([[each.q_norm.weight, each.k_norm.weight] for each in attentions], device)
-        qk_norms = qk_norms.view(len(layers), 2, -1)
-    head = _linear([[model.lm_head]], device, is_int4=False)
+    given: dict[str, Any] = {
+        name: _linear([list(map(layer.get_submodule, paths)) for layer in layers], device, is_int4=is_int4)
+        for name, paths in LINEARS.items()
+    }
+    given["qk_norms"], head = None, _linear([[model.lm_head]], device, is_int4=False)
+    if hasattr(layers[0].self_attn, "q_norm"):
+        norms = [[layer.self_attn.q_norm.weight, layer.self_attn.k_norm.weight] for layer in layers]
+        given["qk_norms"] = _stacked(norms, device).view(len(layers), 2, -1)
+    given["windows"] = torch.tensor(windows_of(model), dtype=torch.int32, device=device)
     return Model(
         embedding=head.weights[0] if embedding is model.lm_head.weight else embedding.detach().to(device).contiguous(),
         attention_norm=_norm([layer.input_layernorm for layer in layers], device),
-        qkv=linear(attentions, "q_proj", "k_proj", "v_proj"),
-        qk_norms=qk_norms,
-        windows=torch.tensor(windows_of(model), dtype=torch.int32, device=device),  # type: ignore[arg-type]
-        out=linear(attentions, "o_proj"),
         mlp_norm=_norm([layer.post_attention_layernorm for layer in layers], device),
-        gate_up=linear(mlps, "gate_proj", "up_proj"),
-        down=linear(mlps, "down_proj"),
         head_norm=_norm([model.model.norm], device),
         head=head,
+        **given,
     )
 
 

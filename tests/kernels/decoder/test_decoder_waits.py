@@ -1,0 +1,88 @@
+"""Removes each wait and signal of the decoding kernel in turn. The simulator must notice."""
+
+from dataclasses import replace
+from functools import cache
+from unittest import mock
+
+import pytest
+import torch
+from decoders import random_model
+
+import tilewright as tw
+from tilewright import models
+from tilewright.isa.atomics import Atomic
+from tilewright.isa.barriers import SyncBarrier
+from tilewright.isa.counters import AwaitCount
+from tilewright.isa.mbarrier import WaitPhase
+from tilewright.models.decoder.requests import sampling_settings
+from tilewright.runtime import variants
+from tilewright.simulator.code import Code, Step
+from tilewright.simulator.launch import simulate_launch
+
+TARGETS = "sm_75", "sm_80", "sm_90", "sm_100"
+COUNTER_WAITS = 8  # one in each stage but the first
+
+
+@cache
+def recorded(target):
+    """A step's launch, with so many keys that each head's are split, and a ring so short that each stage refills it."""
+    with tw.simulate(target), mock.patch.object(variants, "simulate_launch") as launch:
+        generation = models.Decoder(random_model("qwen3"))._start([torch.tensor([1])], 400, sampling_settings(0.0), 0)
+        generation.request.starts[0] = 390
+        generation.request.cache.normal_()
+        generation._how["config"] = generation._how["config"]._replace(ring_stages=1 + (target == "sm_80"))
+        generation.run(0)
+    return generation, *launch.call_args.args[1:]
+
+
+def places(target, is_wanted):
+    steps = recorded(target)[1].steps
+    return [at for at, step in enumerate(steps) if step.kind == "execute" and is_wanted(step)]
+
+
+def is_reported(target, at=None, instruction=None):
+    """With that step removed, or with another instruction in it."""
+    _, code, *launch = recorded(target)
+    steps = list(code.steps)
+    for i in range(at, at + 1 + steps[at].traits.blocks) if at else ():  # a wait is two steps
+        steps[i] = replace(steps[i], instruction=instruction) if instruction else Step("jump", target=i + 1)
+    try:
+        with tw.simulate(target, schedules=3) as run:
+            simulate_launch(run, Code(code.program, steps), *launch)
+    except tw.SimulationError:
+        return True
+    return False
+
+
+def survivors(target, is_wanted, count):
+    found = places(target, is_wanted)
+    assert len(found) >= count
+    return [f"{recorded(target)[1].steps[at].line}" for at in found if not is_reported(target, at)]
+
+
+def is_a(kind):
+    return lambda step: isinstance(step.instruction, kind)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.exhaustive
+def test_the_original_draws_no_report(target):
+    assert not is_reported(target)
+
+
+@pytest.mark.parametrize("target", [pytest.param(t, marks=[pytest.mark.exhaustive] * (t != "sm_80")) for t in TARGETS])
+def test_each_wait_for_another_block(target):
+    assert not survivors(target, is_a(AwaitCount), COUNTER_WAITS)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.exhaustive
+def test_each_signal_and_the_syncs_around_signals_and_waits(target):
+    assert not survivors(target, is_a(Atomic), COUNTER_WAITS)
+    assert not survivors(target, lambda step: is_a(SyncBarrier)(step) and step.line.file_name == "progress.py", COUNTER_WAITS)
+
+
+@pytest.mark.parametrize("target", TARGETS[2:])
+@pytest.mark.exhaustive
+def test_each_wait_for_the_ring(target):
+    assert not survivors(target, is_a(WaitPhase), 2 * COUNTER_WAITS)
