@@ -79,7 +79,9 @@ def test_each_wait_for_another_block(target):
 @pytest.mark.exhaustive
 def test_each_signal_and_the_syncs_around_signals_and_waits(target):
     assert not survivors(target, is_a(Atomic), COUNTER_WAITS)
-    assert not survivors(target, lambda step: is_a(SyncBarrier)(step) and step.line.file_name == "progress.py", COUNTER_WAITS)
+    assert not survivors(
+        target, lambda step: is_a(SyncBarrier)(step) and step.line.file_name == "progress.py", COUNTER_WAITS
+    )
 
 
 @pytest.mark.parametrize("target", TARGETS[2:])

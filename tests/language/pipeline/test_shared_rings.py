@@ -61,11 +61,12 @@ def test_each_warp_has_a_ring_of_its_own(machine):
     def by_warps(x, out):
         with tw.warp_scope() as warp:
             ring = tw.shared_ring(2, 1024)
-            tw.store(out.tile(32, (warp, 0)), sum(column_sums(x[warp], (rows, 32), ring) for rows in (4, 8)))
+            for i, rows in enumerate((4, 8)):
+                tw.store(out.tile(32, (i, warp, 0)), column_sums(x[warp], (rows, 32), ring))
 
-    x, out = np.rint(random((4, 24, 32)) * 9), np.zeros((4, 32), np.float32)
+    x, out = np.rint(random((4, 24, 32)) * 9), np.zeros((2, 4, 32), np.float32)
     machine(by_warps, x, out)
-    assert (out == 2 * x.sum(1)).all()
+    assert (out == x.sum(1)).all()
 
 
 @tw.kernel
