@@ -1,6 +1,7 @@
 """Small models for `Decoder`, and its comparison with transformers."""
 
 import copy
+import warnings
 from contextlib import contextmanager
 
 import pytest
@@ -71,7 +72,8 @@ def running_on(machine, **simulation):
         return
     if not nearest_target(driver.device(0).capability).has(as_target(machine.target).features & ~Feature.MMA_F8F6F4):
         pytest.skip(f"This GPU lacks instructions of {machine.target}")
-    with tw.target(machine.target):
+    with tw.target(machine.target), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).* spills ")  # test_decoder_builds.py judges that
         yield "cuda"
 
 

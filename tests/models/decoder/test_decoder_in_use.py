@@ -13,6 +13,7 @@ from typer.testing import CliRunner
 import tilewright as tw
 from tilewright import models
 from tilewright.cli import app
+from tilewright.kernels.decoder.arguments import ModelShape
 from tilewright.models.decoder import benchmark
 from tilewright.models.decoder.streaming import until_stopped
 
@@ -141,12 +142,36 @@ def test_the_model_shares_its_weights_and_can_still_be_trained_and_saved(tmp_pat
     assert all(torch.equal(weight, loaded[name]) for name, weight in before.items())
 
 
+def test_a_model_that_was_loaded_in_inference_mode_is_taken():
+    with torch.inference_mode():
+        model = random_model()
+        before = model(PROMPT).logits
+        decoder_of(model)
+        assert torch.equal(model(PROMPT).logits, before)
+
+
 def test_the_benchmarks_rival_decodes_as_generate_does():
     model = random_model(dtype=torch.float32)
     with torch.no_grad():
         step = benchmark.static_cache_step(torch, model, PROMPT, lambda forward: forward)
         drawn = [int(step(number)) for number in (0, 1, 2, 0, 1, 2)]
     assert drawn == 2 * model.generate(PROMPT, max_new_tokens=3)[0, 3:].tolist()
+
+
+@pytest.mark.exhaustive
+def test_the_benchmark_checks_and_times_each_case(monkeypatch):
+    shape, cases = ModelShape(64, 128, 2, 1, 32, 160, 1e-5), (benchmark.Case(2, 3), benchmark.Case(1, 1, "int4"))
+    monkeypatch.setattr(benchmark, "MODELS", {"Tiny": (shape, 1, cases)})
+    monkeypatch.setattr(benchmark, "_CHECKED_STEPS", 2)
+    monkeypatch.setattr(benchmark, "DEVICE", "cpu")
+    monkeypatch.setattr(benchmark, "sixteen_bit_type", lambda _: "bfloat16")
+    monkeypatch.setattr(benchmark, "copy_rate", lambda _: 1e9)
+    monkeypatch.setattr(benchmark, "step_seconds", lambda *_: [1e-4, 3e-4])
+    with tw.simulate("sm_80", check=False, schedules=1):
+        (table,) = benchmark.BENCHMARKS["decoder"](torch)
+    weights = 2 * 64 * (128 + 64 + 3 * 128 + 160)
+    assert table.rows[0][:6] == ["2", "3", "bfloat16", "100", "20000", f"{weights / 1e5:.2f}"]
+    assert [(row[-1], 0 < float(row[-3]) < 0.02) for row in table.rows] == [("3.0", True)] * 2
 
 
 def saved_model(folder, model):

@@ -18,7 +18,7 @@ from decoders import (
 
 import tilewright as tw
 from tilewright import models
-from tilewright.models.decoder import prompts
+from tilewright.models.decoder import decoder as decoder_module, prompts
 from tilewright.models.decoder.benchmark import take_rounded_weights
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -33,8 +33,6 @@ SHAPES = {
     "bfloat16, heads of 128": ("qwen3", {"dtype": torch.bfloat16, "head_dim": 128, "num_hidden_layers": 1}),
     "heads of 80, not grouped": ("qwen3", {"head_dim": 80, "num_key_value_heads": 4, "num_hidden_layers": 1}),
     "16 heads on one": ("llama", {"num_attention_heads": 16, "num_key_value_heads": 1}),
-    "an MLP of several panels": ("llama", {"intermediate_size": 4616, "num_hidden_layers": 1}),
-    "a norm of several panels": ("llama", {"hidden_size": 4104, "num_hidden_layers": 1, "intermediate_size": 16}),
     "an odd vocabulary of two parts": ("llama", {"vocab_size": 4099, "num_hidden_layers": 1}),
 }
 
@@ -75,6 +73,15 @@ def test_rotary_scaling(machine, rope):
 def test_a_window_over_split_keys_and_a_prompt_in_chunks(machine, monkeypatch):
     monkeypatch.setattr(prompts, "CHUNK", 700)
     check_logits(machine, random_model("mistral", sliding_window=400), (639, 128), 3)
+
+
+@on_targets(others=("sm_90",), gpu=())
+def test_activations_that_are_held_a_panel_at_a_time(machine, monkeypatch):
+    usual = decoder_module.config_for
+    monkeypatch.setattr(
+        decoder_module, "config_for", lambda *a, **k: usual(*a, **k)._replace(tile_bytes=8192, held_columns=64)
+    )
+    check_logits(machine, random_model(hidden_size=520, intermediate_size=520, num_hidden_layers=1), (1, 1), 1)
 
 
 @on_targets(others=("sm_80",), gpu=())
@@ -135,13 +142,13 @@ def test_sampling_follows_the_filters_and_the_seed(machine):
 def test_a_pretrained_model_in_the_simulator():
     model = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.bfloat16)
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
-    given = tokenizer("The capital of France is", return_tensors="pt")
-    with tw.simulate("sm_90", check=False, schedules=1, size_limit=2**30, sms=16):
+    given = tokenizer("Once", return_tensors="pt")
+    with tw.simulate("sm_90", check=False, schedules=1, size_limit=2**30, sms=2):
         tokens, logits = models.Decoder(model).generate(**given, max_new_tokens=3, return_logits=True)
     with torch.no_grad():
         stock = model(tokens[:, :-1], logits_to_keep=3).logits.float()
     exact = exact_logits(model, tokens, given.attention_mask)
-    assert tokenizer.decode(tokens[0]).startswith("The capital of France is Paris")
+    assert torch.equal(tokens[:, 1:], exact.argmax(-1))
     assert worst_error(logits, exact) < 1.5 * worst_error(stock, exact)
 
 

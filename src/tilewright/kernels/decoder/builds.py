@@ -42,7 +42,10 @@ def untouched_arguments(shape: ModelShape, dtype: DType, splits: int, *, is_int4
     wide |= dict.fromkeys(("cos", "sin"), (_LENGTH, shape.head_size // 2))
     given = {name: empty(*sides) for name, sides in narrow.items()}
     given |= {name: empty(*sides, kind=dtypes.float32) for name, sides in wide.items()}
-    given["tokens"], given["seeds"] = empty(_LENGTH, MOST_SEQUENCES, kind=dtypes.int64), empty(8, kind=dtypes.int64)
+    given["tokens"], given["seeds"] = (
+        empty(_LENGTH, MOST_SEQUENCES, kind=dtypes.int64),
+        empty(MOST_SEQUENCES, kind=dtypes.int64),
+    )
     given["starts"], given["settings"] = (
         empty(MOST_SEQUENCES, kind=dtypes.int32),
         Settings._make((0.0, None, None, None)),
@@ -59,4 +62,4 @@ def built(dtype: DType, shape: ModelShape = LLAMA_1B, *, is_int4: bool = False, 
     return decode_step.build(target, model, request, 0, shape=shape, config=config)
 
 
-BUILDS = {"decoder": Build(built, formats={"int4": lambda: built(dtypes.bfloat16, is_int4=True)})}
+BUILDS = {"decoder": Build(built)}

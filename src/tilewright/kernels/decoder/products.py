@@ -76,8 +76,8 @@ class Product:
         """Each warp loads its own, straight into the registers that an MMA takes them from."""
         held, width = tw.cdiv(self._steps, self._panels), self._depth // WARPS
         like = ThreadLayout((MOST_SEQUENCES, width), (Factor(2, 1, 1), Factor(width // 8, 1, 8)), _LANES)
-        with tw.warp_scope() as warp:
-            places = [(row, (panel * held + i) * WARPS + warp) for i in range(held)]
+        with tw.warp_scope():
+            places = [(row, (panel * held + i) * WARPS + self.step.warp) for i in range(held)]
             return [tw.load(tensor.tile((height, width), place), like=like) for place in places]
 
     def _panel(self, panel: Index, norm_weights: list[tw.Value] | None = None) -> Panel:
@@ -98,7 +98,7 @@ class Product:
     def _sums(self, weights: tw.Stream, only_panel: Panel | None) -> list[tw.Value]:
         """Of one tile of each matrix, and last, with a norm, of x's squares."""
         squares: tw.Value | float = 0.0
-        with tw.warp_scope() as warp:
+        with tw.warp_scope():
             totals = [tw.accumulator(OUT, transposed=True) for _ in range(self.matrices)]
             for panel in range(1) if only_panel else tw.loop(self._panels):
                 parts, more = only_panel or self._panel(panel)
@@ -106,14 +106,14 @@ class Product:
                 for i, part in enumerate(parts):
                     if self._steps % len(parts) == 0 or panel * len(parts) + i < self._steps:
                         for total in totals:
-                            tw.mma(total, part, widened(weights.take(), warp, part.shape[1]).T)
+                            tw.mma(total, part, widened(weights.take(), self.step.warp, part.shape[1]).T)
                             weights.release()
         own: dict[tw.SharedTiles, tw.Value | float] = dict(zip(self.step.shares, totals, strict=False))
         if self.norm:
             own[tw.shared((MOST_SEQUENCES, 1), tw.float32, count=WARPS)] = squares
         tw.sync()  # the last tile's shares have been read
-        with tw.warp_scope() as warp:
+        with tw.warp_scope():
             for share, each in own.items():
-                tw.store(share[warp], each)
+                tw.store(share[self.step.warp], each)
         tw.sync()
         return [reduce(add, [tw.load(share[i], like=tw.zeros(OUT)) for i in range(WARPS)]) for share in own]

@@ -31,6 +31,7 @@ class Step:
     ) -> None:
         self.model, self.request, self.number, self.shape, self.config = model, request, number, shape, config
         self.batch, self.ring = request.residual.shape[0], tw.shared_ring(config.ring_stages, config.stage_bytes)
+        self.warp = tw.warp_index()  # in the block, whatever scope asks
         self.shares = [tw.shared(OUT, tw.float32, count=WARPS) for _ in range(2)]  # each warp's, of a tile's sums
         self._counters = tw.counter(count=(Done.QKV + shape.key_heads) * _SPACING) if is_fused else None
 

@@ -13,6 +13,7 @@ from tilewright.harness.timing import check_error, device_seconds, in_turns
 from tilewright.kernels.decoder.arguments import ModelShape
 from tilewright.kernels.decoder.builds import LLAMA_1B, LLAMA_8B
 
+DEVICE = "cuda"
 STEPS, _CHECKED_STEPS, _ROUNDS = 32, 4, 5
 _ALLOWED_ROUNDINGS = 10  # between our logits and those of transformers in the same type, after all the layers
 _COPIED_BYTES = 2**30
@@ -31,7 +32,7 @@ MODELS = {
 }
 
 
-def random_llama(torch: Any, shape: ModelShape, layers: int, dtype: Any, device: str = "cuda") -> Any:
+def random_llama(torch: Any, shape: ModelShape, layers: int, dtype: Any, device: str) -> Any:
     transformers = importlib.import_module("transformers")
     sizes = {"hidden_size": shape.hidden, "intermediate_size": shape.inner, "vocab_size": shape.vocabulary}
     heads = {"num_attention_heads": shape.heads, "num_key_value_heads": shape.key_heads, "head_dim": shape.head_size}
@@ -130,7 +131,7 @@ def _by_transformers(torch: Any, model: Any, _: Any, prompts: Any) -> Callable[[
 def _row(torch: Any, model: Any, case: Case, rival: Callable[..., Any], rate: float) -> tuple[list[str], float]:
     from tilewright.models.decoder.decoder import Decoder
 
-    decoder, prompts = Decoder(model, weights=case.weights), torch.randint(model.vocab_size, case[:2], device="cuda")
+    decoder, prompts = Decoder(model, weights=case.weights), torch.randint(model.vocab_size, case[:2], device=DEVICE)
     if case.weights:
         take_rounded_weights(model, decoder)
     generation, error = checked_steps(torch, model, decoder, prompts)
@@ -149,7 +150,7 @@ def _bench(rival_name: str, rival: Callable[..., Any], most_cases: int | None, t
     rate, dtype = copy_rate(torch), getattr(torch, sixteen_bit_type(torch))
     headings = "Batch", "Context", "Weights", "µs a step", "Tokens a second", "Weights, of a copy", "With the cache"
     for name, (shape, layers, cases) in MODELS.items():
-        model = or_skipped(torch, (), name, partial(random_llama, torch, shape, layers, dtype))
+        model = or_skipped(torch, (), name, partial(random_llama, torch, shape, layers, dtype, DEVICE))
         if isinstance(model, Skipped):
             yield model
             continue
