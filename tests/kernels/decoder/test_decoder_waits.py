@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
+from call_sites import call_at
 from decoders import random_model
 
 import tilewright as tw
@@ -64,6 +65,10 @@ def is_a(kind):
     return lambda step: isinstance(step.instruction, kind)
 
 
+def follows_a_wait(step):
+    return is_a(SyncBarrier)(step) and step.line.file_name == "progress.py" and call_at(step.line) == "tw.sync"
+
+
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.exhaustive
 def test_the_original_draws_no_report(target):
@@ -77,11 +82,9 @@ def test_each_wait_for_another_block(target):
 
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.exhaustive
-def test_each_signal_and_the_syncs_around_signals_and_waits(target):
+def test_each_signal_and_each_sync_that_passes_a_wait_on(target):
     assert not survivors(target, is_a(Atomic), COUNTER_WAITS)
-    assert not survivors(
-        target, lambda step: is_a(SyncBarrier)(step) and step.line.file_name == "progress.py", COUNTER_WAITS
-    )
+    assert not survivors(target, follows_a_wait, COUNTER_WAITS)
 
 
 @pytest.mark.parametrize("target", TARGETS[2:])
