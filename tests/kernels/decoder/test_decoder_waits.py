@@ -21,14 +21,15 @@ from tilewright.simulator.code import Code, Step
 from tilewright.simulator.launch import simulate_launch
 
 TARGETS = "sm_75", "sm_80", "sm_90", "sm_100"
+PROMPTS = torch.tensor([[1], [2]])
 COUNTER_WAITS = 8  # one in each stage but the first
 
 
 @cache
 def recorded(target):
-    """A step's launch, with so many keys that each head's are split, and a ring so short that each stage refills it."""
+    """A step's launch, in which one sequence's keys are split, and the ring is so short that each stage refills it."""
     with tw.simulate(target), mock.patch.object(variants, "simulate_launch") as launch:
-        generation = models.Decoder(random_model("qwen3"))._start([torch.tensor([1])], 400, sampling_settings(0.0), 0)
+        generation = models.Decoder(random_model("qwen3"))._start(list(PROMPTS), 400, sampling_settings(0.0), 0)
         generation.request.starts[0] = 390
         generation.request.cache.normal_()
         generation._how["config"] = generation._how["config"]._replace(ring_stages=1 + (target == "sm_80"))

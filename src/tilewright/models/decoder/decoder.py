@@ -45,8 +45,7 @@ class Decoder:
         self._frequencies, self._rotary_gain = support.rotary_of(model)
         self._embedded = len(model.model.embed_tokens.weight)
         self._place()
-        with torch.inference_mode(False):  # the model's parameters must stay fit for training
-            self._model = weights_of(model, self._device, is_int4=self._is_int4)
+        self._model = weights_of(model, self._device, is_int4=self._is_int4)
 
     def generate(
         self,

@@ -24,12 +24,13 @@ Layers = Sequence[Sequence[Any]]  # for each layer, the pieces that lie one belo
 def _stacked(layers: Layers, device: torch.device) -> Any:
     """A parameter that is on that device becomes a view of the result, so its own memory is freed."""
     sizes, first = [len(piece) for piece in layers[0]], layers[0][0]
-    stack = torch.empty((len(layers), sum(sizes), *first.shape[1:]), dtype=first.dtype, device=device)
-    for rows, pieces in zip(stack, layers, strict=True):
-        for view, piece in zip(rows.split(sizes), pieces, strict=True):
-            view.copy_(piece)
-            if piece.device == device:
-                piece.data = view
+    with torch.inference_mode(first.is_inference()), torch.no_grad():  # a parameter must stay of the kind that it is
+        stack = torch.empty((len(layers), sum(sizes), *first.shape[1:]), dtype=first.dtype, device=device)
+        for rows, pieces in zip(stack, layers, strict=True):
+            for view, piece in zip(rows.split(sizes), pieces, strict=True):
+                view.copy_(piece)
+                if piece.device == device and piece.is_inference() == stack.is_inference():
+                    piece.data = view
     return stack
 
 
