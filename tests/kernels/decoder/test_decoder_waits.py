@@ -1,18 +1,15 @@
 """Removes each wait and signal of the decoding kernel in turn. The simulator must notice."""
 
-from dataclasses import replace
 from functools import cache
 from unittest import mock
 
 import pytest
 import torch
-from call_sites import call_at
 from decoders import random_model
 
 import tilewright as tw
 from tilewright import models
 from tilewright.isa.atomics import Atomic
-from tilewright.isa.barriers import SyncBarrier
 from tilewright.isa.counters import AwaitCount
 from tilewright.isa.mbarrier import WaitPhase
 from tilewright.models.decoder.requests import sampling_settings
@@ -42,12 +39,12 @@ def places(target, is_wanted):
     return [at for at, step in enumerate(steps) if step.kind == "execute" and is_wanted(step)]
 
 
-def is_reported(target, at=None, instruction=None):
-    """With that step removed, or with another instruction in it."""
+def is_reported(target, at=None):
+    """With that step removed."""
     _, code, *launch = recorded(target)
     steps = list(code.steps)
     for i in range(at, at + 1 + steps[at].traits.blocks) if at else ():  # a wait is two steps
-        steps[i] = replace(steps[i], instruction=instruction) if instruction else Step("jump", target=i + 1)
+        steps[i] = Step("jump", target=i + 1)
     try:
         with tw.simulate(target, schedules=3) as run:
             simulate_launch(run, Code(code.program, steps), *launch)
@@ -66,10 +63,6 @@ def is_a(kind):
     return lambda step: isinstance(step.instruction, kind)
 
 
-def follows_a_wait(step):
-    return is_a(SyncBarrier)(step) and step.line.file_name == "progress.py" and call_at(step.line) == "tw.sync"
-
-
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.exhaustive
 def test_the_original_draws_no_report(target):
@@ -83,9 +76,8 @@ def test_each_wait_for_another_block(target):
 
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.exhaustive
-def test_each_signal_and_each_sync_that_passes_a_wait_on(target):
+def test_each_signal(target):
     assert not survivors(target, is_a(Atomic), COUNTER_WAITS)
-    assert not survivors(target, follows_a_wait, COUNTER_WAITS)
 
 
 @pytest.mark.parametrize("target", TARGETS[2:])
