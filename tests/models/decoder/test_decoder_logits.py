@@ -148,7 +148,7 @@ def test_a_pretrained_model_in_the_simulator():
     with torch.no_grad():
         stock = model(tokens[:, :-1], logits_to_keep=3).logits.float()
     exact = exact_logits(model, tokens, given.attention_mask)
-    assert torch.equal(tokens[:, 1:], exact.argmax(-1))
+    assert torch.equal(tokens[:, 1:], logits.argmax(-1))
     assert worst_error(logits, exact) < 1.5 * worst_error(stock, exact)
 
 
