@@ -1,0 +1,119 @@
+"""A few tokens times a layer's weights. A block takes 16 rows at a time, and its warps split the columns."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import reduce
+from operator import add, mul
+
+import tilewright as tw
+from tilewright.kernels.common.types import Index
+from tilewright.kernels.decoder.arguments import Linear, Norm
+from tilewright.kernels.decoder.configs import MOST_SEQUENCES, ROWS, WARPS
+from tilewright.kernels.decoder.progress import OUT, Count, Step
+from tilewright.kernels.decoder.weight_formats import columns_in, stored_tiles, widened
+from tilewright.layouts import Factor, ThreadLayout
+
+_LANES = Factor(4, 1, 2), Factor(MOST_SEQUENCES, 0, 1)
+Panel = tuple[list[tw.Value], tw.Value]  # a warp's columns of x for each step, and the sum of their squares
+
+
+@dataclass(frozen=True)
+class Product:
+    """`norm(x) @ weights.T + bias + addend`. The norm's division is left to the end, so it holds nothing up."""
+
+    step: Step
+    layer: Index
+    x: tw.Tensor
+    linear: Linear
+    shape: tuple[int, int]  # of the weights
+    norm: Norm | None = None
+    addend: tw.Tensor | None = None
+    matrices: int = 1  # of that shape, one below another, whose tiles are finished together
+    prefetched: tuple[int, int] | None = None  # steps that go to L2 while the first of them waits for room in the ring
+
+    def run(self, after: Count, finish: Callable[..., None]) -> Index:
+        """Waits for that count, and calls `finish(tile, *sums)` for each of this block's tiles. Says how many."""
+        count, norm = tw.cdiv(tw.cdiv(self.shape[0], ROWS) - tw.block_index(), tw.block_count()), self.norm
+        if count > 0:
+            weights = tw.stream(self._load, count * self._steps * self.matrices, ring=self.step.ring)
+            gain, is_held = norm.gains[self.layer] if norm else 1.0, self._panels == 1
+            norm_weights = self._columns(norm.weights, self.layer, 1, 0) if norm and is_held else None
+            self.step.wait(*after)  # the weights are loading meanwhile
+            only_panel = self._panel(0, norm_weights) if is_held else None
+            for turn in range(count):
+                tile = turn * tw.block_count() + tw.block_index()
+                addends = [self._addend(tile, matrix) for matrix in range(self.matrices)]
+                sums = self._sums(weights, only_panel)
+                scale = gain * tw.rsqrt(sums.pop() / self.shape[1] + self.step.shape.eps) if norm else 1.0
+                finish(tile, *(total * scale + addend for total, addend in zip(sums, addends, strict=True)))
+        return count
+
+    @property
+    def _depth(self) -> int:
+        return columns_in(self.linear, self.step.config.tile_bytes)
+
+    @property
+    def _steps(self) -> int:
+        return tw.cdiv(self.shape[1], self._depth)
+
+    @property
+    def _panels(self) -> int:
+        """x is held in registers, a panel of its columns at a time."""
+        return tw.cdiv(self._steps, self.step.config.held_columns * WARPS // self._depth)
+
+    def _tiles(self, number: tw.Value) -> list[tw.GlobalTile]:
+        turn, within = divmod(tw.maximum(number, 0), self._steps * self.matrices)
+        row = (turn * tw.block_count() + tw.block_index()) * ROWS + within % self.matrices * self.shape[0]
+        return stored_tiles(self.linear, self.layer, row, within // self.matrices, self._depth)
+
+    def _load(self, number: tw.Value) -> list[tw.GlobalTile]:
+        if self.prefetched and number == self.prefetched[0]:
+            for ahead in tw.loop(*self.prefetched):
+                tw.tma_prefetch(self._tiles(ahead)[0])
+        return self._tiles(number)
+
+    def _columns(self, tensor: tw.Tensor, row: Index, height: int, panel: Index) -> list[tw.Value]:
+        """Each warp loads its own, straight into the registers that an MMA takes them from."""
+        held, width = tw.cdiv(self._steps, self._panels), self._depth // WARPS
+        like = ThreadLayout((MOST_SEQUENCES, width), (Factor(2, 1, 1), Factor(width // 8, 1, 8)), _LANES)
+        with tw.warp_scope():
+            places = [(row, (panel * held + i) * WARPS + self.step.warp) for i in range(held)]
+            return [tw.load(tensor.tile((height, width), place), like=like) for place in places]
+
+    def _panel(self, panel: Index, norm_weights: list[tw.Value] | None = None) -> Panel:
+        parts = self._columns(self.x, 0, MOST_SEQUENCES, panel)
+        with tw.warp_scope():
+            squares = reduce(add, (part.astype(tw.float32) * part for part in parts)).sum(1, keepdims=True)
+        if self.norm:
+            parts = list(map(mul, parts, norm_weights or self._columns(self.norm.weights, self.layer, 1, panel)))
+        return parts, squares
+
+    def _addend(self, tile: tw.Value, matrix: int) -> tw.Value:
+        total = tw.load(self.addend.tile(OUT, (0, tile))).astype(tw.float32) if self.addend else tw.zeros(OUT)
+        if self.linear.bias:
+            place = self.layer, tile * ROWS + matrix * self.shape[0]
+            total += tw.load(self.linear.bias.tile((1, ROWS), at=place), like=total)
+        return total
+
+    def _sums(self, weights: tw.Stream, only_panel: Panel | None) -> list[tw.Value]:
+        """Of one tile of each matrix, and last, with a norm, of x's squares."""
+        squares: tw.Value | float = 0.0
+        with tw.warp_scope():
+            totals = [tw.accumulator(OUT, transposed=True) for _ in range(self.matrices)]
+            for panel in range(1) if only_panel else tw.loop(self._panels):
+                parts, more = only_panel or self._panel(panel)
+                squares += more if self.norm else 0.0
+                for i, part in enumerate(parts):
+                    if self._steps % len(parts) == 0 or panel * len(parts) + i < self._steps:
+                        for total in totals:
+                            tw.mma(total, part, widened(weights.take(), self.step.warp, part.shape[1]).T)
+                            weights.release()
+        own: dict[tw.SharedTiles, tw.Value | float] = dict(zip(self.step.shares, totals, strict=False))
+        if self.norm:
+            own[tw.shared((MOST_SEQUENCES, 1), tw.float32, count=WARPS)] = squares
+        tw.sync()  # the last tile's shares have been read
+        with tw.warp_scope():
+            for share, each in own.items():
+                tw.store(share[self.step.warp], each)
+        tw.sync()
+        return [reduce(add, [tw.load(share[i], like=tw.zeros(OUT)) for i in range(WARPS)]) for share in own]
