@@ -30,6 +30,7 @@ nav:
       - tutorials/attention.md
       - tutorials/finding-a-race.md
       - tutorials/finding-a-stall.md
+      - tutorials/megakernel.md
       - tutorials/one-mma.md
       - guides/coming-from.md
   - Guides:
@@ -68,6 +69,7 @@ nav:
       - ops/delta-rule.md
       - ops/fft-conv.md
       - ops/sampling.md
+      - ops/decoder.md
       - ops/distributed.md
   - Performance: performance.md
   - Reference:

@@ -39,6 +39,7 @@ from tilewright.kernels.moe import benchmark as bench_moe
 from tilewright.kernels.syrk import benchmark as bench_syrk
 from tilewright.models import benchmark as bench_models
 from tilewright.models.acceleration.benchmarks import contenders, curves, lengths, steps
+from tilewright.models.decoder import benchmark as bench_decoder
 from tilewright.runtime.kernel import Kernel
 from tilewright.workloads import host_time, profiles, requests
 
@@ -125,6 +126,7 @@ def pretend_the_rest(patch):
     patch.setattr(profiles, "_PRODUCTS", 1)
     patch.setattr(profiles, "_ROUNDS", 1)
     patch.setattr(bench_models, "LLAMA", TINY_LLAMA)
+    patch.setattr(bench_decoder, "MODELS", {})  # test_decoder_in_use.py runs it
     patch.setattr(bench_models, "_step", lambda *_: torch.empty(1, device="meta"))
     patch.setattr(bench_models, "seconds_of", lambda *_: 0.1)
     patch.setattr(contenders, "stock_model", lambda *_: SimpleNamespace(config=SimpleNamespace(vocab_size=8)))

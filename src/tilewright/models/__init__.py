@@ -8,9 +8,10 @@ from tilewright.errors import MissingPackageError
 
 if TYPE_CHECKING:
     from tilewright.models.acceleration.choosing import accelerate as accelerate
+    from tilewright.models.decoder.decoder import Decoder as Decoder
 
-_HOMES = {"accelerate": "acceleration.choosing"}
-__all__ = ["accelerate"]
+_HOMES = {"accelerate": "acceleration.choosing", "Decoder": "decoder.decoder"}
+__all__ = ["Decoder", "accelerate"]
 
 
 def __getattr__(name: str) -> Any:
