@@ -58,3 +58,19 @@ def check(machine, inputs, *, wanted=NAMES, gradients=None):
     for name, x in found.items():
         assert_close(name, x, exact[name], max(q.dtype, x.dtype, key=lambda dtype: torch.finfo(dtype).eps))
     return found, exact
+
+
+def placed(machine, inputs):
+    return {name: moved(machine, x) for name, x in inputs.items()}
+
+
+def check_compiled(machine, op, operands_of, names, *, lengths):
+    """The second length must need no new graph."""
+    torch.compiler.reset()
+    compiled = torch.compile(op, fullgraph=True, dynamic=True)
+    for length, stance in zip(lengths, ("default", "fail_on_recompile"), strict=True):
+        inputs = placed(machine, operands_of(length, batch=2, heads=3))
+        gradients = inputs["v"], inputs["initial_state"]
+        with running_on(machine), torch.compiler.set_stance(stance):
+            found, eager = (both_passes(function, inputs, gradients, names) for function in (compiled, op))
+        assert all(torch.equal(found[name], eager[name]) for name in eager)

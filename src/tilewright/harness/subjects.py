@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import tilewright as tw
 from tilewright.errors import MissingPackageError
 from tilewright.harness.gpu import INSTALL_TORCH
+from tilewright.targets import Feature, as_target
 
 Size = TypeVar("Size")
 _GPU_RUNS = 3  # a race need not show the first time
@@ -30,6 +31,10 @@ class Subject:
 
     def size(self, on_gpu: Size, simulated: Size) -> Size:
         return simulated if self.is_simulated else on_gpu
+
+    def sixteen_bit_dtype(self, prefers_bfloat16: bool = True) -> Any:
+        torch = import_torch()
+        return torch.bfloat16 if prefers_bfloat16 and as_target(self.target).has(Feature.BF16) else torch.float16
 
     def runs(self, function: Callable[..., Sequence[Any]], *tensors: Any) -> Iterator[list[Any]]:
         """The results of each of a few calls with these CPU tensors, back on the CPU."""

@@ -8,7 +8,7 @@ import pytest
 import torch
 from attentions import QUIET, moved, normal, running_on, sampled, surroundings as surroundings
 from delta_rules import NAMES, operands, packed, with_state
-from linear_attentions import both_passes
+from linear_attentions import check_compiled, placed
 from torch.utils.flop_counter import FlopCounterMode
 
 import tilewright as tw
@@ -19,10 +19,6 @@ from tilewright.kernels.delta_rule.conformance import cases
 from tilewright.kernels.delta_rule.op import gated_delta_rule_backward, gated_delta_rule_forward
 
 pytestmark = QUIET
-
-
-def placed(machine, inputs):
-    return {name: moved(machine, x) for name, x in inputs.items()}
 
 
 @sampled("sm_75", "sm_80", "sm_90", only_simulated=["sm_100"])
@@ -92,14 +88,7 @@ def test_opcheck(machine, is_packed):
 
 @sampled("sm_80")
 def test_compiled_with_any_length(machine):
-    torch.compiler.reset()
-    compiled = torch.compile(with_state, fullgraph=True, dynamic=True)
-    for length, stance in [(12, "default"), (36, "fail_on_recompile")]:
-        inputs = placed(machine, operands(length, batch=2, heads=3))
-        gradients = inputs["v"], inputs["initial_state"]
-        with running_on(machine), torch.compiler.set_stance(stance):
-            found, eager = (both_passes(function, inputs, gradients, NAMES) for function in (compiled, with_state))
-        assert all(torch.equal(found[name], eager[name]) for name in eager)
+    check_compiled(machine, with_state, operands, NAMES, lengths=(12, 36))
 
 
 @pytest.mark.gpu

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from attentions import moved, normal, running_on, sampled, surroundings as surroundings
-from linear_attentions import NAMES, assert_close, both_passes, operands, recurrence, with_state
+from linear_attentions import NAMES, assert_close, check_compiled, operands, placed, recurrence, with_state
 from machines import has_gpu
 from places import ROOT
 
@@ -20,10 +20,6 @@ from tilewright.kernels.linear_attention.conformance import cases as linear_atte
 from tilewright.kernels.linear_attention.op import linear_attention_backward, linear_attention_forward
 
 MAMBA2 = str(ROOT / "examples" / "mamba2.py")
-
-
-def placed(machine, inputs):
-    return {name: moved(machine, x) for name, x in inputs.items()}
 
 
 def test_autocast_leaves_the_decay_and_the_state_in_float32(monkeypatch):
@@ -56,14 +52,7 @@ def test_opcheck(machine):
 
 @sampled("sm_90")
 def test_compiled_with_any_length(machine):
-    torch.compiler.reset()
-    compiled = torch.compile(with_state, fullgraph=True, dynamic=True)
-    for length, stance in [(12, "default"), (68, "fail_on_recompile")]:
-        inputs = placed(machine, operands(length, batch=2, heads=3))
-        gradients = inputs["v"], inputs["initial_state"]
-        with running_on(machine), torch.compiler.set_stance(stance):
-            found, eager = (both_passes(function, inputs, gradients, NAMES) for function in (compiled, with_state))
-        assert all(torch.equal(found[name], eager[name]) for name in eager)
+    check_compiled(machine, with_state, operands, NAMES, lengths=(12, 68))
 
 
 @pytest.mark.gpu

@@ -46,8 +46,7 @@ def cases(subject: Subject) -> Iterator[Case]:
 
 def check_attention(subject: Subject, variant: Variant) -> Outcome:
     torch = import_torch()
-    is_bfloat16 = variant.prefers_bfloat16 and as_target(subject.target).has(Feature.BF16)
-    dtype = torch.bfloat16 if is_bfloat16 else torch.float16
+    dtype = subject.sixteen_bit_dtype(variant.prefers_bfloat16)
     lengths, heads = subject.size([900, 130, 1, 333, 512, 777], [70, 9]), subject.size(16, 2)
     if variant.is_decoding:
         lengths, heads = [length * subject.size(20, 4) for length in lengths[:2]], 2

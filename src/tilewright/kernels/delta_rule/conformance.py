@@ -10,7 +10,6 @@ from tilewright.harness.outcomes import Case, Outcome
 from tilewright.harness.subjects import Subject, import_torch
 from tilewright.kernels.delta_rule.op import NAMES, gated_delta_rule
 from tilewright.kernels.delta_rule.reference import recurrence
-from tilewright.targets import Feature, as_target
 
 _SECONDS = 900  # without tensor cores, each of a case's kernels is slow to compile
 
@@ -44,8 +43,7 @@ def cases(subject: Subject) -> Iterator[Case]:
 
 def _check(subject: Subject, variant: Variant) -> Outcome:
     torch = import_torch()
-    is_bfloat16 = variant.prefers_bfloat16 and as_target(subject.target).has(Feature.BF16)
-    dtype = torch.bfloat16 if is_bfloat16 else torch.float16
+    dtype = subject.sixteen_bit_dtype(variant.prefers_bfloat16)
     small = (3, 4, 1) if variant.shape[2] == 1 else (1, 2, 70)  # the relative error of two scalars would be luck
     shape = batch, heads, length = subject.size(variant.shape, small)
     keys = torch.randn(2, batch, heads // variant.group, length, variant.depth) + 0.3

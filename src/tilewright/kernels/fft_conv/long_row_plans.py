@@ -1,7 +1,5 @@
 """The launches of `long_rows.py`, and the memory for the spectra between them."""
 
-from dataclasses import replace
-
 from tilewright import dtypes
 from tilewright.kernels.fft_conv.configs import Config, butterfly_keywords, rows_per_task, spectrum_type
 from tilewright.kernels.fft_conv.fourier import Tables
@@ -39,9 +37,9 @@ def plan_long_rows(
 
     for turn in range(turns):
         start, count = turn * step, min(step, channels - turn * step)
-        spectra = [_channels(each, 0, count) for each in scratch]
+        spectra = [views.narrowed(each, 1, 0, count) for each in scratch]
         for source, target, block, has_before in ((h, spectra[1], first, True), (x, spectra[0], 0, False)):
-            operands = _channels(source, start, count), as_matrices(target), tables, block
+            operands = views.narrowed(source, 1, start, count), as_matrices(target), tables, block
             plan.launch(transform_blocks, *operands, has_before=has_before, **config.keywords())
         if is_in_place:
             rows = calculated(rows_per_task, batch, count * parts, plan.place.sms * keywords["blocks_per_sm"])
@@ -49,9 +47,4 @@ def plan_long_rows(
         else:
             plan.launch(correlate_spectra, *spectra, origin - first, scale, **keywords)
         sums = as_matrices(spectra[0 if is_in_place else 2])
-        plan.launch(invert_blocks, sums, _channels(out, start, count), tables, **config.keywords())
-
-
-def _channels(x: View, start: int, count: int) -> View:
-    address = x.address + start * x.strides[1] * x.dtype.size
-    return replace(x, address=address, shape=(x.shape[0], count, *x.shape[2:]))
+        plan.launch(invert_blocks, sums, views.narrowed(out, 1, start, count), tables, **config.keywords())

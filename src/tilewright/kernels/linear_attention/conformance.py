@@ -10,7 +10,6 @@ from tilewright.harness.judging import Expected, judge
 from tilewright.harness.outcomes import Case, Outcome
 from tilewright.harness.subjects import Subject, import_torch
 from tilewright.kernels.linear_attention.op import linear_attention
-from tilewright.targets import Feature, as_target
 
 _SECONDS = 900  # without tensor cores, each of a case's kernels is slow to compile
 
@@ -53,8 +52,7 @@ def cases(subject: Subject) -> Iterator[Case]:
 
 def _check(subject: Subject, variant: Variant) -> Outcome:
     torch = import_torch()
-    is_bfloat16 = variant.prefers_bfloat16 and as_target(subject.target).has(Feature.BF16)
-    dtype, shape = torch.bfloat16 if is_bfloat16 else torch.float16, subject.size(variant.shape, (1, 2, 70))
+    dtype, shape = subject.sixteen_bit_dtype(variant.prefers_bfloat16), subject.size(variant.shape, (1, 2, 70))
     q, k = torch.randn(2, *shape, variant.depth).to(dtype)
     v, d_out = torch.randn(2, *shape, variant.width).to(dtype)
     state, d_state = torch.randn(2, *shape[:2], variant.depth, variant.width)

@@ -1,11 +1,11 @@
 """`moe`: its checks, and the two operators behind it."""
 
-import sys
 from types import SimpleNamespace
 from typing import Any
 
 from tilewright import dtypes
 from tilewright.errors import InvalidTypeError, InvalidValueError, UnsupportedError
+from tilewright.kernels.common.layers import with_gradients
 from tilewright.kernels.moe.gates import GATES
 from tilewright.kernels.moe.plans import MOST_EXPERTS, Layer, Settings, plan_backward, plan_forward
 from tilewright.runtime.op import op
@@ -17,7 +17,6 @@ from tilewright.runtime.planning.arguments import (
     differ,
     listed,
     no_second_derivative,
-    records_gradients,
     surely,
     without_data,
 )
@@ -42,7 +41,8 @@ def moe(
     `activation` is "swiglu", "geglu" or "clamped_swiglu", whose `alpha` and `limit` default to gpt-oss's.
     """
     tensors = x, w_up, w_down, experts, weights, bias_up, bias_down
-    return moe_forward(*tensors, settings_of(activation, interleaved, alpha, limit), needs_gradients(tensors))[0]
+    keeps = bool(with_gradients(**dict(zip(NAMES, tensors, strict=True))))
+    return moe_forward(*tensors, settings_of(activation, interleaved, alpha, limit), keeps)[0]
 
 
 def settings_of(activation: str, interleaved: bool, alpha: float | None, limit: float | None) -> tuple[Any, ...]:
@@ -50,11 +50,6 @@ def settings_of(activation: str, interleaved: bool, alpha: float | None, limit: 
     if activation != "clamped_swiglu" and not (alpha is None and limit is None):
         raise InvalidValueError(f'alpha and limit belong to activation="clamped_swiglu", not to {activation!r}.')
     return activation, interleaved, _ALPHA if alpha is None else alpha, _LIMIT if limit is None else limit
-
-
-def needs_gradients(tensors: tuple[Any, ...]) -> bool:
-    is_required = any(getattr(each, "requires_grad", False) for each in tensors)
-    return is_required and "torch" in sys.modules and records_gradients()
 
 
 def checked_layer(given: dict[str, Any], settings: tuple[Any, ...]) -> Layer:

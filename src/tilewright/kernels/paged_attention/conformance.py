@@ -32,7 +32,7 @@ def cases(subject: Subject) -> Iterator[Case]:
 
 def check_step(subject: Subject, step: Step) -> Outcome:
     torch = import_torch()
-    dtype = torch.bfloat16 if as_target(subject.target).has(Feature.BF16) else torch.float16
+    dtype = subject.sixteen_bit_dtype()
     sample, sequences = Sample.of(torch, step, dtype, "cpu"), range(len(step.lengths))
     exact = torch.cat([sample.exact(torch, sequence) for sequence in sequences])
     places = [(s, at) for s in sequences for at in range(step.lengths[s] - step.counts[s], step.lengths[s])]
