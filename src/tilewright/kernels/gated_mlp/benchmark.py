@@ -27,7 +27,7 @@ def _layers(torch: Any, activation: str, fp8: bool) -> dict[str, Function]:
         "torch.compile": torch.compile(partial(plain_mlp, activation=activation), dynamic=False),
     }
     if liger := installed(_LIGER):
-        gate = getattr(liger, f"liger_{activation}")
+        gate = getattr(liger, f"liger_{activation.removesuffix('_tanh')}")
         layers["Liger"] = lambda x, w_gate, w_up, w_down: gate(x @ w_gate.T, x @ w_up.T) @ w_down.T
     return layers
 
