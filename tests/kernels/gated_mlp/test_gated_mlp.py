@@ -69,6 +69,17 @@ def test_every_target_and_type(machine, dtype, activation, fp8):
     check(machine, *layer(140, 72, 136, dtype), activation=activation, fp8=fp8)
 
 
+@on("sm_90")
+@pytest.mark.parametrize(
+    ("fp8", "dtype"), [(False, torch.float32), pytest.param(True, torch.bfloat16, marks=slow)], ids=str
+)
+def test_a_residual_is_added_and_gives_the_result_its_type(machine, fp8, dtype):
+    given = *layer(), random(20, 40, dtype=dtype, seed=9)
+    found = passes_on(machine, lambda *x: ops.gated_mlp(*x[:4], residual=x[4], fp8=fp8), *given)
+    assert [each.dtype for each in found] == [dtype, *(each.dtype for each in given)]
+    assert_near(found, exact_passes(lambda *x: plain_mlp(*x[:4]) + x[4], *given), FP8_ERROR if fp8 else 5e-3)
+
+
 @slow
 @on("sm_90")
 @in_both_precisions
@@ -195,6 +206,8 @@ def test_the_activation_of_two_halves_with_extreme_gates(machine, activation):
         ({"w_up": random(71, 40)}, r"`w_up` has shape \(71, 40\)"),
         ({"w_down": random(72, 40)}, r"it must have \(40, 72\)"),
         ({"w_down": random(40, 72).float()}, "`w_down` is float32"),
+        ({"residual": random(2, 10, 40)}, r"`residual` has shape \(2, 10, 40\)"),
+        ({"residual": random(20, 40).half()}, "`residual` is float16"),
         ({"w_up": None}, "`w_up`"),
     ],
 )

@@ -5,7 +5,7 @@ from tilewright.language.core.elementwise import cdiv
 
 LOGITS_TILE = ping_pong(128, 192, (2, 1))
 SMOOTHED_LOGITS_TILE = ping_pong(128, 128, (2, 1))  # label smoothing needs more registers
-WEIGHT_GRADIENT_TILE = ping_pong(192, 128, (1, 2))
+WEIGHT_GRADIENT_TILE = ping_pong(192, 128, (1, 2), transposed=True)
 
 CHUNK_UNIT = 256  # the rows of a cluster's tiles
 # Each chunk reads and writes the weight's float32 sums. With fewer tokens, the memory would not keep up with the MMAs.

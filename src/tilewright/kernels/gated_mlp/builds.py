@@ -6,7 +6,9 @@ from tilewright.kernels.gated_mlp.op import NAMES, plan_mlp
 
 BUILDS = {
     "gated_mlp": Build(
-        lambda dtype: compiled(plan_mlp, {name: matrix(dtype) for name in NAMES}, "swiglu", False, NAMES)
+        lambda dtype: compiled(
+            plan_mlp, {name: matrix(dtype) for name in NAMES} | {"residual": None}, "swiglu", False, NAMES
+        )
     ),
     "gated_activation": Build(
         lambda dtype: compiled(plan_activation, {"gate": matrix(dtype), "up": matrix(dtype)}, "swiglu")

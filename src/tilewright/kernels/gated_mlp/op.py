@@ -3,9 +3,11 @@
 from types import SimpleNamespace
 from typing import Any
 
+from tilewright import dtypes
 from tilewright.errors import InvalidTypeError, InvalidValueError
 from tilewright.kernels.common.layers import as_rows, check_layer, with_gradients, with_leading_axes
 from tilewright.kernels.common.repacking import fill
+from tilewright.kernels.fp8_linear.operands import already_rounded, by_name
 from tilewright.kernels.gated_mlp import fp8_plans, plans
 from tilewright.kernels.gated_mlp.gates import GATES
 from tilewright.kernels.gated_mlp.plans import Weights
@@ -24,14 +26,34 @@ from tilewright.runtime.planning.specs import TensorSpec, fakes
 NAMES = "x", *Weights._fields
 
 
-def gated_mlp(x: Any, w_gate: Any, w_up: Any, w_down: Any, *, activation: str = "swiglu", fp8: bool = False) -> Any:
-    """`(activation(x @ w_gate.T) * (x @ w_up.T)) @ w_down.T`, with weights as `nn.Linear` has them.
+def gated_mlp(
+    x: Any, w_gate: Any, w_up: Any, w_down: Any, *, activation: str = "swiglu", residual: Any = None, fp8: bool = False
+) -> Any:
+    """`(activation(x @ w_gate.T) * (x @ w_up.T)) @ w_down.T + residual`, with weights as `nn.Linear` has them.
 
     `activation` is "swiglu", or "geglu_tanh" with the tanh form of GELU.
+    A `residual` has the shape of `x`, and gives the result its type.
     With `fp8`, all products of both passes are as in `fp8_linear`.
     """
-    wanted = with_gradients(x=x, w_gate=w_gate, w_up=w_up, w_down=w_down)
-    return with_leading_axes(mlp_forward(as_rows(x), w_gate, w_up, w_down, activation, fp8, wanted)[0], x)
+    return mlp_of_rounded(x, (w_gate, w_up, w_down), activation, residual, fp8, ())
+
+
+def mlp_of_rounded(
+    x: Any, weights: tuple[Any, Any, Any], activation: str, residual: Any, fp8: bool, rounded: tuple[Any, ...]
+) -> Any:
+    """`rounded` is empty, or what `plan_norm_for_fp8` has made of `x`."""
+    if hasattr(x, "shape") and hasattr(residual, "shape") and differ(x.shape, residual.shape):
+        raise InvalidValueError(f"`residual` has shape {tuple(residual.shape)}, and `x` {tuple(x.shape)}.")
+    wanted = with_gradients(x=x, w_gate=weights[0], w_up=weights[1], w_down=weights[2])
+    if fp8 is not True or (_needs_x(wanted) and not rounded[2:]):
+        rounded = ()
+    return with_leading_axes(
+        mlp_forward(as_rows(x), *weights, activation, fp8, wanted, as_rows(residual), rounded)[0], x
+    )
+
+
+def _needs_x(wanted: tuple[str, ...]) -> bool:
+    return "w_gate" in wanted or "w_up" in wanted
 
 
 def _kept_specs(x: Any, inner: int, fp8: bool, wanted: tuple[str, ...]) -> dict[str, TensorSpec]:
@@ -51,23 +73,30 @@ def _checked_specs(given: dict[str, Any], activation: str, fp8: bool, wanted: tu
             raise InvalidValueError(
                 f"`{name}` has shape {given[name].shape}; beside a `w_gate` of {w_gate.shape}, it must have {shape}."
             )
-    return {"out": TensorSpec(x.shape, x.dtype)} | _kept_specs(x, w_gate.shape[0], fp8, wanted)
-
-
-def _weights(given: dict[str, Any]) -> Weights:
-    return Weights._make(given[name] for name in Weights._fields)
+    if (residual := given["residual"]) is not None:
+        check_tensors(residual=residual)
+        if residual.dtype not in (x.dtype, dtypes.float32):
+            raise InvalidTypeError(f"`residual` is {residual.dtype}; it must be float32, or {x.dtype} as `x` is.")
+    kept = _kept_specs(x, w_gate.shape[0], fp8, wanted)
+    if already_rounded(given):
+        kept = {name: spec for name, spec in kept.items() if not name.startswith("x_")}
+    return {"out": TensorSpec(x.shape, (residual or x).dtype)} | kept
 
 
 def plan_mlp(plan: Plan, given: dict[str, Any], activation: str, fp8: bool, wanted: tuple[str, ...]) -> None:
     kept = {name: plan.result(*spec) for name, spec in _checked_specs(given, activation, fp8, wanted).items()}
     out, planner = kept.pop("out"), fp8_plans.plan_forward if fp8 else plans.plan_forward
     if 0 in (*out.shape, *given["w_gate"].shape):
-        return fill(plan, out)
-    return planner(plan, given["x"], _weights(given), GATES[activation], out, kept)
+        return fill(plan, out, given["residual"])
+    return planner(plan, given, GATES[activation], out, kept)
 
 
 def plan_gradients(plan: Plan, given: dict[str, Any], activation: str, fp8: bool, wanted: tuple[str, ...]) -> None:
-    d_out, weights, planner = given["d_out"], _weights(given), fp8_plans.plan_backward if fp8 else plans.plan_backward
+    d_out, weights, planner = (
+        given["d_out"],
+        Weights.among(given),
+        fp8_plans.plan_backward if fp8 else plans.plan_backward,
+    )
     found = {name: plan.result((d_out if name == "x" else given[name]).shape, d_out.dtype) for name in wanted}
     if 0 in (*d_out.shape, *weights.w_gate.shape):
         for each in found.values():
@@ -78,18 +107,23 @@ def plan_gradients(plan: Plan, given: dict[str, Any], activation: str, fp8: bool
     planner(plan, d_out, weights, GATES[activation], kept, found)
 
 
-def _fake(activation: str, fp8: bool, wanted: tuple[str, ...], **given: Any) -> Any:
-    return fakes(given["x"], list(_checked_specs(without_data(given), activation, fp8, wanted).values()))
+def _fake(activation: str, fp8: bool, wanted: tuple[str, ...], rounded: tuple[Any, ...], **given: Any) -> Any:
+    views = without_data(given | by_name(rounded))
+    return fakes(given["x"], list(_checked_specs(views, activation, fp8, wanted).values()))
 
 
-def _saved(result: Any, x: Any, activation: str, fp8: bool, wanted: tuple[str, ...], **weights: Any) -> Any:
-    needs_x = not fp8 and ("w_gate" in wanted or "w_up" in wanted)
-    tensors = x if needs_x else None, tuple(weights[name] for name in Weights._fields), result[1:]
+def _saved(result: Any, x: Any, activation: str, fp8: bool, wanted: tuple[str, ...], **others: Any) -> Any:
+    weights, kept = tuple(others[name] for name in Weights._fields), result[1:]
+    if _needs_x(wanted):
+        kept += others["rounded"][2:]
+    tensors = x if _needs_x(wanted) and not fp8 else None, weights, kept
     return SimpleNamespace(tensors=tensors, settings=(activation, fp8, wanted))
 
 
 def _gradients(saved: Any, wanted: Any, gradient: tuple[Any, ...]) -> dict[str, Any]:
-    return dict(zip(saved.settings[-1], mlp_backward(gradient[0], *saved.tensors, *saved.settings), strict=True))
+    names, d_out = saved.settings[-1], gradient[0].to(saved.tensors[1][0].dtype)
+    found = mlp_backward(d_out, *saved.tensors, *saved.settings) if names else ()
+    return dict(zip(names, found, strict=True)) | ({"residual": gradient[0]} if wanted.residual else {})
 
 
 def _fake_gradients(d_out: Any, weights: tuple[Any, ...], wanted: tuple[str, ...], **_: Any) -> Any:
@@ -109,10 +143,11 @@ def _backward_flops(result: Any, d_out: Any, weights: tuple[Any, ...], wanted: t
     name="gated_mlp",
 )
 def mlp_forward(
-    x: Any, w_gate: Any, w_up: Any, w_down: Any, activation: str, fp8: bool, wanted: tuple[str, ...]
-) -> tuple[Any, ...]:
+    x: Any, w_gate: Any, w_up: Any, w_down: Any, activation: str, fp8: bool, wanted: tuple[str, ...],
+    residual: Any = None, rounded: tuple[Any, ...] = (),
+) -> tuple[Any, ...]:  # fmt: skip
     """Besides the output, it gives what the `wanted` gradients need."""
-    given = {"x": x, "w_gate": w_gate, "w_up": w_up, "w_down": w_down}
+    given = {"x": x, "w_gate": w_gate, "w_up": w_up, "w_down": w_down, "residual": residual} | by_name(rounded)
     return tuple(run_planned("gated_mlp", plan_mlp, given, activation, fp8, wanted))
 
 

@@ -1,6 +1,6 @@
 """The launches of a gated MLP in its operands' own type."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tilewright.kernels.common.repacking import padded_scratch, repacked
 from tilewright.kernels.gated_mlp import configs
@@ -26,6 +26,10 @@ class Weights(NamedTuple):
     w_up: View
     w_down: View
 
+    @classmethod
+    def among(cls, given: dict[str, Any]) -> "Weights":
+        return cls._make(given[name] for name in cls._fields)
+
 
 def kept_specs(x: View, inner: int, wanted: tuple[str, ...]) -> dict[str, TensorSpec]:
     """What the forward pass leaves for the backward one."""
@@ -34,14 +38,16 @@ def kept_specs(x: View, inner: int, wanted: tuple[str, ...]) -> dict[str, Tensor
     return {"both": TensorSpec((x.shape[0], 2 * inner), x.dtype)} if wanted else {}
 
 
-def plan_forward(plan: Plan, x: View, weights: Weights, gate: GateFunction, out: View, kept: dict[str, View]) -> None:
+def plan_forward(plan: Plan, given: dict[str, Any], gate: GateFunction, out: View, kept: dict[str, View]) -> None:
+    x, weights, residual = given["x"], Weights.among(given), given["residual"]
     tokens, inner = x.shape[0], weights.w_gate.shape[0]
     config = config_for(plan.place.target, x.dtype, configs.ACTIVATION_TILE)
     hidden, pairs = kept.get("hidden") or padded_scratch(plan, (tokens, inner), x.dtype), pairs_of_strips(config)
     both = BothWeights._make([tuple(transposed(repacked(plan, each, True)) for each in weights[:2]) * pairs])
     inputs, epilogue = Activated._make((hidden, kept.get("both"))), ActivationEpilogue(gate, config.part, pairs)
     launch_gemm(plan, config, repacked(plan, x, True), both, only_sizes(plan, tokens, 2 * inner), inputs, epilogue)
-    plan_product(plan, Product(hidden, transposed(weights.w_down), out))
+    added: Any = [(add, (residual,))] if residual else []
+    plan_product(plan, Product.with_epilogues(hidden, transposed(weights.w_down), out, added))
 
 
 def plan_backward(

@@ -32,8 +32,8 @@ def _of_linear(**_: Any) -> Splits:
 
 
 def _of_mlp(**_: Any) -> Splits:
-    yield {"w_gate": 0, "w_up": 0, "w_down": 1}, "sum"
-    yield {"x": 0}, 0
+    yield {"w_gate": 0, "w_up": 0, "w_down": 1, "residual": "sum"}, "sum"
+    yield {"x": 0, "residual": 0}, 0
 
 
 def _of_activation(gate: Any, **_: Any) -> Splits:

@@ -1,11 +1,15 @@
-"""The families' decoder layers, with the first residual added inside the norm that follows it."""
+"""The families' decoder layers, with one residual added inside a norm, and the other inside the MLP's last product."""
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from tilewright.models.acceleration.fp8_inputs import withdraw
+from tilewright.models.acceleration.mlps import Mlp
 from tilewright.models.acceleration.norms import add_and_norm, norm_and_residual
-from tilewright.models.acceleration.replacing import Replacement
+from tilewright.models.acceleration.precision import product_type
+from tilewright.models.acceleration.replacing import Replacement, is_bare
 
 
 class Layer(Replacement):
@@ -14,15 +18,28 @@ class Layer(Replacement):
     input_layernorm: nn.Module
     self_attn: nn.Module
     post_attention_layernorm: nn.Module
-    mlp: nn.Module
+    mlp: Any
 
     def forward(self, hidden_states: Tensor, *others: Any, **keywords: Any) -> Any:
         if others:  # each family has them in another order
             return super().forward(hidden_states, *others, **keywords)
-        normed, residual = norm_and_residual(self.input_layernorm, hidden_states)
+        normed, residual = norm_and_residual(self.input_layernorm, hidden_states, self._modules.get("self_attn"))
         mixed = self.mixed(normed, {"attention_mask": None} | keywords)
-        normed, residual = add_and_norm(self.second_norm(), mixed, residual)
-        return residual + self.fed_forward(normed)
+        withdraw(normed)
+        normed, residual = add_and_norm(self.second_norm(), mixed, residual, self.mlp)
+        if self._can_add_in_mlp(normed, residual):
+            return self.mlp.as_one_op(normed, residual)
+        total = residual + self.fed_forward(normed)
+        withdraw(normed)
+        return total
+
+    def ends_with_our_mlp(self) -> bool:
+        return type(self).fed_forward is Layer.fed_forward and isinstance(self.mlp, Mlp) and is_bare(self.mlp)
+
+    def _can_add_in_mlp(self, x: Tensor, residual: Tensor) -> bool:
+        if not self.ends_with_our_mlp():
+            return False
+        return type(residual) is Tensor and residual.dtype in (product_type(x), torch.float32) and self.mlp.is_one_op(x)
 
     def mixed(self, x: Tensor, keywords: dict[str, Any]) -> Any:
         return self.self_attn(hidden_states=x, **keywords)[0]

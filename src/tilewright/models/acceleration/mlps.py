@@ -6,7 +6,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from tilewright.kernels.gated_mlp.activation_op import gated_activation
-from tilewright.kernels.gated_mlp.op import gated_mlp
+from tilewright.kernels.gated_mlp.op import mlp_of_rounded
+from tilewright.models.acceleration.fp8_inputs import rounded_form
 from tilewright.models.acceleration.linears import are_alike, is_in_fp8
 from tilewright.models.acceleration.precision import wants_tf32
 from tilewright.models.acceleration.replacing import Replacement, is_bare
@@ -35,18 +36,28 @@ class Mlp(Replacement):
     down_proj: Any
 
     def forward(self, x: Tensor) -> Any:
-        if (activation := gate_of(getattr(self, self.activation_name))) is None:
+        if self.is_one_op(x):
+            return self.as_one_op(x, None)
+        if (activation := self._gate()) is None:
             return super().forward(x)
-        linears = [*self.first_linears(), self.down_proj]
-        if type(x) is Tensor and are_alike(linears) and self.down_proj.bias is None:
-            fp8 = is_in_fp8(self.down_proj)
-            if fp8 or not wants_tf32(x):
-                w_gate, w_up = self.first_weights()
-                return gated_mlp(x, w_gate, w_up, self.down_proj.weight, activation=activation, fp8=fp8)
         gate, up = self.gate_and_up(x)
         if gate.dtype != up.dtype:
             return self.down_proj(getattr(self, self.activation_name)(gate) * up)
         return self.down_proj(gated_activation(gate, up, activation=activation))
+
+    def is_one_op(self, x: Tensor) -> bool:
+        down = self.down_proj
+        if not (self._gate() and type(x) is Tensor and are_alike([*self.first_linears(), down])):
+            return False
+        return down.bias is None and (is_in_fp8(down) or not wants_tf32(x))
+
+    def as_one_op(self, x: Tensor, residual: Tensor | None) -> Any:
+        weights, gate = (*self.first_weights(), self.down_proj.weight), self._gate()
+        assert gate
+        return mlp_of_rounded(x, weights, gate, residual, is_in_fp8(self.down_proj), rounded_form(x))
+
+    def _gate(self) -> str | None:
+        return gate_of(getattr(self, self.activation_name))
 
     def first_linears(self) -> list[Any]:
         return [self.gate_proj, self.up_proj]
