@@ -26,7 +26,7 @@ class Rehearsal:
     """Ops are planned for a GPU that need not be there. Nothing runs, and the builds that they need are collected."""
 
     device: driver.Device
-    is_for_all_sizes: bool = True  # or else only for those of its calls
+    is_for_all_sizes: bool = True  # or else for those of its calls, and what other sizes would have to wait for
     builds: dict[Path, Callable[[], object]] = field(default_factory=dict)
     _plans: dict[Any, Any] = field(default_factory=dict)
 

@@ -163,6 +163,7 @@ def test_a_batch_with_no_label_is_as_in_torch(machine, reduction, tokens):
 
 
 @slow
+@pytest.mark.filterwarnings("ignore:.*spills")  # in the loads of operands that have nothing to load
 @on("sm_80", "sm_90")
 def test_rows_with_no_elements(machine):
     loss, d_x, d_weight = passes_on(machine, ops.linear_cross_entropy, *batch(hidden=0))

@@ -16,5 +16,5 @@ pytestmark = [pytest.mark.exhaustive, pytest.mark.filterwarnings("ignore:(?s).*h
     "terms", [(0.0, None, 0.0), (0.0, 30.0, 0.0), (0.1, 30.0, 0.0)], ids=["plain", "capped", "all"]
 )
 def test_the_kernels_build(target, dtype, terms):
-    x, weight, labels = np.empty((512, 256), dtype.numpy), np.empty((1024, 256), dtype.numpy), np.arange(512)
+    x, weight, labels = np.empty((512, 256), dtype.numpy), np.empty((3077, 256), dtype.numpy), np.arange(512)
     assert_builds(target, lambda: loss_and_sums(x, weight, labels, None, (-100, "mean", *terms), ("x", "weight")))

@@ -1,6 +1,7 @@
 """The launches of attention's backward pass."""
 
 from dataclasses import replace
+from functools import partial
 from math import prod
 from typing import NamedTuple
 
@@ -132,10 +133,20 @@ class BackwardPass:
         """`call` may differ from the first in its keys, values, window and launch."""
         if 0 in d_k.shape:
             return
-        plan, side = self._plan, self._config.tiling.width
+        plan = self._plan
         call = for_kernels(plan, call, self._q)
         call = replace(call, rules=call.rules._replace(blocks=call.blocks_by_keys, sinks=None))
-        splits, starts = self._splits(call), range(0, d_v.shape[3], side)
+        launch = partial(self._launch, call, d_k, d_v, mask_sums, input_sums)
+        if (plan.sizes_vary or plan.place.rehearsal) and not (call.launch or call.deterministic):
+            plan.expect(partial(launch, 1), partial(launch, 2))
+        launch(self._splits(call))
+
+    def _launch(
+        self, call: Attention, d_k: View, d_v: View, mask_sums: View | None, input_sums: tuple[View | None, ...],
+        splits: int,
+    ) -> None:  # fmt: skip
+        plan, side = self._plan, self._config.tiling.width
+        starts = range(0, d_v.shape[3], side)
         k_parts, v_parts = _parts(plan, d_k, len(starts), splits), _parts(plan, d_v, 1, splits)
         for number, start in enumerate(starts):
             of_k, of_v = (

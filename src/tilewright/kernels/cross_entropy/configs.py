@@ -14,8 +14,8 @@ BAND_UNIT = 768
 
 
 def chunks(tokens: int, hidden: int) -> list[tuple[int, int]]:
-    """The last two share what is left. A wide model's logits take 7/8 of the memory that its weight does."""
-    longest = max(LEAST_CHUNK, hidden * 7 // 8 // CHUNK_UNIT * CHUNK_UNIT)
+    """The last two share what is left. A wide model's logits take a little less memory than its weight does."""
+    longest = max(LEAST_CHUNK, (hidden // CHUNK_UNIT - 1) * CHUNK_UNIT)
     starts = list(range(0, tokens, longest))
     if len(starts) > 1:
         starts[-1] = starts[-2] + cdiv(tokens - starts[-2], 2 * CHUNK_UNIT) * CHUNK_UNIT
@@ -23,5 +23,9 @@ def chunks(tokens: int, hidden: int) -> list[tuple[int, int]]:
 
 
 def rows_rounded_early(vocabulary: int) -> int:
-    """Of a bfloat16 weight's sums. The backward pass would otherwise need more memory than the forward one."""
-    return vocabulary // (4 * BAND_UNIT) * BAND_UNIT
+    """Of a bfloat16 weight's sums. The backward pass would otherwise need more memory than the forward one.
+
+    They start at a whole unit, or TMA could not load their logits.
+    """
+    quarter = vocabulary // (4 * BAND_UNIT) * BAND_UNIT
+    return quarter and quarter + vocabulary % BAND_UNIT

@@ -62,7 +62,7 @@ class GradientEpilogue:
     part: Shape
 
     def prefetch(self, c: tw.Tensor, shape: Shape, place: Place, inputs: Gradients) -> None:
-        tw.prefetch(inputs.kept.tile((shape[0], 2 * shape[1]), place))
+        """Fetched a whole tile ahead, gate and up would be pushed out of the L2 by the results, and read twice."""
 
     def store(self, c: tw.Tensor, place: Place, total: tw.Value, inputs: Gradients) -> None:
         (top, left), cuts = corner_of(total.shape, place), parts(total.shape, self.part)
@@ -72,7 +72,7 @@ class GradientEpilogue:
         def load(number: int) -> None:
             if number < len(cuts) and number not in loaded:
                 like, (row, column) = tw.interleave(gradients[number], gradients[number]), corners[number]
-                loaded[number] = tw.load(inputs.kept.tile(like.shape, at=(row, 2 * column)), like=like)
+                loaded[number] = tw.load(inputs.kept.tile(like.shape, at=(row, 2 * column), evict="first"), like=like)
 
         for number, gradient in enumerate(gradients):
             load(number)
@@ -83,8 +83,8 @@ class GradientEpilogue:
             results = [each.astype(inputs.kept.dtype) for each in (*(gradient * slope for slope in slopes), hidden)]
             for out, values in zip(inputs[1:], results, strict=True):
                 if out:
-                    _store(out, corners[number], values)
+                    _store(out, corners[number], values, evict="first")
 
 
-def _store(out: tw.Tensor, corner: Place, values: tw.Value) -> None:
-    tw.store(out.tile(values.shape, at=corner), values.astype(out.dtype), once=True)
+def _store(out: tw.Tensor, corner: Place, values: tw.Value, **hints: Any) -> None:
+    tw.store(out.tile(values.shape, at=corner, **hints), values.astype(out.dtype), once=True)

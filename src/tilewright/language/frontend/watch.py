@@ -72,7 +72,7 @@ class Watch:
             for name in names if is_authors(thing.__name__) else ():
                 self._bind(f"{label}.{name}", partial(vars(thing).get, name, MISSING), names)
         elif issubclass(kind, type):
-            if is_authors(thing.__module__):
+            if is_authors(thing.__module__) and not is_in_package(thing.__module__):  # the library changes none
                 self._collect(label, partial(class_attributes, thing), names)
         elif is_cached_function(thing):
             self._waiting.append((label, thing.__wrapped__, names))

@@ -37,8 +37,9 @@ def cores() -> int:
     return len(os.sched_getaffinity(0))
 
 
-def most_jobs() -> int:
-    given = os.environ.get("TILEWRIGHT_BUILD_JOBS") or str(max(cores() // 2, 1))
+def most_jobs(*, is_waiting: bool = False) -> int:
+    """A caller that is waiting for a build has no use for the other half of the cores."""
+    given = os.environ.get("TILEWRIGHT_BUILD_JOBS") or str(cores() if is_waiting else max(cores() // 2, 1))
     if not given.isdecimal():
         raise InvalidValueError(f"TILEWRIGHT_BUILD_JOBS is a whole number of processes, not {given!r}.")
     return int(given)
@@ -68,8 +69,10 @@ def unfinished(paths: Collection[Path], at_once: int) -> list[Path]:
             _had_their_turn.add(path)
         while _queued and len(_running) < at_once:
             path = next((path for path in paths if path in _queued), next(iter(_queued)))
+            job = _queued.pop(path)
             try:
-                _running[path] = _started(_queued.pop(path))
+                if not path.exists():  # another rank may have built it since
+                    _running[path] = _started(job)
             except OSError:  # there is no room for a process, or no interpreter to run
                 _had_their_turn.add(path)
         return [path for path in paths if path in _running or path in _queued]
@@ -93,9 +96,8 @@ def take_over(path: Path) -> None:
     """For a caller that needs the kernel now: it waits for a process that has started, and else builds it itself."""
     with _lock:
         _queued.pop(path, None)
-        process = _running.get(path)
-    if process:
-        process.wait()
+    while path in _running and unfinished([path], most_jobs(is_waiting=True)):
+        time.sleep(_POLLING_SECONDS)
 
 
 def await_all() -> None:

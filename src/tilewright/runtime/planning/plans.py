@@ -104,7 +104,7 @@ class Plan:
     def expect(self, *others: Callable[[], object]) -> None:
         """Has other processes build the kernels that these would launch, since calls of other sizes will need them."""
         if self.place.rehearsal:
-            self.place.rehearsal.builds.update(self._builds_for(*others) if self.is_for_all_sizes else {})
+            self.place.rehearsal.builds.update(self._builds_for(*others))
         elif jobs := background.most_jobs() and self._builds_for(*others):
             background.submit(jobs)
 
