@@ -8,12 +8,11 @@ from tilewright.kernels.common.layers import as_rows, check_layer, with_gradient
 from tilewright.kernels.common.repacking import fill
 from tilewright.kernels.fp8_linear.operands import (
     Operand,
-    already_rounded,
-    by_name,
     operand_specs,
     plan_fp8_product,
+    plan_quantized,
     quantized,
-    quantized_tokens,
+    scratch_for_tokens,
 )
 from tilewright.kernels.gemm.gradients import summed_to
 from tilewright.runtime.op import op
@@ -35,14 +34,8 @@ def fp8_linear(x: Any, weight: Any, bias: Any = None) -> Any:
 
     `x` is `[..., in]` and `weight` is `[out, in]`. Each block of up to 128 x 128 elements has a scale of its own.
     """
-    return linear_of_rounded(x, weight, bias, ())
-
-
-def linear_of_rounded(x: Any, weight: Any, bias: Any, rounded: tuple[Any, ...]) -> Any:
-    """`rounded` is empty, or what `plan_norm_for_fp8` has made of `x`."""
     keeps = bool(with_gradients(weight=weight))
-    rounded = rounded if rounded[2:] or not keeps else ()
-    return with_leading_axes(linear_forward(as_rows(x), weight, bias, keeps and not rounded, rounded)[0], x)
+    return with_leading_axes(linear_forward(as_rows(x), weight, bias, keeps)[0], x)
 
 
 def _checked_specs(given: dict[str, Any], keeps: bool) -> list[TensorSpec]:
@@ -64,7 +57,8 @@ def plan_forward(plan: Plan, given: dict[str, Any], keeps: bool) -> None:
     x, weight, bias = given["x"], given["weight"], given["bias"]
     if 0 in (*x.shape, *out.shape):
         return fill(plan, out, bias and bias.broadcast_to(out.shape))
-    rows = already_rounded(given) or quantized_tokens(plan, [x], Operand(kept[0], kept[1]) if keeps else None)
+    rows = scratch_for_tokens(plan, *x.shape)
+    plan_quantized(plan, [x], [(rows, Operand(kept[0], kept[1]) if keeps else None)])
     return plan_fp8_product(plan, rows, quantized(plan, weight, matrix=True)[0], out, bias)
 
 
@@ -96,18 +90,15 @@ def _gradients(saved: Any, wanted: Any, gradient: tuple[Any, ...]) -> dict[str, 
 
 @op(
     backward=_gradients,
-    save=lambda result, weight, bias, rounded, **_: SimpleNamespace(
-        weight=weight, bias=bias, kept=result[1:] or rounded[2:]
-    ),
+    save=lambda result, weight, bias, **_: SimpleNamespace(weight=weight, bias=bias, kept=result[1:]),
     autocast={"x": "low", "weight": "low", "bias": "low"},
-    fake=lambda keeps, rounded, **given: fakes(given["x"], _checked_specs(without_data(given), keeps)),
+    fake=lambda keeps, **given: fakes(given["x"], _checked_specs(without_data(given), keeps)),
     flops=lambda result, x, weight, **_: 2 * x.numel() * weight.shape[0],
     name="fp8_linear",
 )
-def linear_forward(x: Any, weight: Any, bias: Any, keeps: bool, rounded: tuple[Any, ...] = ()) -> tuple[Any, ...]:
+def linear_forward(x: Any, weight: Any, bias: Any, keeps: bool) -> tuple[Any, ...]:
     """With `keeps`, it also gives the transpose of `x` in fp8, and its scales."""
-    given = {"x": x, "weight": weight, "bias": bias} | by_name(rounded)
-    return tuple(run_planned("fp8_linear", plan_forward, given, keeps))
+    return tuple(run_planned("fp8_linear", plan_forward, {"x": x, "weight": weight, "bias": bias}, keeps))
 
 
 @op(

@@ -41,35 +41,15 @@ def scratch_operand(plan: Plan, rows: int, depth: int) -> Operand:
     return Operand(values, scales)
 
 
-def token_specs(rows: int, depth: int) -> list[TensorSpec]:
+def scratch_for_tokens(plan: Plan, rows: int, depth: int) -> Operand:
     """For the forward pass: no token then affects another, and each row's outliers are rounded exactly."""
     values, scales = operand_specs(rows, depth)
-    return [values, TensorSpec((values.shape[0], scales.shape[1]), scales.dtype, (1, 0))]
-
-
-def quantized_tokens(
-    plan: Plan, sources: Sequence[View], transpose: Operand | None, function: Callable[..., Any] = unchanged
-) -> Operand:
-    values, scales = (plan.scratch(*spec) for spec in token_specs(*sources[0].shape))
-    plan_quantized(plan, sources, [(tokens := Operand(values, scales, by_rows=True), transpose)], function)
-    return tokens
-
-
-def by_name(rounded: tuple[Any, ...]) -> dict[str, Any]:
-    """`rounded` is empty, or has the values and scales of `x` in fp8, and perhaps those of its transpose."""
-    return dict(zip(("rounded_values", "rounded_scales"), rounded, strict=False))
-
-
-def already_rounded(given: dict[str, Any]) -> Operand | None:
-    return Operand(given["rounded_values"], given["rounded_scales"], True) if "rounded_values" in given else None
+    of_rows = plan.scratch((values.shape[0], scales.shape[1]), scales.dtype, order=(1, 0))
+    return Operand(plan.scratch(*values), of_rows, by_rows=True)
 
 
 def _scales(operand: Operand) -> View:
     return operand.scales if operand.by_rows else views.element_by_element(operand.scales)
-
-
-def both_ways(matrix: Operand | None, transpose: Operand | None) -> BothWays:
-    return BothWays._make(each and Blocks._make((each.values, _scales(each))) for each in (matrix, transpose))
 
 
 def plan_quantized(
@@ -79,11 +59,13 @@ def plan_quantized(
     function: Callable[..., Any] = unchanged,
 ) -> None:
     """Each output has room for a matrix and for its transpose, if they are wanted."""
-    results = tuple(both_ways(*pair) for pair in outputs)
+    both_ways = tuple(
+        BothWays._make(each and Blocks._make((each.values, _scales(each))) for each in pair) for pair in outputs
+    )
     sources = tuple(repacked(plan, each, needs_rows=True) for each in sources)
     by_rows = any(matrix and matrix.by_rows for matrix, _ in outputs)
     is_light = len(sources) * sources[0].dtype.size == 2 and not by_rows and plan.place.target.has(Feature.FP8)
-    plan.launch(quantize_both_ways, sources, results, function=function, by_rows=by_rows, blocks_per_sm=1 + is_light)
+    plan.launch(quantize_both_ways, sources, both_ways, function=function, by_rows=by_rows, blocks_per_sm=1 + is_light)
 
 
 def quantized(plan: Plan, x: View, *, matrix: bool = False, transpose: bool = False) -> tuple[Any, Any]:

@@ -8,12 +8,11 @@ from typing import Any
 from tilewright.kernels.common.repacking import padded_scratch
 from tilewright.kernels.fp8_linear.operands import (
     Operand,
-    already_rounded,
     operand_specs,
     plan_fp8_product,
     plan_quantized,
     quantized,
-    quantized_tokens,
+    scratch_for_tokens,
     scratch_operand,
 )
 from tilewright.kernels.gated_mlp.gates import Activation, ActivationGradients, GateFunction
@@ -30,11 +29,11 @@ def _width_of_both(inner: int) -> int:
 
 
 def kept_specs(x: View, inner: int, wanted: tuple[str, ...]) -> dict[str, TensorSpec]:
-    """Gate and up; and for the weights' gradients, the transposes of the activation and, last, of `x`."""
+    """Gate and up; and for the weights' gradients, the transposes of `x` and of the activation."""
     (tokens, width), specs = x.shape, {}
     if set(wanted) - {"w_down"}:
         specs["both"] = TensorSpec((tokens, _width_of_both(inner)), x.dtype)
-    for name, rows, users in (("hidden", inner, {"w_down"}), ("x", width, {"w_gate", "w_up"})):
+    for name, rows, users in (("x", width, {"w_gate", "w_up"}), ("hidden", inner, {"w_down"})):
         if users & set(wanted):
             specs[f"{name}_values"], specs[f"{name}_scales"] = operand_specs(rows, tokens)
     return specs
@@ -57,12 +56,13 @@ def plan_forward(plan: Plan, given: dict[str, Any], gate: GateFunction, out: Vie
     x, weights = given["x"], Weights.among(given)
     (tokens, width), inner = x.shape, weights.w_gate.shape[0]
     both = kept.get("both") or plan.scratch((tokens, _width_of_both(inner)), x.dtype)
-    rows = already_rounded(given) or quantized_tokens(plan, [x], _kept_transpose(kept, "x"))
-    w_both = scratch_operand(plan, both.shape[1], width)
+    rows, w_both = scratch_for_tokens(plan, tokens, width), scratch_operand(plan, both.shape[1], width)
+    plan_quantized(plan, [x], [(rows, _kept_transpose(kept, "x"))])
     for weight, half in zip(weights[:2], _halves(w_both, 0), strict=True):
         plan_quantized(plan, [weight], [(half, None)])
     plan_fp8_product(plan, rows, w_both, both)
-    hidden = quantized_tokens(plan, _gate_and_up(both, inner), _kept_transpose(kept, "hidden"), Activation(gate))
+    hidden = scratch_for_tokens(plan, tokens, inner)
+    plan_quantized(plan, _gate_and_up(both, inner), [(hidden, _kept_transpose(kept, "hidden"))], Activation(gate))
     plan_fp8_product(plan, hidden, quantized(plan, weights.w_down, matrix=True)[0], out, given["residual"])
 
 

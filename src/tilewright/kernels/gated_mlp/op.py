@@ -7,7 +7,6 @@ from tilewright import dtypes
 from tilewright.errors import InvalidTypeError, InvalidValueError
 from tilewright.kernels.common.layers import as_rows, check_layer, with_gradients, with_leading_axes
 from tilewright.kernels.common.repacking import fill
-from tilewright.kernels.fp8_linear.operands import already_rounded, by_name
 from tilewright.kernels.gated_mlp import fp8_plans, plans
 from tilewright.kernels.gated_mlp.gates import GATES
 from tilewright.kernels.gated_mlp.plans import Weights
@@ -35,25 +34,11 @@ def gated_mlp(
     A `residual` has the shape of `x`, and gives the result its type.
     With `fp8`, all products of both passes are as in `fp8_linear`.
     """
-    return mlp_of_rounded(x, (w_gate, w_up, w_down), activation, residual, fp8, ())
-
-
-def mlp_of_rounded(
-    x: Any, weights: tuple[Any, Any, Any], activation: str, residual: Any, fp8: bool, rounded: tuple[Any, ...]
-) -> Any:
-    """`rounded` is empty, or what `plan_norm_for_fp8` has made of `x`."""
     if hasattr(x, "shape") and hasattr(residual, "shape") and differ(x.shape, residual.shape):
         raise InvalidValueError(f"`residual` has shape {tuple(residual.shape)}, and `x` {tuple(x.shape)}.")
-    wanted = with_gradients(x=x, w_gate=weights[0], w_up=weights[1], w_down=weights[2])
-    if fp8 is not True or (_needs_x(wanted) and not rounded[2:]):
-        rounded = ()
-    return with_leading_axes(
-        mlp_forward(as_rows(x), *weights, activation, fp8, wanted, as_rows(residual), rounded)[0], x
-    )
-
-
-def _needs_x(wanted: tuple[str, ...]) -> bool:
-    return "w_gate" in wanted or "w_up" in wanted
+    wanted = with_gradients(x=x, w_gate=w_gate, w_up=w_up, w_down=w_down)
+    results = mlp_forward(as_rows(x), w_gate, w_up, w_down, activation, fp8, wanted, as_rows(residual))
+    return with_leading_axes(results[0], x)
 
 
 def _kept_specs(x: Any, inner: int, fp8: bool, wanted: tuple[str, ...]) -> dict[str, TensorSpec]:
@@ -77,10 +62,7 @@ def _checked_specs(given: dict[str, Any], activation: str, fp8: bool, wanted: tu
         check_tensors(residual=residual)
         if residual.dtype not in (x.dtype, dtypes.float32):
             raise InvalidTypeError(f"`residual` is {residual.dtype}; it must be float32, or {x.dtype} as `x` is.")
-    kept = _kept_specs(x, w_gate.shape[0], fp8, wanted)
-    if already_rounded(given):
-        kept = {name: spec for name, spec in kept.items() if not name.startswith("x_")}
-    return {"out": TensorSpec(x.shape, (residual or x).dtype)} | kept
+    return {"out": TensorSpec(x.shape, (residual or x).dtype)} | _kept_specs(x, w_gate.shape[0], fp8, wanted)
 
 
 def plan_mlp(plan: Plan, given: dict[str, Any], activation: str, fp8: bool, wanted: tuple[str, ...]) -> None:
@@ -107,22 +89,19 @@ def plan_gradients(plan: Plan, given: dict[str, Any], activation: str, fp8: bool
     planner(plan, d_out, weights, GATES[activation], kept, found)
 
 
-def _fake(activation: str, fp8: bool, wanted: tuple[str, ...], rounded: tuple[Any, ...], **given: Any) -> Any:
-    views = without_data(given | by_name(rounded))
-    return fakes(given["x"], list(_checked_specs(views, activation, fp8, wanted).values()))
+def _fake(activation: str, fp8: bool, wanted: tuple[str, ...], **given: Any) -> Any:
+    return fakes(given["x"], list(_checked_specs(without_data(given), activation, fp8, wanted).values()))
 
 
-def _saved(result: Any, x: Any, activation: str, fp8: bool, wanted: tuple[str, ...], **others: Any) -> Any:
-    weights, kept = tuple(others[name] for name in Weights._fields), result[1:]
-    if _needs_x(wanted):
-        kept += others["rounded"][2:]
-    tensors = x if _needs_x(wanted) and not fp8 else None, weights, kept
+def _saved(result: Any, x: Any, activation: str, fp8: bool, wanted: tuple[str, ...], **weights: Any) -> Any:
+    needs_x = not fp8 and ("w_gate" in wanted or "w_up" in wanted)
+    tensors = x if needs_x else None, tuple(weights[name] for name in Weights._fields), result[1:]
     return SimpleNamespace(tensors=tensors, settings=(activation, fp8, wanted))
 
 
 def _gradients(saved: Any, wanted: Any, gradient: tuple[Any, ...]) -> dict[str, Any]:
-    names, d_out = saved.settings[-1], gradient[0].to(saved.tensors[1][0].dtype)
-    found = mlp_backward(d_out, *saved.tensors, *saved.settings) if names else ()
+    names, (_, (w_gate, _, _), _) = saved.settings[-1], saved.tensors
+    found = mlp_backward(gradient[0].to(w_gate.dtype), *saved.tensors, *saved.settings) if names else ()
     return dict(zip(names, found, strict=True)) | ({"residual": gradient[0]} if wanted.residual else {})
 
 
@@ -144,10 +123,10 @@ def _backward_flops(result: Any, d_out: Any, weights: tuple[Any, ...], wanted: t
 )
 def mlp_forward(
     x: Any, w_gate: Any, w_up: Any, w_down: Any, activation: str, fp8: bool, wanted: tuple[str, ...],
-    residual: Any = None, rounded: tuple[Any, ...] = (),
+    residual: Any = None,
 ) -> tuple[Any, ...]:  # fmt: skip
     """Besides the output, it gives what the `wanted` gradients need."""
-    given = {"x": x, "w_gate": w_gate, "w_up": w_up, "w_down": w_down, "residual": residual} | by_name(rounded)
+    given = {"x": x, "w_gate": w_gate, "w_up": w_up, "w_down": w_down, "residual": residual}
     return tuple(run_planned("gated_mlp", plan_mlp, given, activation, fp8, wanted))
 
 

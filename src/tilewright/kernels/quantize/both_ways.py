@@ -50,10 +50,10 @@ def quantize_both_ways(
             for each in sources:
                 tw.prefetch(each.tile(BLOCK, in_bands(later, rows, columns, _BAND)))
         for values, out in zip(function(*(x.astype(tw.float32) for x in loaded)), outputs, strict=True):
-            store_both_ways(values, out, i, j, by_rows)
+            _store_both_ways(values, out, i, j, by_rows)
 
 
-def store_both_ways(values: tw.Value, out: BothWays, i: tw.Value, j: tw.Value, by_rows: bool) -> None:
+def _store_both_ways(values: tw.Value, out: BothWays, i: tw.Value, j: tw.Value, by_rows: bool) -> None:
     def quantized(largest: tw.Value) -> tuple[tw.Value, tw.Value]:
         scale = scale_for(largest, LARGEST[tw.float8_e4m3fn])
         return rounded(values, 1 / scale, tw.float8_e4m3fn), scale

@@ -3,6 +3,7 @@
 from functools import reduce
 
 import tilewright as tw
+from tilewright.kernels.gemm.tile_scheduler import Place
 from tilewright.kernels.quantize.fp8 import LARGEST, Shape, finite_magnitudes, in_patches, rounded, scale_for
 
 
@@ -23,20 +24,28 @@ def _by_patch(magnitudes: tw.Value) -> tw.Value:
     return magnitudes
 
 
-@tw.kernel(warps=16)
-def quantize_columns(x: tw.Tensor, out: tw.Tensor, scales: tw.Tensor, *, tile: Shape) -> None:
+@tw.kernel
+def quantize_columns(x: tw.Tensor, out: tw.Tensor, scales: tw.Tensor, *, tile: Shape, stages: int) -> None:
     """A cluster shares a strip of columns, so that the strips under way stay in the L2 for their second reading."""
     layout, blocks, (steps, strips) = in_patches(tile, tw.warp_count()), tw.cluster_shape()[1], x.grid(*tile)
     for j, first in tw.tasks((strips, blocks), band=1):
         own, largest = tw.cdiv(steps - first, blocks), _by_patch(tw.zeros(tile, like=layout))
-        for step in range(own):
-            values = tw.load(x.tile(tile, (first + step * blocks, j)), like=layout)
-            largest = tw.maximum(largest, _by_patch(finite_magnitudes(values)))
+
+        def down_and_up(step: tw.Value | int) -> Place:
+            return first + tw.minimum(step, 2 * own - 1 - step) * blocks, j
+
+        stream = tw.stream(lambda step: x.tile(tile, down_and_up(step)), 2 * own, stages=stages)
+
+        def taken() -> tw.Value:
+            values: tw.Value = tw.load(stream.take(), like=layout)
+            stream.release()
+            return values
+
+        for _ in range(own):
+            largest = tw.maximum(largest, _by_patch(finite_magnitudes(taken())))
         scale = scale_for(reduce(tw.maximum, tw.cluster_gather(largest.max(0, keepdims=True))), LARGEST[out.dtype])
         if first == 0:
             tw.store(scales.tile(scale.shape, (0, j)), scale, once=True)
         inverse = 1 / scale
-        for step in range(own):
-            place = first + (own - 1 - step) * blocks, j
-            values = tw.load(x.tile(tile, place, evict="first"), like=layout)
-            tw.store(out.tile(tile, place, evict="first"), rounded(values, inverse, out.dtype))
+        for step in range(own, 2 * own):
+            tw.store(out.tile(tile, down_and_up(step), evict="first"), rounded(taken(), inverse, out.dtype))

@@ -36,7 +36,9 @@ _GROUPS: dict[object, tuple[int | None, int | None]] = {
     **{group: group for block in SCALE_BLOCKS.values() for group in ((1, block), (block, 1))},
 }
 _TILE_ELEMENTS = 8192
-STRIP_TILE, STRIP_BLOCKS = (512, 32), 8  # of whole columns: one step of a block, and the blocks that share a strip
+STRIP_BLOCKS = 8  # that share a strip of whole columns
+_STRIP_WIDTH, _STRIP_ROWS_PER_WARP = 64, 16
+_FOR_LONG_STRIPS = 200 * 1024  # of shared memory
 
 
 def _fake(x: Any, dtype: object, per: object, order: object) -> Any:
@@ -96,9 +98,11 @@ def _plan_by_columns(plan: Plan, x: View, out: View, scales: View, *, in_blocks:
     if in_blocks:
         tile = SCALE_BLOCK, SCALE_BLOCK
         return plan.launch(quantize_column_blocks, x, out, scales, tile=tile, blocks_per_sm=1 + is_light)
-    is_shared = plan.place.target.has(Feature.CLUSTERS) and x.shape[0] >= STRIP_BLOCKS * STRIP_TILE[0]
-    launch = {"cluster": (1, STRIP_BLOCKS if is_shared else 1), "blocks_per_sm": 1 + is_light}
-    return plan.launch(quantize_columns, x, out, scales, tile=STRIP_TILE, **launch)
+    target = plan.place.target
+    warps, stages = (16, 6) if is_light and target.shared_bytes >= _FOR_LONG_STRIPS else (4, 2)
+    tile = warps * _STRIP_ROWS_PER_WARP, _STRIP_WIDTH
+    cluster = 1, STRIP_BLOCKS if target.has(Feature.CLUSTERS) and x.shape[0] >= STRIP_BLOCKS * tile[0] else 1
+    return plan.launch(quantize_columns, x, out, scales, tile=tile, stages=stages, warps=warps, cluster=cluster)
 
 
 def _largest_in_parts(plan: Plan, x: View, tile: Shape, blocks_per_sm: int) -> View:

@@ -93,12 +93,11 @@ def _vector(plan: Plan, tensor: View | None) -> Any:
     return tensor and with_merged(plan, tensor, range(len(tensor.shape)))
 
 
-def plan_norm(plan: Plan, given: dict[str, Any], constants: tuple[Any, ...], keeps_statistics: bool = False) -> Any:
-    """Gives the view of the result."""
+def plan_norm(plan: Plan, given: dict[str, Any], constants: tuple[Any, ...], keeps_statistics: bool = False) -> None:
     settings = Settings.of(constants)
     results = [each and plan.result(*each) for each in forward_specs(given, settings, keeps_statistics)]
     if 0 in given["input"].shape:
-        return results[0]
+        return
     out, total, mean, gain, x, residual = _rows(plan, given, settings, *results, given["input"], given["residual"])
     if settings.batch_invariant:
         x, residual = like_dense_rows(plan, [x, residual])
@@ -111,7 +110,6 @@ def plan_norm(plan: Plan, given: dict[str, Any], constants: tuple[Any, ...], kee
     pieces = _pieces(launch.tiling.layout, list(filter(None, inputs[2:])))
     how = {"centres": settings.centres, "pieces": pieces}
     launch(norm_forward, inputs, out, total, _statistics(mean, gain), eps, dropout, **how)
-    return results[0]
 
 
 def _pieces(layout: ThreadLayout, vectors: list[Any]) -> int:

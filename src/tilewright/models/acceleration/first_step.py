@@ -25,7 +25,6 @@ from tilewright.kernels.rows.norm_op import rms_norm
 from tilewright.kernels.rows.rotary_op import rotary
 from tilewright.models.acceleration.attention import Attention
 from tilewright.models.acceleration.experts import has_our_gate, run_experts
-from tilewright.models.acceleration.forked_norm import forked_rms_norm
 from tilewright.models.acceleration.layers import Layer
 from tilewright.models.acceleration.linears import is_in_fp8, is_plain
 from tilewright.models.acceleration.mlps import Mlp, gate_of
@@ -90,13 +89,11 @@ def _has_our_experts(module: Any) -> bool:
     return hasattr(module, "_apply_gate") and module.config._experts_implementation == NAME and has_our_gate(module)
 
 
-def _norm(norm: Any, step: _Step, fp8: bool) -> Iterator[Any]:
+def _norm(norm: Any, step: _Step) -> Iterator[Any]:
     width = len(norm.weight)
     weight = step.like(norm.weight, torch.float32 if isinstance(norm, ZeroCenteredNorm) else step.wide)
+    yield rms_norm(step.tokens(width), width, weight, residual=step.tokens(width, dtype=step.wide))
     yield rms_norm(step.tokens(width, dtype=step.wide), width, weight)
-    stream, settings = step.tokens(width, dtype=step.wide), (False, 1e-6, 0.0, False, width)
-    yield forked_rms_norm(stream, weight, None, settings, fp8, True)[:2]
-    yield forked_rms_norm(step.tokens(width), weight, stream, settings, fp8, True)[:2]
 
 
 def _loss(model: Any, step: _Step) -> Iterator[Any]:
@@ -122,7 +119,7 @@ def builds_of_a_step(model: Any, keywords: dict[str, Any], device: driver.Device
         _loss(model, step),
         *[_mlp(each, step, adds_in_mlp) for each in modules if isinstance(each, Mlp)][-1:],
         *[_experts(each, step) for each in modules if _has_our_experts(each)][-1:],
-        *[_norm(each, step, any(map(is_in_fp8, modules))) for each in modules if isinstance(each, Norm)][-1:],
+        *[_norm(each, step) for each in modules if isinstance(each, Norm)][-1:],
     ]
     rehearsal = Rehearsal(device, is_for_all_sizes=False)
     # A new thread has none of the caller's autocast, dispatch modes or hooks on saved tensors.

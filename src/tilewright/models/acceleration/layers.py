@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tilewright.models.acceleration.fp8_inputs import withdraw
 from tilewright.models.acceleration.mlps import Mlp
 from tilewright.models.acceleration.norms import add_and_norm, norm_and_residual
 from tilewright.models.acceleration.precision import product_type
@@ -23,15 +22,12 @@ class Layer(Replacement):
     def forward(self, hidden_states: Tensor, *others: Any, **keywords: Any) -> Any:
         if others:  # each family has them in another order
             return super().forward(hidden_states, *others, **keywords)
-        normed, residual = norm_and_residual(self.input_layernorm, hidden_states, self._modules.get("self_attn"))
+        normed, residual = norm_and_residual(self.input_layernorm, hidden_states)
         mixed = self.mixed(normed, {"attention_mask": None} | keywords)
-        withdraw(normed)
-        normed, residual = add_and_norm(self.second_norm(), mixed, residual, self.mlp)
+        normed, residual = add_and_norm(self.second_norm(), mixed, residual)
         if self._can_add_in_mlp(normed, residual):
             return self.mlp.as_one_op(normed, residual)
-        total = residual + self.fed_forward(normed)
-        withdraw(normed)
-        return total
+        return residual + self.fed_forward(normed)
 
     def ends_with_our_mlp(self) -> bool:
         return type(self).fed_forward is Layer.fed_forward and isinstance(self.mlp, Mlp) and is_bare(self.mlp)

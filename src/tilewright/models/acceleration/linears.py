@@ -6,8 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from tilewright.kernels.fp8_linear.op import linear_of_rounded
-from tilewright.models.acceleration.fp8_inputs import rounded_form
+from tilewright.kernels.fp8_linear.op import fp8_linear
 from tilewright.models.acceleration.replacing import Replacement, is_bare
 
 
@@ -18,18 +17,8 @@ class Fp8Linear(Replacement):
 
     def forward(self, input: Tensor) -> Any:
         if self.uses_fp8 and can_use_fp8(self):
-            return _in_fp8(input, self.weight, self.bias)
+            return fp8_linear(input, self.weight, self.bias)
         return super().forward(input)
-
-
-def _in_fp8(x: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
-    return linear_of_rounded(x, weight, bias, rounded_form(x))
-
-
-def first_in_fp8(branch: nn.Module) -> list[Any]:
-    """Those of the linear layers that take the branch's input, if they are in fp8."""
-    firsts = [branch._modules.get(f"{name}_proj") for name in ("q", "k", "v", "qkv", "gate", "up", "gate_up")]
-    return [base for each in firsts if is_in_fp8(base := getattr(each, "base_layer", each))]
 
 
 def can_use_fp8(linear: Any) -> bool:
@@ -64,5 +53,5 @@ def side_by_side(linears: list[Any], x: Tensor) -> Any:
     """Each one's result, from one product. It quantises `x` once, and leaves autograd no gradients of it to add up."""
     weight = torch.cat([each.weight for each in linears])
     bias = None if linears[0].bias is None else torch.cat([each.bias for each in linears])
-    results = (_in_fp8 if is_in_fp8(linears[0]) else nn.functional.linear)(x, weight, bias)
+    results = (fp8_linear if is_in_fp8(linears[0]) else nn.functional.linear)(x, weight, bias)
     return results.split([each.weight.shape[0] for each in linears], -1)

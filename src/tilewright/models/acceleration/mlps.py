@@ -6,8 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from tilewright.kernels.gated_mlp.activation_op import gated_activation
-from tilewright.kernels.gated_mlp.op import mlp_of_rounded
-from tilewright.models.acceleration.fp8_inputs import rounded_form
+from tilewright.kernels.gated_mlp.op import gated_mlp
 from tilewright.models.acceleration.linears import are_alike, is_in_fp8
 from tilewright.models.acceleration.precision import wants_tf32
 from tilewright.models.acceleration.replacing import Replacement, is_bare
@@ -54,7 +53,7 @@ class Mlp(Replacement):
     def as_one_op(self, x: Tensor, residual: Tensor | None) -> Any:
         weights, gate = (*self.first_weights(), self.down_proj.weight), self._gate()
         assert gate
-        return mlp_of_rounded(x, weights, gate, residual, is_in_fp8(self.down_proj), rounded_form(x))
+        return gated_mlp(x, *weights, activation=gate, residual=residual, fp8=is_in_fp8(self.down_proj))
 
     def _gate(self) -> str | None:
         return gate_of(getattr(self, self.activation_name))

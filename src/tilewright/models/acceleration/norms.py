@@ -7,12 +7,10 @@ from torch import Tensor, nn
 
 import tilewright.kernels.sharding  # noqa: F401 (sequence parallelism hands the norms DTensors)
 from tilewright.kernels.gated_mlp.activation_op import gated_activation
-from tilewright.kernels.rows.norm_op import rms_norm
-from tilewright.models.acceleration.forked_norm import forked_rms_norm
-from tilewright.models.acceleration.fp8_inputs import offer
-from tilewright.models.acceleration.linears import first_in_fp8
+from tilewright.kernels.rows.norm_op import norm_backward, norm_forward, rms_norm
 from tilewright.models.acceleration.precision import is_autocast, without_autocast
 from tilewright.models.acceleration.replacing import Replacement, is_bare
+from tilewright.runtime.op import op
 
 
 class Norm(Replacement):
@@ -68,39 +66,36 @@ def _is_fusable(norm: nn.Module, x: Tensor) -> bool:
     return isinstance(norm, Norm) and is_bare(norm) and norm.keeps_type(x)
 
 
-def add_and_norm(norm: Any, branch: Tensor, residual: Tensor, following: Any) -> tuple[Tensor, Tensor]:
-    """`norm(residual + branch)` for the `following` module, and that sum."""
-    if not (_is_fusable(norm, branch) and (branch.dtype == residual.dtype or is_autocast(branch))):
-        total = residual + branch
-        return norm(total), total
-    if _is_eager(branch, residual) and (linears := _takers_of_fp8(following, branch)):
-        return _norm_and_sum(norm, branch, residual, linears)
-    return norm.normalized(branch, residual)  # type: ignore[no-any-return]
+def add_and_norm(norm: Any, branch: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+    """`norm(residual + branch)`, and that sum."""
+    if _is_fusable(norm, branch) and (branch.dtype == residual.dtype or is_autocast(branch)):
+        return norm.normalized(branch, residual)  # type: ignore[no-any-return]
+    total = residual + branch
+    return norm(total), total
 
 
-def norm_and_residual(norm: Any, x: Tensor, following: Any) -> tuple[Tensor, Tensor]:
+def norm_and_residual(norm: Any, x: Tensor) -> tuple[Tensor, Tensor]:
     """`norm(x)` and `x`. The norm's backward pass adds the residual's gradient, which saves autograd a pass."""
-    if _is_eager(x) and _is_fusable(norm, x):
-        linears = _takers_of_fp8(following, x)
-        if linears or x.requires_grad:
-            return _norm_and_sum(norm, x, None, linears)
+    if type(x) is Tensor and x.requires_grad and not torch.compiler.is_compiling() and _is_fusable(norm, x):
+        scale, epsilon = norm.scale_and_epsilon()
+        return _forked_norm(x, scale, (False, float(epsilon), 0.0, False, x.shape[-1]))[:2]
     return norm(x), x
 
 
-def _is_eager(*tensors: Tensor) -> bool:
-    return not torch.compiler.is_compiling() and all(type(each) is Tensor for each in tensors)
+def _forked_gradients(saved: Any, wanted: Any, gradient: tuple[Any, ...]) -> dict[str, Any]:
+    (x, scale, gain, settings), (d_out, d_residual, _) = saved, gradient
+    if d_out is None:
+        return {"x": d_residual, "scale": None}
+    types = x.dtype, None, scale.dtype if wanted.scale else None, None
+    d_x, _, d_scale, _ = norm_backward(x, scale, None, gain, None, d_out, d_residual, settings, types)
+    return {"x": d_x, "scale": d_scale}
 
 
-def _takers_of_fp8(following: Any, x: Tensor) -> list[Any]:
-    """An inference tensor has no version, which would tell whether the two forms still agree."""
-    return [] if following is None or not x.numel() or torch.is_inference_mode_enabled() else first_in_fp8(following)
-
-
-def _norm_and_sum(norm: Any, x: Tensor, residual: Tensor | None, in_fp8: list[Any]) -> tuple[Tensor, Tensor]:
-    scale, epsilon = norm.scale_and_epsilon()
-    trains = torch.is_grad_enabled() and any(each.weight.requires_grad for each in in_fp8)
-    settings = False, float(epsilon), 0.0, False, x.shape[-1]
-    out, total, _, *rounded = forked_rms_norm(x, scale, residual, settings, bool(in_fp8), trains)
-    if rounded:
-        offer(out, rounded)
-    return out, total
+@op(
+    backward=_forked_gradients,
+    save=lambda result, x, scale, settings: (x, scale, result[2], settings),
+    name="forked_rms_norm",
+)
+def _forked_norm(x: Tensor, scale: Tensor, settings: tuple[Any, ...]) -> tuple[Tensor, Tensor, Tensor]:
+    out, _, _, gain = norm_forward(x, scale, None, None, None, settings, True)
+    return out, x.view_as(x), gain
