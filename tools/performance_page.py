@@ -24,7 +24,12 @@ STORE, PLOT = "tools/figures.json", "docs/performance.svg"
 PAGES = "docs/performance.md", "docs/tutorials/gemm-ladder.md", "README.md"
 MARKED = re.compile(r"(<!-- figures: (\w+) -->\n)(.*?)(<!-- end of figures -->)", re.DOTALL)
 _LAST_SECTION = "## Method"
-_ALSO_IN_THE_README = "`matmul`, random shapes", "`attention`, backward"  # besides each op's first row
+# The README has the first row of each op, but for these.
+_ALSO_IN_THE_README = "`matmul`, random shapes", "`attention`, backward", "`accelerate`, fp8: Llama-3.2-1B"
+_NOT_IN_THE_README = {
+    "accelerate_batches", "accelerate_families", "accelerate_lengths", "gated_mlp", "gated_mlp_fp8", "fp8_linear",
+    "kda", "gla", "quantize", "syrk", "layer_norm", "rotary", "split_precision", "grouped_matmul", "linear_attention",
+}  # fmt: skip
 _SOFTWARE = {"tilewright": "Tilewright", "nvrtc": "NVRTC", "cudnn": "cuDNN", "triton": "Triton"}
 
 Figures = dict[str, Any]  # by op, as `tilewright bench --json` writes them
@@ -60,7 +65,8 @@ def summary_of(op: dict[str, Any]) -> list[Ratios]:
 def headlines(figures: Figures) -> str:
     rows = [
         [row.name, row.rival, str(len(row.ratios)), ratio_text(geometric_mean(row.ratios)), _range(row.ratios)]
-        for op in figures.values()
+        for name, op in figures.items()
+        if name not in _NOT_IN_THE_README
         for number, row in enumerate(summary_of(op))
         if number == 0 or row.name in _ALSO_IN_THE_README
     ]
@@ -68,7 +74,7 @@ def headlines(figures: Figures) -> str:
 
 
 def _range(ratios: Sequence[float]) -> str:
-    return f"{ratio_text(min(ratios))} to {ratio_text(max(ratios))}"
+    return f"{ratio_text(min(ratios))} to {ratio_text(max(ratios))}" if ratios[1:] else ""
 
 
 def plot(figures: Figures) -> str:
@@ -76,7 +82,7 @@ def plot(figures: Figures) -> str:
     rows = [row for op in figures.values() for row in summary_of(op)]
     octaves = [log2(each) for row in rows for each in row.ratios]
     low, high = floor(min([-1, *octaves])), ceil(max([1, *octaves]))
-    left, right, width, top, pitch = 345, 755, 820, 36, 20
+    against, left, right, width, top, pitch = 270, 505, 875, 940, 36, 20
     bottom = top + pitch * len(rows)
     grey, blue, orange = "#7a828b", "#3987e5", "#e0701f"
 
@@ -86,7 +92,7 @@ def plot(figures: Figures) -> str:
     def text(at: object, y: int, words: str, anchor: str = "start") -> str:
         return f'<text x="{at}" y="{y}" text-anchor="{anchor}">{escape(words.replace("`", ""))}</text>'
 
-    marks = [text(8, 24, "op"), text(215, 24, "against"), text(width - 8, 24, "mean", "end")]
+    marks = [text(8, 24, "op"), text(against, 24, "against"), text(width - 8, 24, "mean", "end")]
     for value in (2.0**octave for octave in range(low, high + 1)):
         weight = 'stroke-width="1.5"' if value == 1 else 'stroke-opacity="0.25"'
         marks.append(f'<path d="M{x(value)} {top - 5}V{bottom}" stroke="{grey}" {weight}/>')
@@ -97,7 +103,7 @@ def plot(figures: Figures) -> str:
             marks.append(f'<path d="M0 {y}H{width}" stroke="{grey}" stroke-width="{pitch}" stroke-opacity="0.08"/>')
         marks += [
             text(8, y + 4, row.name),
-            text(215, y + 4, row.rival),
+            text(against, y + 4, row.rival),
             text(width - 8, y + 4, ratio_text(mean), "end"),
         ]
         dots = "".join(f'<circle cx="{x(each)}" cy="{y}" r="3.5"/>' for each in row.ratios)
