@@ -68,6 +68,15 @@ def test_the_kernels_that_are_built_ahead_are_those_of_the_step(weights, is_padd
     assert set(missed) <= ({"norm_backward"} if weights == torch.float32 else set())
 
 
+def test_other_lengths_need_no_long_build_that_the_first_step_has_not_started(monkeypatch, tmp_path):
+    monkeypatch.setenv("TILEWRIGHT_CACHE_DIR", str(tmp_path))
+    sizes = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64, "num_attention_heads": 32}
+    model = pair(**sizes, num_key_value_heads=8)[0].bfloat16()
+    first, *others = (builds_of_a_step(model, batch(4, length), HOPPER) for length in (3714, 421, 644, 1833))
+    later = {build.func.__self__.__name__ for each in others for path, build in each.items() if path not in first}
+    assert not later & {"attention_forward", "attention_backward", "stand_in"}
+
+
 class OnTheCpu(TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
         kwargs = kwargs or {}

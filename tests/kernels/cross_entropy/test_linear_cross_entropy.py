@@ -127,6 +127,12 @@ def test_chunks_cover_the_tokens_and_stay_within_their_memory():
         assert all(0 < stop - start <= 1792 for start, stop in chunks)
 
 
+@pytest.mark.parametrize("vocabulary", [5, 3077, 50257, 128256])
+def test_the_second_band_starts_where_tma_can_load_it(vocabulary):
+    last = configs.rows_rounded_early(vocabulary)
+    assert last < vocabulary / 2 and (last == 0 or (vocabulary - last) % 64 == 0)
+
+
 @slow
 @on("sm_70", "sm_80", "sm_90", "sm_100")
 def test_the_weights_gradient_is_summed_over_chunks_in_float32(machine, monkeypatch):
