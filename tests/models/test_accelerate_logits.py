@@ -8,6 +8,9 @@ import weakref
 import pytest
 import torch
 from attentions import QUIET
+from functorch.compile import make_boxed_func
+from torch._dynamo.backends.common import aot_autograd
+from torch.utils.checkpoint import checkpoint
 
 pytest.importorskip("transformers")
 
@@ -15,6 +18,7 @@ from accelerated import assert_near, assert_same_gradients, assert_same_step, ba
 
 import tilewright as tw
 from tilewright.models.acceleration.logits import unbuilt_logits
+from tilewright.models.acceleration.traced_logits import traced_logits
 
 pytestmark = QUIET
 
@@ -35,6 +39,23 @@ class Squared(torch.autograd.Function):
     @staticmethod
     def backward(context, gradient):
         return 2 * context.saved_tensors[0] * gradient
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(context, gradient):
+        return -gradient
+
+
+def assert_same_with_gradients(found, exact, leaves):
+    assert_near(found, exact)
+    gradient = torch.randn_like(exact)
+    for ours, theirs in zip(*(torch.autograd.grad(each, leaves, gradient) for each in (found, exact)), strict=True):
+        assert_near(ours, theirs)
 
 
 def halved_in_place(logits):
@@ -64,11 +85,95 @@ def from_cpp(logits):
 )
 def test_they_are_like_any_tensor(use, softcap):
     logits, exact, leaves = unbuilt_and_exact(softcap)
-    found, exact = use(logits), use(exact)
-    assert_near(found, exact)
-    gradient = torch.randn_like(exact)
-    for ours, theirs in zip(*(torch.autograd.grad(each, leaves, gradient) for each in (found, exact)), strict=True):
-        assert_near(ours, theirs)
+    assert_same_with_gradients(use(logits), use(exact), leaves)
+
+
+def compiled(function, graphs=None, fullgraph=True):
+    """`graphs` gets the forward and the backward one."""
+
+    def keep(graph, _):
+        ([] if graphs is None else graphs).append(graph)
+        return make_boxed_func(graph)
+
+    torch.compiler.reset()
+    return torch.compile(function, backend=aot_autograd(fw_compiler=keep), fullgraph=fullgraph)
+
+
+def head(hidden, weight):
+    return traced_logits(hidden * 1, weight, torch.float32, 2.0)
+
+
+def changed_and_returned(logits):
+    logits.mul_(2)
+    return logits
+
+
+def first_without_a_gradient(logits):
+    with torch.no_grad():
+        largest = logits.amax()
+    return logits - largest
+
+
+def after_a_graph_break(logits):
+    torch._dynamo.graph_break()
+    return logits.float().logsumexp(-1)
+
+
+@pytest.mark.parametrize(
+    ("use", "is_one_graph"),
+    [
+        (lambda logits: logits, True),
+        (lambda logits: torch.cat([logits, logits.float()]).log_softmax(-1) * logits.shape[-1], True),
+        (changed_and_returned, True),
+        (after_a_graph_break, False),
+        (first_without_a_gradient, False),
+        (lambda logits: checkpoint(torch.sin, logits, use_reentrant=False), False),
+        (lambda logits: Reversed.apply(logits), False),
+    ],
+)
+def test_compiled_code_can_use_them_or_return_them(use, is_one_graph):
+    _, exact, leaves = unbuilt_and_exact(2.0)
+    found = compiled(lambda *leaves: use(head(*leaves)), fullgraph=is_one_graph)(*leaves)
+    assert_same_with_gradients(Squared.apply(found), Squared.apply(use(exact)), leaves)
+
+
+def test_a_compiled_model_gives_them_with_their_gradient():
+    ours, stock = pair("gemma2", num_hidden_layers=0)
+    with simulated():
+        found, exact = compiled(ours)(**batch()), stock(**batch())
+        assert "logits" in found and found.logits.elements is None
+        for output in (found, exact):
+            (output.loss + output.logits.logsumexp(-1).square().mean()).backward()
+    assert_near(found.logits, exact.logits)
+    assert_same_gradients(ours, stock)
+
+
+def test_compiled_code_makes_nothing_of_their_size():
+    def step(hidden, weight):
+        logits = head(hidden, weight)
+        return hidden.sum() + weight.sum(), logits.to(torch.half) if logits.dtype == torch.float32 else None
+
+    (_, exact, leaves), graphs = unbuilt_and_exact(2.0), []
+    loss, logits = compiled(step, graphs)(*leaves)
+    loss.backward()
+    nodes = [node for graph in graphs for node in graph.graph.nodes]
+    large = [node for node in nodes if getattr(node.meta.get("val"), "shape", None) == exact.shape]
+    assert len(graphs) == 2 and [node for node in large if any(node.meta["val"].stride()[:-1])] == []
+    assert logits.elements is None and logits.dtype == torch.half
+    assert all((each.grad == 1).all() for each in leaves)
+    assert_near(logits, exact, 1e-3)
+
+
+def test_a_graph_that_also_changes_the_weight_gives_no_wrong_ones():
+    def step(hidden, weight):
+        logits = head(hidden, weight)
+        with torch.no_grad():
+            weight += 1
+        return logits
+
+    logits = compiled(step)(*unbuilt_and_exact()[2])
+    with pytest.raises(tw.Error, match="output_logits=True"):
+        logits.argmax(-1)
 
 
 def test_they_can_leave_torch():

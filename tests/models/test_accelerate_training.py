@@ -164,7 +164,24 @@ def test_torch_compile(machine, family, what):
         module.compile(fullgraph=True, backend="inductor" if machine.is_gpu else on_cpu)
     with running(machine, ours):
         for length in (8, 6):
-            assert_same_step(ours, stock, batch(2, length))
+            found, exact = assert_same_step(ours, stock, batch(2, length))
+            assert found.logits.elements is None
+            assert_near(found.logits, exact.logits)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("wrapper", ["LoRA", "mixed precision"])
+def test_logits_from_a_model_that_is_compiled_inside_a_wrapper(wrapper):
+    torch.compiler.reset()
+    ours, stock = pair("qwen2")
+    if wrapper == "LoRA":
+        ours, stock = (with_adapters(model, target_modules=["q_proj"]) for model in (ours, stock))
+    else:
+        ours.forward = pytest.importorskip("accelerate.utils").convert_outputs_to_fp32(ours.forward)
+    with simulated():
+        found, exact = assert_same_step(torch.compile(ours, backend="aot_eager"), stock)
+    assert found.logits.elements is None
+    assert_near(found.logits, exact.logits)
 
 
 @pytest.mark.exhaustive
@@ -175,5 +192,6 @@ def test_logits_from_a_compiled_model_under_autocast():
     with simulated(), torch.autocast("cpu", torch.bfloat16):
         found, exact = ours(**batch()), stock(**batch())
         assert_near(found.loss, exact.loss, 0.01)
-        assert found.logits is None
+        assert found.logits.dtype == torch.bfloat16
+        assert_near(found.logits, exact.logits, 0.03)
         assert_near(ours(**batch(), output_logits=True).logits, exact.logits, 0.03)

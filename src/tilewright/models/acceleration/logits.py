@@ -16,6 +16,12 @@ from tilewright.models.masks import QUESTIONS
 _NEED_NO_ELEMENTS = QUESTIONS | {Tensor.register_hook, Tensor.retain_grad, torch.is_floating_point}
 
 
+def capped_product(hidden: Tensor, weight: Tensor, dtype: torch.dtype, softcap: float | None) -> Tensor:
+    with torch.autocast(hidden.device.type, enabled=False):
+        logits = nn.functional.linear(hidden.to(dtype), weight.to(dtype))
+        return logits if softcap is None else torch.tanh(logits / softcap) * softcap
+
+
 @dataclass(frozen=True)
 class _Recipe:
     hidden: Tensor
@@ -33,9 +39,7 @@ class _Recipe:
                 f"{'changed' if has_memory else 'freed'}.",
                 "Pass output_logits=True to the model, which then computes them at once.",
             )
-        with torch.autocast(hidden.device.type, enabled=False):
-            logits = nn.functional.linear(hidden.to(self.dtype), weight.to(self.dtype))
-            return logits if self.softcap is None else torch.tanh(logits / self.softcap) * self.softcap
+        return capped_product(hidden, weight, self.dtype, self.softcap)
 
     def _has_same_column(self) -> bool:
         assert self.first_column is not None
@@ -67,25 +71,27 @@ class UnbuiltLogits(Tensor):
         return self.elements
 
     @classmethod
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in _NEED_NO_ELEMENTS:
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
         # Mixed precision converts all of a model's outputs, and DDP clones them, whether or not they are used.
-        if (dtype := _conversion(func, args, kwargs)) and args[0].elements is None:
+        if (dtype := conversion(func, args, kwargs)) and args[0].elements is None:
             return _Converted.apply(args[0], dtype)  # type: ignore[no-untyped-call]
         args, kwargs = tree_map_only(cls, cls.build, (args, kwargs))
         return func(*args, **kwargs)
 
     @classmethod
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """For code in C++, such as DataParallel's gather."""
         args, kwargs = tree_map_only(cls, cls.values, (args, kwargs or {}))
         return func(*args, **kwargs)
 
 
-def _conversion(func: Any, args: Any, kwargs: dict[str, Any]) -> torch.dtype | None:
+def conversion(func: Any, args: Any, kwargs: dict[str, Any]) -> torch.dtype | None:
     if func in (Tensor.float, Tensor.clone) and not kwargs:
         return torch.float32 if func is Tensor.float else args[0].dtype
     given = [*args[1:], *kwargs.values()]
@@ -142,7 +148,15 @@ class _Built(torch.autograd.Function):
         return gradients[0]
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def unbuilt_logits(hidden: Tensor, weight: Tensor, dtype: torch.dtype, softcap: float | None) -> Any:
     first_column = weight.detach()[:, 0].clone() if _has_memory(weight) else None
+    return logits_for_column(hidden, weight, dtype, softcap, first_column)
+
+
+def logits_for_column(
+    hidden: Tensor, weight: Tensor, dtype: torch.dtype, softcap: float | None, first_column: Tensor | None
+) -> Any:
+    """They can be built as long as the weight has that first column."""
     recipe = _Recipe(hidden, weight, dtype, softcap, weight._version, first_column)
     return _Logits.apply(hidden, weight, recipe)  # type: ignore[no-untyped-call]

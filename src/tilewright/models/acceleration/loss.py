@@ -14,6 +14,7 @@ from tilewright.models.acceleration.logits import unbuilt_logits
 from tilewright.models.acceleration.precision import product_type, wants_tf32
 from tilewright.models.acceleration.replacing import Overlay, Replacement, hooks_of
 from tilewright.models.acceleration.stock import is_from_fsdp
+from tilewright.models.acceleration.traced_logits import traced_logits
 
 STOCK_LOSS = importlib.import_module("transformers.loss.loss_utils").ForCausalLMLoss
 _can_return_tuple = importlib.import_module("transformers.utils").can_return_tuple
@@ -84,9 +85,10 @@ class LanguageModel(Replacement):
                 start_builds(model, keywords)
             overlay = _WithoutLogits(model, model.softcap())
             output = stock.forward(overlay, *arguments, **keywords, return_dict=True)
-            logits = None
-            if not torch.compiler.is_compiling():
-                logits = unbuilt_logits(overlay.hidden, overlay.weight, product_type(overlay.hidden), overlay.softcap)
+            # FSDP's hooks may have freed the weight, which a graph cannot tell. They have ended the graph anyway.
+            is_traced = torch.compiler.is_dynamo_compiling() and not hooks_of(model.lm_head)
+            lazily = traced_logits if is_traced else unbuilt_logits
+            logits = lazily(overlay.hidden, overlay.weight, product_type(overlay.hidden), overlay.softcap)
             return type(output)(**{**output, "logits": logits})
 
         @functools.wraps(stock.forward)  # the Trainer and `generate` go by the signature
@@ -100,8 +102,8 @@ class LanguageModel(Replacement):
         return None
 
     def can_do_without_logits(self) -> bool:
-        """Evaluation mostly wants them, and compiled code cannot leave them to be built later."""
-        if not torch.is_grad_enabled() or (torch.compiler.is_compiling() and not self.training):
+        """Evaluation mostly wants them, and an exported program cannot leave them to be built later."""
+        if not torch.is_grad_enabled() or torch.compiler.is_exporting():
             return False
         return self.loss_function is STOCK_LOSS and can_be_fused(self.lm_head) and not wants_tf32(self.lm_head.weight)
 
