@@ -56,6 +56,13 @@ def garbage_in_new_memory():
         yield
 
 
+@pytest.fixture(autouse=True)
+def own_plans(request):
+    """A GPU's recorded calls outlive a test, and would hide what the next one patches, or pass it on."""
+    if request.node.get_closest_marker("gpu") and "monkeypatch" in request.fixturenames:
+        request.getfixturevalue("monkeypatch").setattr("tilewright.runtime.planning.running._plans", {})
+
+
 @pytest.fixture
 def checks_off():
     """The simulator passes over `tw.check`, as a GPU does, and so shows whether a kernel is safe without it."""

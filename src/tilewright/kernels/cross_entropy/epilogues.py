@@ -117,7 +117,7 @@ class AddingEpilogue:
         (top, left), scale = corner_of(total.shape, place), inputs.scale[0]
         for rows, columns in parts(total.shape, self.part):
             values = part_of(total, rows, columns) * scale
-            tile = c.tile(values.shape, at=(top + rows.start, left + columns.start))
+            tile = c.tile(values.shape, at=(top + rows.start, left + columns.start), evict="first")
             if inputs.is_first != 0:
                 tw.store(tile, values, once=True)
             else:
