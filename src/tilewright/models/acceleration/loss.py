@@ -72,6 +72,12 @@ class _WithoutLogits(Overlay):
         return head(self.hidden, instead=loss_of) if isinstance(head, Head) else loss_of(self.hidden, head.weight)
 
 
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _is_exporting() -> bool:
+    """Asked from traced code, torch 2.11 says yes under torch.compile too."""
+    return torch.compiler.is_exporting()
+
+
 class LanguageModel(Replacement):
     config: Any
     lm_head: Any
@@ -103,7 +109,7 @@ class LanguageModel(Replacement):
 
     def can_do_without_logits(self) -> bool:
         """Evaluation mostly wants them, and an exported program cannot leave them to be built later."""
-        if not torch.is_grad_enabled() or torch.compiler.is_exporting():
+        if not torch.is_grad_enabled() or _is_exporting():
             return False
         return self.loss_function is STOCK_LOSS and can_be_fused(self.lm_head) and not wants_tf32(self.lm_head.weight)
 
