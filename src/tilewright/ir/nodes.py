@@ -35,7 +35,7 @@ class Node:
 
     @property
     def bodies(self) -> list[Body]:
-        return [getattr(self, name) for name in self.body_fields]
+        return [getattr(self, name) for name in self.body_fields] if self.body_fields else []
 
     @property
     def reads(self) -> tuple[Operand, ...]:
@@ -241,12 +241,13 @@ def walk(body: Body) -> Iterator[Node]:
     """Every node, in program order, parents first."""
     stack = [iter(body)]
     while stack:
-        node = next(stack[-1], None)
-        if node is None:
-            stack.pop()
-        else:
+        for node in stack[-1]:
             yield node
-            stack.extend(iter(inner) for inner in reversed(node.bodies))
+            if node.body_fields:
+                stack += map(iter, reversed(node.bodies))
+                break
+        else:
+            stack.pop()
 
 
 def all_bodies(body: Body) -> list[Body]:

@@ -35,7 +35,11 @@ class Uniformity:
         return Varies(self._control[node])
 
     def _of(self, operands: tuple[Operand, ...]) -> int:
-        return reduce(or_, (self._values[o.variable] for o in operands if isinstance(o, Registers)), 0)
+        varies = 0
+        for operand in operands:
+            if isinstance(operand, Registers):
+                varies |= self._values[operand.variable]
+        return varies
 
     def _assign(self, variable: Variable, varies: int) -> None:
         if varies & ~self._values[variable]:
@@ -43,11 +47,12 @@ class Uniformity:
             self._changed = True
 
     def _visit(self, body: Body, branches: int, outside_role: set[object] | None) -> None:
+        control = reduce(or_, self._exits.values(), branches)
         for node in body:
-            control = self._control[node] = reduce(or_, self._exits.values(), branches)
+            self._control[node] = control
             if isinstance(node, Op):
                 traits = node.instruction.traits
-                varies = (self._of(node.inputs) | traits.adds.value) & ~traits.removes.value
+                varies = (self._of(node.inputs) | traits.adds._value_) & ~traits.removes._value_
                 if isinstance(index := node.instruction, GroupIndex) and self._within:
                     first, warps, groups = self._within
                     is_of_whole_groups = index.warps % warps == (first - index.first_warp) % warps == 0
@@ -55,7 +60,8 @@ class Uniformity:
                     varies &= ~(_WARP * (is_of_whole_groups or is_of_producers))
                 for output in node.outputs:
                     self._assign(output.variable, varies | (0 if output.variable.definition else control))
-            elif isinstance(node, Broadcast):
+                continue
+            if isinstance(node, Broadcast):
                 self._assign(node.result.variable, Varies.ALWAYS.value & ~_IN_BLOCK)
             elif isinstance(node, Exit):
                 self._exits[node.label] |= control | (_WARP if node.label in (outside_role or ()) else 0)
@@ -72,3 +78,4 @@ class Uniformity:
                 inside = branches | (self._of(node.reads) if isinstance(node, If) else 0)
                 for inner in node.bodies:
                     self._visit(inner, inside, set(self._exits) if isinstance(node, Role) else outside_role)
+            control = reduce(or_, self._exits.values(), branches)

@@ -49,7 +49,7 @@ class Registers:
         return len(self.indices)
 
     def pick(self, indices: Iterable[int]) -> Registers:
-        return Registers(self.variable, tuple(self.indices[i] for i in indices))
+        return Registers(self.variable, tuple(map(self.indices.__getitem__, indices)))
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Constant:
         return len(self.values)
 
     def pick(self, indices: Iterable[int]) -> Constant:
-        return Constant(self.dtype, tuple(self.values[i] for i in indices))
+        return Constant(self.dtype, tuple(map(self.values.__getitem__, indices)))
 
     def array(self) -> Array:
         with np.errstate(over="ignore"):

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Flag, auto
+from typing import NamedTuple
 
 import numpy as np
 
@@ -28,8 +29,7 @@ class Varies(Flag):
     ALWAYS = IN_CLUSTER | GRID
 
 
-@dataclass(frozen=True)
-class Traits:
+class Traits(NamedTuple):
     pure: bool = False  # may be repeated or dropped
     collective: bool = False  # all 32 lanes must run it together
     blocks: bool = False  # may make its threads wait: see Instruction.held

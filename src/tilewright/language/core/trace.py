@@ -8,6 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
+from inspect import CO_GENERATOR
 from types import FrameType
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -74,6 +75,7 @@ class Trace:
         program.body.append(self.start)
         self.at = Position(program.body, Scope(0, program.consumer_warps), program.arena)
         self.root: FrameType | None = root
+        self._latest: tuple[FrameType, SourceLine] | None = None  # the author's frame that was last asked about
         self._regions = 0
         self.nodes = 0
         self.gaps: defaultdict[Awaits, list[tuple[Gap, Position, Callable[[], None]]]] = defaultdict(list)
@@ -88,7 +90,7 @@ class Trace:
 
     def end(self) -> None:
         """Lets go of the caller's frames. Their tensors and CUDA graphs must not be left to the garbage collector."""
-        self.root = None
+        self.root = self._latest = None
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
         """One thing of its kind for the whole kernel."""
@@ -105,9 +107,21 @@ class Trace:
         return self.once((Uniformity, scope), lambda: Uniformity(self.program.prologue + self.program.body, scope))
 
     def line(self) -> SourceLine | None:
-        return self.at.line or self.line_of(sys._getframe(1))
+        if self.at.line:
+            return self.at.line
+        frame: FrameType | None = sys._getframe(1)
+        while frame and frame is not self.root and is_ours(frame.f_code.co_filename):
+            frame = frame.f_back
+        if not frame or frame is self.root:
+            return None
+        # A function's callers stay where they are while it runs. A generator may be resumed from anywhere.
+        if not self._latest or self._latest[0] is not frame or frame.f_code.co_flags & CO_GENERATOR:
+            self._latest = frame, self._line_with_callers(frame)
+        elif (line := self._latest[1]).offset != frame.f_lasti:
+            self._latest = frame, SourceLine(line.code, frame.f_lasti, frame.f_lineno, line.caller)
+        return self._latest[1]
 
-    def line_of(self, frame: FrameType | None) -> SourceLine | None:
+    def _line_with_callers(self, frame: FrameType | None) -> SourceLine:
         frames, in_same_function = [], False
         while frame and frame is not self.root:
             if not is_ours(frame.f_code.co_filename):
@@ -118,6 +132,7 @@ class Trace:
         line = None
         for frame in reversed(frames):
             line = SourceLine(frame.f_code, frame.f_lasti, frame.f_lineno, line)
+        assert line
         return line
 
     def add(self, node: N) -> N:
@@ -168,8 +183,9 @@ class Trace:
     ) -> Registers:
         """Runs an instruction into a new variable that nothing else will assign."""
         variable = self.variable(dtype, count)
-        variable.definition = self.run(instruction, *inputs, into=(variable.whole,), line=variable.line, **options)
-        return variable.whole
+        result = variable.whole
+        variable.definition = self.run(instruction, *inputs, into=(result,), line=variable.line, **options)
+        return result
 
     def begin_region(self) -> None:
         self._regions += 1

@@ -100,6 +100,24 @@ def parts_of(thing: object) -> list[object]:
     return [part for read in readers_of(type(thing)) for part in read(thing)]  # type: ignore[arg-type]
 
 
+def windows_on(thing: Any) -> tuple[list[Callable[[], object]], list[Iterable[object]]] | None:
+    """For the commonest kinds: calls and live views, all written in C, that give other objects if its parts change."""
+    kind: Any = type(thing)
+    if issubclass(kind, type):
+        tables = [vars(owner) for owner in thing.__mro__ if is_authors(owner.__module__)]
+        return [partial(getattr, thing, "__mro__")], [*tables, *(table.values() for table in tables)]
+    if kind in (list, set, dict):
+        return [], [thing, thing.values()] if kind is dict else [thing]
+    if readers_of(kind) == (_attributes,) or kind in (staticmethod, classmethod):
+        attributes = object.__getattribute__(thing, "__dict__")
+        return [partial(object.__getattribute__, thing, "__dict__")], [attributes, attributes.values()]
+    return (
+        ([], [])
+        if kind in (property, MethodType, BuiltinMethodType, frozenset) or readers_of(kind) == (tuple.__iter__,)
+        else None
+    )
+
+
 def is_told_by_parts(kind: type) -> bool:
     """Whether two instances with the same parts are as good as each other."""
     readers = readers_of(kind)

@@ -5,6 +5,8 @@ A list that is changed under a run-time branch is changed once, while tracing, w
 
 from collections.abc import Callable, Iterable
 from functools import lru_cache, partial
+from itertools import chain
+from operator import call, is_
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -19,7 +21,10 @@ from tilewright.language.frontend.objects import (
     parts_of,
     readers_of,
     same,
+    windows_on,
 )
+
+_Collection = tuple[str, Callable[[], list[object]], list[object]]  # its label, how to read it, and what it held
 
 
 @lru_cache(maxsize=4096)
@@ -32,32 +37,48 @@ class Watch:
     def __init__(self, roots: Iterable[tuple[str, object]], ignoring: Iterable[CellType] = ()) -> None:
         self._seen: dict[object, object] = {id(cell): cell for cell in ignoring}
         self._bindings: list[tuple[str, Callable[[], object], object]] = []
-        self._collections: list[tuple[str, Callable[[], list[object]], list[object]]] = []
+        self._collections: list[_Collection] = []
+        # It is asked after every statement, so most things are first looked at all at once, through these.
+        self._calls: list[Callable[[], object]] = []
+        self._views: list[Iterable[object]] = []
+        self._out_of_sight: list[_Collection] = []
         # Each with the names that the code which reached it uses: those matter of a module.
         self._waiting: list[tuple[str, object, tuple[str, ...]]] = [(label, root, ()) for label, root in roots]
         for waiting in self._waiting:
             self._visit(*waiting)
+        self._sight = self._glance()
 
     def reaches(self, thing: object) -> bool:
         return id(thing) in self._seen
 
     def changed(self) -> str | None:
         """The name of something that is no longer as it was."""
-        for label, read, old in self._bindings:
-            new = read()
-            if new is not old and not same(old, new):
+        sight = self._glance()
+        looks_same = len(sight) == len(self._sight) and all(map(is_, sight, self._sight))
+        for label, read, old in () if looks_same else self._bindings:
+            if not same(old, read()):
                 return label
-        for label, read_all, items in self._collections:
+        for label, read_all, items in self._out_of_sight if looks_same else self._collections:
             if not all_same(items, read_all()):
                 return label
+        self._sight = sight
         return None
+
+    def _glance(self) -> list[object]:
+        return [*map(call, self._calls), *chain.from_iterable(self._views)]
 
     def _bind(self, label: str, read: Callable[[], object], names: tuple[str, ...]) -> None:
         self._bindings.append((label, read, read()))
+        self._calls.append(read)
         self._waiting.append((label, read(), names))
 
-    def _collect(self, label: str, read_all: Callable[[], list[object]], names: tuple[str, ...]) -> None:
-        self._collections.append((label, read_all, items := read_all()))
+    def _collect(self, label: str, thing: Any, read: Callable[[Any], list[object]], names: tuple[str, ...]) -> None:
+        self._collections.append((label, partial(read, thing), items := read(thing)))
+        if windows := windows_on(thing):
+            self._calls += windows[0]
+            self._views += [*windows[1], (MISSING,)]  # or an item could move to the next list unseen
+        else:
+            self._out_of_sight.append(self._collections[-1])
         self._waiting += [(label, item, names) for item in items]
 
     def _visit(self, label: str, thing: Any, names: tuple[str, ...]) -> None:
@@ -73,14 +94,14 @@ class Watch:
                 self._bind(f"{label}.{name}", partial(vars(thing).get, name, MISSING), names)
         elif issubclass(kind, type):
             if is_authors(thing.__module__):
-                self._collect(label, partial(class_attributes, thing), names)
+                self._collect(label, thing, class_attributes, names)
         elif is_cached_function(thing):
             self._waiting.append((label, thing.__wrapped__, names))
         elif kind is tuple:
             self._waiting += [(label, item, names) for item in thing]
         elif is_authors(kind.__module__) or issubclass(kind, tuple) or not is_in_package(kind.__module__):
             if readers_of(kind):
-                self._collect(label, partial(parts_of, thing), names)
+                self._collect(label, thing, parts_of, names)
             self._waiting.append((label, kind, names))
 
     def _visit_function(self, function: FunctionType) -> None:
