@@ -48,8 +48,12 @@ class Access:
         if isinstance(operand, Constant):
             values = operand.array()
             self.constant = np.ndarray((1024, self.count), values.dtype, values, strides=(0, values.itemsize))
+            self.scalar = values[0, ...] if self.count else None
+        elif self.count == 1:
+            self.variable, self.first = operand.variable, operand.indices[0]
+            self.columns = slice(self.first, self.first + 1, 1)
         else:
-            self.is_one_register = self.count > 1 and len(set(operand.indices)) == 1
+            self.is_one_register = len(set(operand.indices)) == 1
             self.variable, self.first = operand.variable, operand.indices[0]
             self.columns = selection(operand.indices[: 1 if self.is_one_register else None])  # type: ignore[assignment]
 
@@ -192,6 +196,7 @@ class Code:
         self._fences = {step.instruction.scope for step in steps if isinstance(step.instruction, Fence)}
         self._scopes: dict[frozenset[object], list[MemoryScope]] = {}
         self.stretches = self._stretches()
+        self.parameters, self.written_tensors = program.parameters(), program.written_tensors()
 
     def scopes_for(self, step: Step) -> list[MemoryScope]:
         """All that a release and an acquire in its memory may have in common."""

@@ -32,7 +32,7 @@ def simulate_launch(run: Run, code: Code, names: list[str], arguments: list[Argu
     first, *others = run._seeds
     if not (others and code.has_choices and run._check) or any(tensor.peers for tensor in tensors.values()):
         return _run_once(run, code, names, arguments, grid, first, is_replay=False)
-    written = [bytes_at(*tensors[number].span) for number in code.program.written_tensors()]
+    written = [bytes_at(*tensors[number].span) for number in code.written_tensors]
     given = [data.copy() for data in written]
     logs = _run_once(run, code, names, arguments, grid, first, is_replay=False)
     results = [data.copy() for data in written]
@@ -53,15 +53,15 @@ def _run_once(
     fabric = run._fabric if any(tensor.peers for tensor in tensors.values()) else None
     memory, mapped = GlobalMemory(fabric.regions if fabric else {}), list(arguments)
     own = {number: tensor for number, tensor in tensors.items() if not tensor.peers}
-    for number, address in memory.map(own, names, program.written_tensors() if run._check else set()).items():
+    for number, address in memory.map(own, names, code.written_tensors if run._check else set()).items():
         mapped[number] = replace(own[number], address=address)
     for number in tensors.keys() - own.keys() if fabric else ():
         assert fabric
         mapped[number] = fabric.mapped(names[number], tensors[number])
-    parameters = _own_parameters(run, program, arguments, memory)
+    parameters = _own_parameters(run, code, arguments, memory)
     logs = np.zeros(LOG_BYTES * len(program.roles) * (program.profiled_block is not None), np.uint8)
-    parameters |= {each: memory.add("the timeline", logs) for each in program.parameters() if each.kind == "timeline"}
-    for each in (parameter for parameter in program.parameters() if parameter.argument != NO_ARGUMENT):
+    parameters |= {each: memory.add("the timeline", logs) for each in code.parameters if each.kind == "timeline"}
+    for each in (parameter for parameter in code.parameters if parameter.argument != NO_ARGUMENT):
         parameters[each] = mapped[each.argument] if each.kind == "map" else each.value(mapped)
     device = Device(run, code, grid, memory, parameters, Schedule(seed), is_replay)
     if fabric and (rank := own_rank.get()) is not None:
@@ -83,17 +83,15 @@ def _run_once(
     return logs
 
 
-def _own_parameters(
-    run: Run, program: Program, arguments: list[Argument], memory: GlobalMemory
-) -> dict[Parameter, Any]:
+def _own_parameters(run: Run, code: Code, arguments: list[Argument], memory: GlobalMemory) -> dict[Parameter, Any]:
     """The launch's counters. A wait's report and time limit are not needed here."""
-    if not program.counters:
+    if not (program := code.program).counters:
         return {}
     *starts, count = accumulate(program.sizes.checked_counts(arguments)[1], initial=0)
     if count > run._size_limit:
         raise _too_large(run, program, count, "counters")
     address = memory.allocate("the counters", count * COUNTER_BYTES, is_checked=run._check)
-    own = (parameter for parameter in program.parameters() if parameter.argument == NO_ARGUMENT)
+    own = (parameter for parameter in code.parameters if parameter.argument == NO_ARGUMENT)
     return {each: address + starts[each.axis] * COUNTER_BYTES if each.kind == "counters" else 0 for each in own}
 
 

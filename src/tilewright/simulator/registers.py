@@ -24,7 +24,8 @@ class RegisterFile(dict[Variable, Array]):
     def __missing__(self, variable: Variable) -> Array:
         make = np.empty if variable.definition else poisoned  # no thread reads the former before it has assigned it
         # Most steps take a few registers of many threads, so each register's values lie side by side.
-        return self.setdefault(variable, make((variable.count, self.threads), variable.dtype.numpy).T)
+        values = self[variable] = make((variable.count, self.threads), variable.dtype.numpy).T
+        return values
 
     def read(self, access: Access, crew: Crew) -> Array:
         if access.variable is None:
@@ -38,12 +39,15 @@ class RegisterFile(dict[Variable, Array]):
     def bound(self, stretch: Stretch, crew: Crew, machine: Machine) -> list[tuple[Step, Callable[[], object]]]:
         """A call for each step, which in a loop is made once and then only runs NumPy."""
         if crew not in self._bound and len(self._bound) == _MOST_BOUND_CREWS:
-            self._bound.clear()
+            self.unbind()
         stretches = self._bound.setdefault(crew, {})
         if stretch not in stretches:
             steps = (step for step in stretch.steps if not isinstance(step.instruction, PinRegisters))
             stretches[stretch] = [(step, self._call_for(step, crew, machine)) for step in steps]
         return stretches[stretch]
+
+    def unbind(self) -> None:
+        self._bound.clear()
 
     def _view(self, access: Access, crew: Crew, *, may_broadcast: bool) -> Array | None:
         if access.variable is None:
@@ -55,18 +59,13 @@ class RegisterFile(dict[Variable, Array]):
             else None
         )
 
-    def _column(self, access: Access, rows: slice) -> Array:
-        """NumPy starts on flat arrays several times sooner."""
-        variable = access.variable
-        return access.constant[0, 0, ...] if variable is None else self[variable][rows, access.first]
-
     def _call_for(self, step: Step, crew: Crew, machine: Machine) -> Callable[[], object]:
-        does, (output,) = step.instruction, step.outputs
-        function: Callable[..., Any] = step.meaning or partial(does.execute, machine)
-        may_broadcast = isinstance(function, np.ufunc)
-        if may_broadcast and output.count == 1 and isinstance(crew.rows, slice):
-            operands = [self._column(access, crew.rows) for access in step.inputs]
-            return partial(function, *operands, out=self._column(output, crew.rows))
+        (output,), rows = step.outputs, crew.rows
+        function: Callable[..., Any] = step.meaning or partial(step.instruction.execute, machine)
+        may_broadcast = type(function) is np.ufunc
+        if may_broadcast and output.count == 1 and type(rows) is slice:  # NumPy starts on flat arrays far sooner
+            columns = [self[a.variable][rows, a.first] if a.variable else a.scalar for a in (*step.inputs, output)]
+            return partial(function, *columns[:-1], out=columns[-1])
         views = [self._view(access, crew, may_broadcast=may_broadcast) for access in step.inputs]
         result = self._view(output, crew, may_broadcast=False)
         if result is not None and all(view is not None for view in views):

@@ -112,4 +112,5 @@ def _retire_if_done(cluster: Cluster) -> bool:
         if cluster.device.fabric:
             cluster.device.fabric.end_of(cluster.order)
         cluster.order.close()
+    cluster.dissolve()
     return True

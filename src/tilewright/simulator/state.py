@@ -101,6 +101,12 @@ class Cluster:
         self.order = Order(device.history, list(map(str, self.blocks)), *setting) if checks else None
         self.phases = Phases(self.order) if self.order else None
 
+    def dissolve(self) -> None:
+        """Breaks its cycles, so that the next cluster gets its memory without waiting for the garbage collector."""
+        for block in self.blocks:
+            block.registers.unbind()
+        self.blocks.clear()
+
     def release_if_all_arrived(self) -> None:
         if all((block.at_cluster_barrier | block.exited).all() for block in self.blocks):
             arrived = np.concatenate([block.at_cluster_barrier for block in self.blocks]).reshape(-1, WARP).any(axis=1)
