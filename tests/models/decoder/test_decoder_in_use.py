@@ -128,6 +128,18 @@ def test_tokens_and_streaming_are_those_of_transformers(machine):
     assert streams[0] == streams[1]
 
 
+@pytest.mark.exhaustive
+def test_another_length_or_batch_builds_no_kernel_of_its_own():
+    decoder = decoder_of(random_model())
+    with tw.simulate("sm_80"), launched() as programs:
+        decoder.generate(PROMPT, max_new_tokens=1)
+        first = set(programs)
+        decoder.generate(PROMPT, max_new_tokens=2)
+        assert set(programs) == first
+        decoder.generate(PROMPT.expand(3, 3), max_new_tokens=200)
+    assert len({program for program in programs if program.name == "decode_step"}) == 1
+
+
 def test_the_model_shares_its_weights_and_can_still_be_trained_and_saved(tmp_path):
     model = random_model("qwen2", tie_word_embeddings=True)
     before = copy.deepcopy(model.state_dict())

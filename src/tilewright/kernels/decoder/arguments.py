@@ -7,6 +7,7 @@ from tilewright.kernels.sampling.configs import RUN
 from tilewright.kernels.sampling.settings import Settings
 
 Shapes = dict[str, tuple[int, ...]]
+PAGE = 128  # positions of the cache, as the prompts' ops see it. They build a kernel for each size of page
 
 
 class ModelShape(NamedTuple):
@@ -67,7 +68,7 @@ class Request(NamedTuple):
     settings: Settings
     cos: tw.Tensor  # [position, head_size / 2]
     sin: tw.Tensor
-    cache: tw.Tensor  # [layer, sequence, 2 * key head + (0 for keys, 1 for values), position, column]
+    cache: tw.Tensor  # [layer, 2 * key head + (0 for keys, 1 for values), sequence, position, column]
     # Each of the others has a row for each sequence, and is what one stage leaves for the next.
     residual: tw.Tensor
     qkv: tw.Tensor
@@ -84,7 +85,7 @@ def buffer_shapes(shape: ModelShape, layers: int, batch: int, length: int, split
     """Of a request's cache and what follows it: those in the weights' type, and those in float32."""
     of_splits, runs = (batch, shape.key_heads, splits, shape.group), (batch, tw.cdiv(shape.vocabulary, RUN))
     narrow = {
-        "cache": (layers, batch, 2 * shape.key_heads, length, shape.head_size),
+        "cache": (layers, 2 * shape.key_heads, batch, tw.cdiv(length, PAGE) * PAGE, shape.head_size),
         "residual": (batch, shape.hidden),
         "qkv": (batch, shape.projected),
         "attended": (batch, shape.heads * shape.head_size),

@@ -65,7 +65,7 @@ class KeyHead:
     def online_softmax(self, first: Index, count: Index) -> tuple[tw.Value, tw.Value]:
         """Over those tiles of keys. Gives the output, and its log-sum-exp."""
         shape, keys = self.step.shape, self.step.config.keys
-        cache: tw.Tensor = self.step.request.cache[self.layer, self.sequence]
+        cache: tw.Tensor = self.step.request.cache[self.layer, :, self.sequence]
 
         def load(number: tw.Value) -> tw.GlobalTile:
             place = 2 * self.number + number % 2, first + number // 2, 0

@@ -17,7 +17,8 @@ def new_request(model: Any, shape: ModelShape, config: Config, batch: int, given
     embedding = model.embedding
     narrow, wide = buffer_shapes(shape, len(model.windows), batch, len(given["cos"]), config.most_splits)
     buffers = {name: embedding.new_zeros(sizes) for name, sizes in narrow.items()}
-    buffers |= {name: embedding.new_zeros(sizes, dtype=torch.float32) for name, sizes in wide.items()}
+    for name, (*others, length) in wide.items():  # with aligned rows, so that one kernel serves one sequence and many
+        buffers[name] = embedding.new_zeros((*others, length + -length % 4), dtype=torch.float32)[..., :length]
     return Request(**given, **buffers)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 import tilewright as tw
-from tilewright.kernels.decoder.arguments import ModelShape
+from tilewright.kernels.decoder.arguments import PAGE, ModelShape
 from tilewright.kernels.gemm.op import matmul
 from tilewright.kernels.paged_attention.append_op import append_paged_kv
 from tilewright.kernels.paged_attention.op import paged_attention
@@ -47,8 +47,8 @@ def _add_chunk(
     def normed(x: Any, norm: Any, layer: int) -> Any:
         return rms_norm(x, shape.hidden, norm.weights[layer].float() * norm.gains[layer], shape.eps)
 
-    # To the paged ops, each sequence's cache is one long page.
-    table, counts = on_device([[page] for page in range(len(parts))]), on_device(lengths)
+    pages = request.cache.flatten(2, 3).unflatten(2, (-1, PAGE)).movedim(1, 3)  # [layer, page, position, head, column]
+    table, counts = on_device(range(pages.shape[1])).view(len(parts), -1), on_device(lengths)
     offsets = on_device(list(accumulate(map(len, parts), initial=0)))
     x, inner = model.embedding[torch.cat(parts).to(offsets.device)], shape.inner
     for layer, window in enumerate(windows):
@@ -56,12 +56,7 @@ def _add_chunk(
         q, k, v = heads.split([shape.heads, shape.key_heads, shape.key_heads], 1)
         if model.qk_norms is not None:
             q, k = (rms_norm(y, shape.head_size, model.qk_norms[layer, i], shape.eps) for i, y in enumerate((q, k)))
-        paged = (
-            request.cache[layer, :, ::2].transpose(1, 2),
-            request.cache[layer, :, 1::2].transpose(1, 2),
-            table,
-            counts,
-        )
+        paged = pages[layer, :, :, ::2], pages[layer, :, :, 1::2], table, counts
         q = append_paged_kv(k, v, *paged, query_offsets=offsets, cos=request.cos, sin=request.sin, q=q)
         if layer == len(windows) - 1:
             return
