@@ -17,11 +17,11 @@ def column_sums(x, shape, ring, **how):
 
 
 @on(*TARGETS)
-@pytest.mark.parametrize("stages", [1, 3])
-def test_streams_of_any_tiles_and_lengths_take_turns(machine, stages):
+@pytest.mark.parametrize(("stages", "in_flight"), [(1, 2), (3, None), (4, 2)])
+def test_streams_of_any_tiles_and_lengths_take_turns(machine, stages, in_flight):
     @tw.kernel
     def three_streams(wide, narrow, unaligned, out):
-        ring = tw.shared_ring(stages, 2048)
+        ring = tw.shared_ring(stages, 2048, in_flight=in_flight)
         for turn in range(out.shape[0]):
             tw.store(out.tile(64, (turn, 0, 0)), column_sums(wide, (16, 64), ring))
             if turn != 1:
@@ -112,6 +112,17 @@ def test_the_next_streams_loads_do_not_wait_for_the_consumers():
     assert (out == 32).all()
 
 
+@pytest.mark.parametrize(("in_flight", "waits"), [(None, 0), (4, 0), (2, 6)])
+def test_with_a_limit_in_flight_the_producer_waits_for_its_own_loads(in_flight, waits):
+    @tw.kernel
+    def sums(x, out):
+        tw.store(out.tile(32, 0), column_sums(x, (8, 32), tw.shared_ring(4, 1024, in_flight=in_flight)))
+
+    with tw.simulate("sm_90"), tw.profile() as run:
+        sums(np.ones((48, 32), np.float32), np.zeros(32, np.float32))
+    assert [event.name for event in run.kernels[0].roles[-1].events].count("loads") == waits
+
+
 def new(x, ring, **how):
     return tw.stream(lambda _: x.tile((8, 32), (0, 0)), 4, ring=ring, **how)
 
@@ -149,6 +160,7 @@ def in_a_smaller_scope(x, ring):
         (goes_back_to_a_stream_in_a_loop, "is still using this ring"),
         (in_a_smaller_scope, "in the scope of its shared ring"),
         (lambda x, ring: new(x, ring, stages=2), "stages= or ring="),
+        (lambda x, _: tw.shared_ring(2, 1024, in_flight=0), "in_flight"),
         (lambda x, _: new(x, 4), "takes a tw.shared_ring"),
         (lambda x, _: new(x, tw.shared_ring(2, 512)).take(), "takes 1,024 bytes, and a stage of its ring has 512"),
     ],

@@ -15,6 +15,7 @@ from tilewright import models
 from tilewright.cli import app
 from tilewright.kernels.decoder.arguments import ModelShape
 from tilewright.models.decoder import benchmark
+from tilewright.models.decoder.requests import sampling_settings
 from tilewright.models.decoder.streaming import until_stopped
 
 PROMPT = torch.tensor([[5, 6, 7]])
@@ -138,6 +139,22 @@ def test_another_length_or_batch_builds_no_kernel_of_its_own():
         assert set(programs) == first
         decoder.generate(PROMPT.expand(3, 3), max_new_tokens=200)
     assert len({program for program in programs if program.name == "decode_step"}) == 1
+
+
+@pytest.mark.gpu
+def test_steps_that_are_captured_in_a_graph_replay_with_the_same_bits():
+    decoder = models.Decoder(random_model(device="cuda"))
+    eager, captured = (decoder._start(list(PROMPT), 20, sampling_settings(0.0), 0) for _ in range(2))
+    for number in range(20):
+        eager.run(number)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        for number in range(20):
+            captured.run(number)
+    for _ in range(3):
+        captured.request.tokens[1:] = 0
+        graph.replay()
+        assert torch.equal(captured.request.tokens, eager.request.tokens)
+        assert torch.equal(captured.request.logits, eager.request.logits)
 
 
 def test_the_model_shares_its_weights_and_can_still_be_trained_and_saved(tmp_path):

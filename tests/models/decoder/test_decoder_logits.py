@@ -78,10 +78,8 @@ def test_a_window_over_split_keys_and_a_prompt_in_chunks(machine, monkeypatch):
 @on_targets(others=("sm_90",), gpu=())
 def test_activations_that_are_held_a_panel_at_a_time(machine, monkeypatch):
     usual = decoder_module.config_for
-    monkeypatch.setattr(
-        decoder_module, "config_for", lambda *a, **k: usual(*a, **k)._replace(tile_bytes=8192, held_columns=64)
-    )
-    check_logits(machine, random_model(hidden_size=520, intermediate_size=520, num_hidden_layers=1), (1, 1), 1)
+    monkeypatch.setattr(decoder_module, "config_for", lambda *a, **k: usual(*a, **k)._replace(held_columns=128))
+    check_logits(machine, random_model(hidden_size=1032, intermediate_size=16, num_hidden_layers=1), (1, 1), 1)
 
 
 @on_targets(others=("sm_80",), gpu=())

@@ -52,7 +52,7 @@ class KeyHead:
         pair, norms = (column, tw.where(is_low, column + size // 2, column - size // 2)), step.model.qk_norms
         cos, sin = (table[self.position][column % (size // 2)] for table in (request.cos, request.sin))
         weights = [norms[self.layer][tw.maximum(kind + 1, 0), each] if norms else 1.0 for each in pair]
-        step.wait(Done.QKV + self.number, (self.layer + 1) * ((shape.group + 2) * size // ROWS))  # for this head alone
+        step.wait(Done.QKV, (self.layer + 1) * (shape.projected // ROWS))
         places = (tw.where((kind < 2) & (column < size), head * size + each, -1) for each in pair)
         x, partner = (request.qkv[self.sequence][place].astype(tw.float32) for place in places)
         turned = x * weights[0] * cos + partner * weights[1] * tw.where(is_low, -sin, sin)

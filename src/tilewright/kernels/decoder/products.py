@@ -3,18 +3,25 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
-from operator import add, mul
+from operator import add, mul, pos
 
 import tilewright as tw
 from tilewright.kernels.common.types import Index
 from tilewright.kernels.decoder.arguments import Linear, Norm
 from tilewright.kernels.decoder.configs import MOST_SEQUENCES, ROWS, WARPS
-from tilewright.kernels.decoder.progress import OUT, Count, Step
+from tilewright.kernels.decoder.progress import OUT, Count, Done, Step
 from tilewright.kernels.decoder.weight_formats import columns_in, stored_tiles, widened
 from tilewright.layouts import Factor, ThreadLayout
 
 _LANES = Factor(4, 1, 2), Factor(MOST_SEQUENCES, 0, 1)
+_OPERAND = ThreadLayout((MOST_SEQUENCES, 64), (Factor(2, 1, 1), Factor(8, 1, 8)), _LANES)
 Panel = tuple[list[tw.Value], tw.Value]  # a warp's columns of x for each step, and the sum of their squares
+
+
+def _as_operand(x: tw.Value) -> tw.Value:
+    """In the registers that an MMA takes it from. It passes through shared memory, a small piece at a time."""
+    pieces = (x.tile(_OPERAND.shape, (0, i)) for i in range(x.shape[1] // _OPERAND.shape[1]))
+    return tw.concatenate([tw.convert(piece, like=_OPERAND) for piece in pieces], 1)
 
 
 @dataclass(frozen=True)
@@ -29,10 +36,9 @@ class Product:
     norm: Norm | None = None
     addend: tw.Tensor | None = None
     matrices: int = 1  # of that shape, one below another, whose tiles are finished together
-    prefetched: tuple[int, int] | None = None  # steps that go to L2 while the first of them waits for room in the ring
 
-    def run(self, after: Count, finish: Callable[..., None]) -> Index:
-        """Waits for that count, and calls `finish(tile, *sums)` for each of this block's tiles. Says how many."""
+    def run(self, after: Count, out: tw.Tensor, done: Done, combine: Callable[..., tw.Value] = pos) -> None:
+        """Waits for that count, and stores `combine(*sums)` for each of this block's tiles."""
         count, norm = tw.cdiv(tw.cdiv(self.shape[0], ROWS) - tw.block_index(), tw.block_count()), self.norm
         if count > 0:
             weights = tw.stream(self._load, count * self._steps * self.matrices, ring=self.step.ring)
@@ -45,8 +51,9 @@ class Product:
                 addends = [self._addend(tile, matrix) for matrix in range(self.matrices)]
                 sums = self._sums(weights, only_panel)
                 scale = gain * tw.rsqrt(sums.pop() / self.shape[1] + self.step.shape.eps) if norm else 1.0
-                finish(tile, *(total * scale + addend for total, addend in zip(sums, addends, strict=True)))
-        return count
+                result = combine(*(total * scale + addend for total, addend in zip(sums, addends, strict=True)))
+                tw.store(out.tile(OUT, (0, tile)), result.astype(out.dtype))
+            self.step.signal(done, count)  # once, since each signal waits for the loads that are in flight
 
     @property
     def _depth(self) -> int:
@@ -61,21 +68,16 @@ class Product:
         """x is held in registers, a panel of its columns at a time."""
         return tw.cdiv(self._steps, self.step.config.held_columns * WARPS // self._depth)
 
-    def _tiles(self, number: tw.Value) -> list[tw.GlobalTile]:
+    def _load(self, number: tw.Value) -> list[tw.GlobalTile]:
         turn, within = divmod(tw.maximum(number, 0), self._steps * self.matrices)
         row = (turn * tw.block_count() + tw.block_index()) * ROWS + within % self.matrices * self.shape[0]
         return stored_tiles(self.linear, self.layer, row, within // self.matrices, self._depth)
 
-    def _load(self, number: tw.Value) -> list[tw.GlobalTile]:
-        if self.prefetched and number == self.prefetched[0]:
-            for ahead in tw.loop(*self.prefetched):
-                tw.tma_prefetch(self._tiles(ahead)[0])
-        return self._tiles(number)
-
     def _columns(self, tensor: tw.Tensor, row: Index, height: int, panel: Index) -> list[tw.Value]:
-        """Each warp loads its own, straight into the registers that an MMA takes them from."""
+        """A warp's own, for each step. It asks for whole cache lines, since all the blocks want the same ones."""
         held, width = tw.cdiv(self._steps, self._panels), self._depth // WARPS
-        like = ThreadLayout((MOST_SEQUENCES, width), (Factor(2, 1, 1), Factor(width // 8, 1, 8)), _LANES)
+        lanes, registers = (Factor(8, 1, 8), Factor(4, 0, 1)), (Factor(8, 1, 1), Factor(2, 0, 4))
+        like = ThreadLayout((MOST_SEQUENCES, width), (*registers, Factor(width // 64, 1, 64)), lanes)
         with tw.warp_scope():
             places = [(row, (panel * held + i) * WARPS + self.step.warp) for i in range(held)]
             return [tw.load(tensor.tile((height, width), place), like=like) for place in places]
@@ -84,9 +86,9 @@ class Product:
         parts = self._columns(self.x, 0, MOST_SEQUENCES, panel)
         with tw.warp_scope():
             squares = reduce(add, (part.astype(tw.float32) * part for part in parts)).sum(1, keepdims=True)
-        if self.norm:
-            parts = list(map(mul, parts, norm_weights or self._columns(self.norm.weights, self.layer, 1, panel)))
-        return parts, squares
+            if self.norm:
+                parts = list(map(mul, parts, norm_weights or self._columns(self.norm.weights, self.layer, 1, panel)))
+            return list(map(_as_operand, parts)), squares
 
     def _addend(self, tile: tw.Value, matrix: int) -> tw.Value:
         total = tw.load(self.addend.tile(OUT, (0, tile))).astype(tw.float32) if self.addend else tw.zeros(OUT)

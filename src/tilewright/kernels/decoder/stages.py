@@ -4,10 +4,9 @@ from math import inf
 
 import tilewright as tw
 from tilewright.kernels.common.types import Index
-from tilewright.kernels.decoder.arguments import Linear
 from tilewright.kernels.decoder.configs import MOST_SEQUENCES, ROWS, WARPS
 from tilewright.kernels.decoder.products import Product
-from tilewright.kernels.decoder.progress import OUT, Count, Done, Step
+from tilewright.kernels.decoder.progress import Count, Done, Step
 from tilewright.kernels.moe.gates import GATES
 from tilewright.kernels.sampling.configs import RUN
 from tilewright.kernels.sampling.kernel import draw_token
@@ -16,10 +15,6 @@ from tilewright.kernels.sampling.summaries import Summary, part_layout, summaris
 
 _LOGITS_LAYOUT = part_layout(tw.float32, WARPS, 64)
 (_LOGITS_IN_A_PART,) = _LOGITS_LAYOUT.shape
-
-
-def _store(tensor: tw.Tensor, tile: Index, sums: tw.Value) -> None:
-    tw.store(tensor.tile(OUT, (0, tile)), sums.astype(tensor.dtype))
 
 
 def _residual_after(step: Step, additions: Index) -> Count:
@@ -36,49 +31,35 @@ def embed(step: Step, _: Index) -> None:
 
 
 def project_qkv(step: Step, layer: Index) -> None:
-    model, request, shape = step.model, step.request, step.shape
-
-    def finish(tile: tw.Value, sums: tw.Value) -> None:
-        _store(request.qkv, tile, sums)
-        head = tile * ROWS // shape.head_size
-        step.signal(Done.QKV + tw.where(head < shape.heads, head // shape.group, head % shape.key_heads))
-
-    product = Product(step, layer, request.residual, model.qkv, (shape.projected, shape.hidden), model.attention_norm)
-    product.run(_residual_after(step, 2 * layer), finish)
-
-
-def _add_to_residual(step: Step, layer: Index, x: tw.Tensor, linear: Linear, columns: int, after: Count) -> None:
-    residual = step.request.residual
-    product = Product(step, layer, x, linear, (step.shape.hidden, columns), addend=residual)
-    step.signal(Done.RESIDUAL, product.run(after, lambda tile, sums: _store(residual, tile, sums)))
+    model, request, shape = step.model, step.request, (step.shape.projected, step.shape.hidden)
+    product = Product(step, layer, request.residual, model.qkv, shape, model.attention_norm)
+    product.run(_residual_after(step, 2 * layer), request.qkv, Done.QKV)
 
 
 def project_out(step: Step, layer: Index) -> None:
-    after = Done.ATTENTION, (layer + 1) * step.batch * step.shape.key_heads
-    _add_to_residual(step, layer, step.request.attended, step.model.out, step.shape.heads * step.shape.head_size, after)
+    request, shape = step.request, (step.shape.hidden, step.shape.heads * step.shape.head_size)
+    product = Product(step, layer, request.attended, step.model.out, shape, addend=request.residual)
+    product.run((Done.ATTENTION, (layer + 1) * step.batch * step.shape.key_heads), request.residual, Done.RESIDUAL)
 
 
 def project_up(step: Step, layer: Index) -> None:
     model, request, shape = step.model, step.request, (step.shape.inner, step.shape.hidden)
-
-    def finish(tile: tw.Value, gate: tw.Value, up: tw.Value) -> None:
-        _store(request.gated, tile, GATES["swiglu"](gate, up)[0])
-
-    early = step.config.prefetched_steps
-    product = Product(step, layer, request.residual, model.gate_up, shape, model.mlp_norm, matrices=2, prefetched=early)
-    step.signal(Done.GATED, product.run(_residual_after(step, 2 * layer + 1), finish))
+    product = Product(step, layer, request.residual, model.gate_up, shape, model.mlp_norm, matrices=2)
+    product.run(
+        _residual_after(step, 2 * layer + 1), request.gated, Done.GATED, lambda *both: GATES["swiglu"](*both)[0]
+    )
 
 
 def project_down(step: Step, layer: Index) -> None:
-    after = Done.GATED, (layer + 1) * tw.cdiv(step.shape.inner, ROWS)
-    _add_to_residual(step, layer, step.request.gated, step.model.down, step.shape.inner, after)
+    request, shape = step.request, (step.shape.hidden, step.shape.inner)
+    product = Product(step, layer, request.gated, step.model.down, shape, addend=request.residual)
+    product.run((Done.GATED, (layer + 1) * tw.cdiv(step.shape.inner, ROWS)), request.residual, Done.RESIDUAL)
 
 
 def project_logits(step: Step, layers: Index) -> None:
     model, request, shape = step.model, step.request, (step.shape.vocabulary, step.shape.hidden)
     product = Product(step, 0, request.residual, model.head, shape, model.head_norm)
-    count = product.run(_residual_after(step, 2 * layers), lambda tile, sums: _store(request.logits, tile, sums))
-    step.signal(Done.LOGITS, count)
+    product.run(_residual_after(step, 2 * layers), request.logits, Done.LOGITS)
 
 
 def summarise_logits(step: Step, _: Index) -> None:

@@ -287,7 +287,7 @@ class ProducerRing(Ring):
         pages = (page for pair in zip(self.stage(slot), tiles, strict=True) for page in page_by_page(*pair))
         pairs = [self._own_share(*pair) for pair in pages]
         if self.shared:
-            return self._fill_shared(pairs, slot, parity)
+            return self._fill_shared(pairs, slot, parity, self.shared._in_flight)
         by_threads: list[tuple[SharedTile, GlobalTile]] = []
         by_tma: list[tuple[SharedTile, GlobalTile]] = []
         gathered: list[tuple[SharedTile, GlobalTile]] = []
@@ -333,12 +333,17 @@ class ProducerRing(Ring):
         trace.later("lower_streams", self._finish_own_reads)
         self._empty._unchecked(self._place(slot))._await_parity(parity ^ 1)
 
-    def _fill_shared(self, pairs: list[tuple[SharedTile, GlobalTile]], slot: Value, parity: Value) -> int:
+    def _fill_shared(
+        self, pairs: list[tuple[SharedTile, GlobalTile]], slot: Value, parity: Value, in_flight: int
+    ) -> int:
         """By one warp and with one arrival, whatever the tiles, since other streams have the same barriers."""
         trace, self._full_arrivals = current(), 1
         reasons = [why_not_tma(tile, shared._memory) if starts_a_box(shared) else _NO_BOX for shared, tile in pairs]
         by_tma = [pair for pair, reason in zip(pairs, reasons, strict=True) if not reason]
         self._prepare_to_fill(by_tma, slot, parity)
+        if in_flight < self.stages:
+            is_of_last_lap = slot < in_flight
+            self._await_full(slot - in_flight + is_of_last_lap * self.stages, parity ^ is_of_last_lap)
         for pair, reason in zip(pairs, reasons, strict=True):
             if reason:
                 trace.note(f"One warp copies {pair[1]} into the shared ring, which is slow: {reason}.")

@@ -25,10 +25,11 @@ def _open_loops() -> set[Join]:
 class SharedRing:
     """Stages of shared memory that streams use one after another, from `tw.shared_ring`."""
 
-    def __init__(self, stages: int, stage_bytes: int) -> None:
+    def __init__(self, stages: int, stage_bytes: int, in_flight: int | None) -> None:
         trace = current()
         self._scope, self._arena, groups = trace.at.scope, trace.at.arena, trace.at.scope.groups
         size, copies = positive_int(stage_bytes, "stage_bytes"), groups * positive_int(stages, "stages")
+        self._in_flight = stages if in_flight is None else positive_int(in_flight, "in_flight")
         self._buffer = Buffer("ring", size, _ALIGNMENT, trace.line(), copies, copies_are_stages=True, rings=groups)
         self._arena.buffers.append(self._buffer)
         self._users: list[Ring] = []
@@ -59,9 +60,10 @@ class SharedRing:
         return self._buffer
 
 
-def shared_ring(stages: int, stage_bytes: int) -> SharedRing:
+def shared_ring(stages: int, stage_bytes: int, *, in_flight: int | None = None) -> SharedRing:
     """A ring for `tw.stream(..., ring=)`. Its streams may have tiles of any shapes and types that fit a stage.
 
     With a producer, each stream's first loads follow the last loads of the one before, whatever the consumers wait for.
+    It has at most `in_flight` steps on their way at once, since the block's own loads and signals wait behind them.
     """
-    return SharedRing(stages, stage_bytes)
+    return SharedRing(stages, stage_bytes, in_flight)

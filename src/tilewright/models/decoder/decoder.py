@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 import torch
 
+from tilewright.cuda.driver import Device
 from tilewright.errors import InvalidValueError, UnsupportedError
 from tilewright.kernels.decoder.configs import MOST_SEQUENCES, config_for
 from tilewright.kernels.sampling.settings import Settings
@@ -110,7 +111,8 @@ class Decoder:
                 f"which is {self._max_length:,}."
             )
         blocks, unused = self._blocks or place.sms, [0] * (MOST_SEQUENCES - len(prompts))
-        config = config_for(place.target, blocks, self._shape, is_int4=self._is_int4)
+        memory_rate = place.machine.memory_rate if isinstance(place.machine, Device) else None
+        config = config_for(place.target, blocks, self._shape, is_int4=self._is_int4, memory_rate=memory_rate)
         angles = torch.arange(longest + steps, device=device)[:, None] * self._frequencies.to(device)
         tokens = torch.zeros((steps + 1, MOST_SEQUENCES), dtype=torch.int64, device=device)
         tokens[0] = torch.tensor([int(prompt[-1]) for prompt in prompts] + unused)

@@ -10,6 +10,7 @@ from tilewright.errors import CudaError, ResourceError
 from tilewright.kernels.decoder.arguments import Model, ModelShape, Request, buffer_shapes
 from tilewright.kernels.decoder.configs import Config
 from tilewright.kernels.decoder.kernel import FIRST, LAST, LAYER, decode_stage, decode_step
+from tilewright.runtime.arrays import current_stream
 
 
 def new_request(model: Any, shape: ModelShape, config: Config, batch: int, given: dict[str, Any]) -> Request:
@@ -30,13 +31,17 @@ class Generation:
     ) -> None:
         self.request, self.is_fused = request, fused
         self._model, self._how = model, {"shape": shape, "config": config, "grid": blocks}
+        self._call, _ = decode_step._call(
+            (model, request, 0), {}
+        )  # to look at its tensors takes most of a launch's time
         self._number = request.starts.new_zeros(1)
         self._replay: Callable[[], object] | None = None
 
     def run(self, number: int) -> None:
         if self.is_fused:
+            self._call.arguments[-1], self._call.stream = number, current_stream(self._call.devices["model.embedding"])
             try:
-                return decode_step(self._model, self.request, number, **self._how)
+                return decode_step._launch(self._call, self._how)
             except (ResourceError, CudaError) as error:
                 # Our own count of the blocks that fit says the first, and the driver's, as under MPS, the second.
                 if not any(sign in str(error) for sign in ("fit at once", "COOPERATIVE_LAUNCH_TOO_LARGE")):
