@@ -52,7 +52,7 @@ class KeyHead:
         pair, norms = (column, tw.where(is_low, column + size // 2, column - size // 2)), step.model.qk_norms
         cos, sin = (table[self.position][column % (size // 2)] for table in (request.cos, request.sin))
         weights = [norms[self.layer][tw.maximum(kind + 1, 0), each] if norms else 1.0 for each in pair]
-        step.wait(Done.QKV + self.number, (self.layer + 1) * ((shape.group + 2) * size // ROWS))  # for this head alone
+        step.wait(Done.QKV, (self.layer + 1) * (shape.projected // ROWS))
         places = (tw.where((kind < 2) & (column < size), head * size + each, -1) for each in pair)
         x, partner = (request.qkv[self.sequence][place].astype(tw.float32) for place in places)
         turned = x * weights[0] * cos + partner * weights[1] * tw.where(is_low, -sin, sin)
@@ -65,7 +65,7 @@ class KeyHead:
     def online_softmax(self, first: Index, count: Index) -> tuple[tw.Value, tw.Value]:
         """Over those tiles of keys. Gives the output, and its log-sum-exp."""
         shape, keys = self.step.shape, self.step.config.keys
-        cache: tw.Tensor = self.step.request.cache[self.layer, self.sequence]
+        cache: tw.Tensor = self.step.request.cache[self.layer, :, self.sequence]
 
         def load(number: tw.Value) -> tw.GlobalTile:
             place = 2 * self.number + number % 2, first + number // 2, 0
