@@ -28,7 +28,7 @@ from typer.testing import CliRunner
 import tilewright as tw
 from tilewright.cli import app, bench
 from tilewright.cuda import driver
-from tilewright.harness import comparisons, setting as bench_setting, timing
+from tilewright.harness import comparisons, setting as bench_setting, timing, training
 from tilewright.harness.skipping import Skipped
 from tilewright.harness.tables import Table
 from tilewright.kernels.attention import benchmark as bench_attention, models_benchmark
@@ -82,6 +82,8 @@ def pretend_gpu(patch, capability=90):
     patch.setattr(driver, "device", lambda _: driver.Device(0, "Pretended GPU", capability, 132, 2**18, None))
     patch.setattr(driver, "version", lambda: (13, 1))
     patch.setattr(timing, "time", SimpleNamespace(sleep=abs, perf_counter=timing.time.perf_counter))
+    for name in ("_LEAD_SECONDS", "_TURN_SECONDS"):
+        patch.setattr(training, name, 1e-9)
     patch.setattr(bench, "torch_with_gpu", lambda: torch)
     patch.setattr(bench_setting, "_QUERY", ("printf", "GPU-a, 580.1, 350.00 W\\nGPU-b, 580.1, 700.00 W\\n"))
 

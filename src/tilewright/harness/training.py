@@ -7,6 +7,7 @@ import importlib
 import importlib.util
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from math import ceil
 from typing import Any, NamedTuple
 
 from tilewright.harness.skipping import Skipped, or_skipped, skips_in, trying_rival
@@ -15,6 +16,8 @@ from tilewright.harness.timing import check_error, in_turns
 
 Function = Callable[..., Any]
 CHECKED_ROWS = 256
+# At the power limit the clock swings by a tenth over some tenths of a second, and remembers the rival that ran before.
+_LEAD_SECONDS, _TURN_SECONDS, _ROUNDS = 0.1, 0.6, 3
 
 
 class Timed(NamedTuple):
@@ -44,14 +47,21 @@ def gradient_of_first(torch: Any, layer: Function, inputs: Sequence[Any], d_out:
 
 
 def _seconds(torch: Any, step: Callable[[], Any]) -> float:
-    """Of the second of two steps. The first lets the host get ahead, and brings the GPU to its working clock."""
+    """The mean of steps that fill a turn, once the GPU has come to its working clock."""
+    seconds = _mean_seconds(torch, step, 1)
+    for span in (_LEAD_SECONDS, _TURN_SECONDS):
+        seconds = _mean_seconds(torch, step, ceil(span / seconds))
+    return seconds
+
+
+def _mean_seconds(torch: Any, step: Callable[[], Any], count: int) -> float:
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    step()
     start.record()
-    step()
+    for _ in range(count):
+        step()
     end.record()
     end.synchronize()
-    return float(start.elapsed_time(end)) / 1e3
+    return float(start.elapsed_time(end)) / 1e3 / count
 
 
 def race(
@@ -79,7 +89,7 @@ def race(
     check_error((first := tried(ours)).error, allowed_error, f"{case} at {shape}")
     lines = [first, *(or_skipped(torch, shape, name, partial(rival, name)) for name in others)]
     entries = [line for line in lines if isinstance(line, Timed)]
-    seconds = in_turns([partial(_seconds, torch, steps[entry.name]) for entry in entries])
+    seconds = in_turns([partial(_seconds, torch, steps[entry.name]) for entry in entries], _ROUNDS)
     timed = [entry._replace(seconds=each) for entry, each in zip(entries, seconds, strict=True)]
     return Race(shape, case, timed, [line for line in lines if isinstance(line, Skipped)])
 

@@ -1,5 +1,6 @@
 """The time and the memory of a training step, forward and backward."""
 
+import gc
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -51,6 +52,8 @@ def _race(torch: Any, shape: str, names: Sequence[str], kinds: Sequence[str]) ->
         yield Skipped((), f"Liger for {shape}", "it is not installed. Run: pip install liger-kernel")
         names = list(dict.fromkeys(STOCK if name == LIGER else name for name in names))
     names = [name for name in names if name != IN_FP8 or native_target(torch).capability >= _FIRST_WITH_FP8]
+    torch.compiler.reset()  # which, with its cycles, would keep the last model in the GPU's memory
+    gc.collect()
     stock = contenders.stock_model(torch, SHAPES[shape], getattr(torch, sixteen_bit_type(torch)))
     field = {name: contenders.contender(torch, name, stock) for name in names}
     batches = {kind: batch for kind, batch in batches_of(torch, stock.config.vocab_size).items() if kind in kinds}
