@@ -9,17 +9,20 @@ unexport PYTHONDONTWRITEBYTECODE
 # The tests run side by side, so threads inside each would only fight over the cores.
 ONE_THREAD := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1
 
-.PHONY: demo test test-all test-gpu test-cu12 lint docs
+.PHONY: demo test test-all test-gpu test-cu12 test-cu13 lint docs
 
 demo: .venv/demo-ready
 	$(BIN)/tilewright demo
 
+# No step waits for another but for its environment, so that no core is idle.
 test:
-	$(MAKE) -j2 lint docs test-cu12
-	$(ONE_THREAD) $(BIN)/pytest -q -n auto --dist worksteal $(PYTEST_FLAGS)
+	$(MAKE) -j2 test-cu13 test-cu12 lint docs
+
+test-cu13: .venv/dev-ready
+	$(ONE_THREAD) $(BIN)/pytest -q -p no:logging -n auto --dist worksteal $(PYTEST_FLAGS)
 
 test-cu12: .venv-cu12/ready
-	.venv-cu12/bin/pytest -q $(shell find tests -name 'test_*builds.py') $(PYTEST_FLAGS)
+	$(ONE_THREAD) .venv-cu12/bin/pytest -q $(shell find tests -name 'test_*builds.py') $(PYTEST_FLAGS)
 
 test-all:
 	$(MAKE) test PYTEST_FLAGS=--everything
@@ -48,8 +51,9 @@ $(BIN)/pip:
 	touch $@
 
 # NVRTC 13 cannot build for Pascal or Volta, and one environment holds one NVRTC.
-# It waits for the other install, since both write the package metadata in src.
-.venv-cu12/ready: pyproject.toml | .venv/dev-ready
-	$(PYTHON) -m venv .venv-cu12
-	.venv-cu12/bin/pip $(INSTALL) -e '.[cu12]' pytest pytest-xdist hypothesis
+# The other install writes the package's metadata in src at the same time, so this one writes it elsewhere.
+.venv-cu12/ready: pyproject.toml | $(BIN)/pip
+	$(PYTHON) -m venv --without-pip .venv-cu12
+	printf '[egg_info]\negg_base = .venv-cu12\n' > .venv-cu12/setup.cfg
+	DIST_EXTRA_CONFIG=.venv-cu12/setup.cfg $(BIN)/pip --python .venv-cu12/bin/python $(INSTALL) -e '.[cu12]' pytest pytest-xdist hypothesis
 	touch $@

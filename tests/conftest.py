@@ -90,6 +90,8 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("--everything"):
         left_out = {item for item in items if item.get_closest_marker("exhaustive")}
         left_out |= thinned_out([item for item in items if item not in left_out and not item.get_closest_marker("gpu")])
+        if not has_gpu():  # to report thousands of skips takes time
+            left_out |= {item for item in items if item.get_closest_marker("gpu")}
         config.hook.pytest_deselected(items=list(left_out))
         items[:] = [item for item in items if item not in left_out]
     for item in items:
@@ -100,4 +102,4 @@ def pytest_collection_modifyitems(config, items):
 def pytest_collection_finish():
     gc.collect()
     gc.freeze()  # or every full collection walks over torch and all the tests again
-    gc.set_threshold(100_000)  # a trace makes many objects, and nearly all last
+    gc.set_threshold(200_000, 100)  # a trace makes many objects, and nearly all last

@@ -1,25 +1,43 @@
+import io
 import json
 import subprocess
 import sys
+from contextlib import redirect_stderr, redirect_stdout
+from unittest import mock
 
 import pytest
 from machines import has_gpu
 from places import ROOT
 
+from tilewright.cli import main
 from tilewright.cli.targets import HEADINGS, row
 from tilewright.targets import TARGETS
 
 
-def tilewright(*arguments, status=0):
+def in_a_new_process(*arguments, status=0):
     done = subprocess.run([sys.executable, "-m", "tilewright", *map(str, arguments)], capture_output=True, text=True)
     assert done.returncode == status, done.stderr
     assert "Traceback" not in done.stderr
     return done.stdout + done.stderr
 
 
+def tilewright(*arguments, status=0):
+    """In this process, since a new one spends seconds on its imports."""
+    printed = io.StringIO()
+    with (
+        mock.patch.object(sys, "argv", ["tilewright", *map(str, arguments)]),
+        redirect_stdout(printed),
+        redirect_stderr(printed),
+        pytest.raises(SystemExit) as ended,
+    ):
+        main()
+    assert ended.value.code == status, printed.getvalue()
+    return printed.getvalue()
+
+
 @pytest.mark.exhaustive
 def test_demo_says_where_it_ran():
-    printed = tilewright("demo")
+    printed = in_a_new_process("demo")
     for part in ("on the GPU", "cuBLAS") if has_gpu() else ("in the simulator", "wgmma.mma_async", "m16n8k16"):
         assert part in printed
 
@@ -74,20 +92,19 @@ def test_build_knows_every_op(tmp_path, op, target, dtype, instruction):
         (["bench", "--json", "no/such/folder/figures.json"], "cannot be written"),
     ],
 )
-@pytest.mark.thinned
 def test_bad_arguments(arguments, message):
     assert message in tilewright(*arguments, status=1)
 
 
 @pytest.mark.skipif(has_gpu(), reason="needs a machine with no GPU")
 def test_bench_needs_a_gpu():
-    assert "NVIDIA driver" in tilewright("bench", status=1)
+    assert "NVIDIA driver" in in_a_new_process("bench", status=1)
 
 
 @pytest.mark.gpu
 @pytest.mark.exhaustive
 def test_bench_writes_its_figures(tmp_path):
-    tilewright("bench", "syrk", "--json", tmp_path / "figures.json")
+    in_a_new_process("bench", "syrk", "--json", tmp_path / "figures.json")
     figures = json.loads((tmp_path / "figures.json").read_text())["syrk"]
     assert figures["setting"].keys() >= {"gpu", "sms", "driver_cuda", "nvrtc"}
     *rows, _ = figures["tables"][0]["rows"]

@@ -26,7 +26,7 @@ def test_the_demo_runs_outside_the_checkout(tmp_path, way):
     package = f"git+{ROOT.as_uri()}"
     if way == "wheel":
         run("git", "clone", "-q", ROOT, tmp_path / "clone")
-        run(*pip, "wheel", "--no-deps", "-w", tmp_path, tmp_path / "clone")
+        run(*pip, "wheel", "--no-deps", "--no-build-isolation", "-w", tmp_path, tmp_path / "clone")
         (package,) = tmp_path.glob("tilewright-*-py3-none-any.whl")
     run(*pip, "--python", programs / "python", "install", "--ignore-installed", "--no-compile", package)
     alone = {"cwd": tmp_path, "env": {"PATH": str(programs), "HOME": str(tmp_path), "COLUMNS": "200"}}

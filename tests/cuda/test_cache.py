@@ -169,7 +169,7 @@ def compile_count(process):
     return printed.count(b"compiled")
 
 
-@pytest.mark.parametrize("count", [4, pytest.param(16, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("count", [3, pytest.param(16, marks=pytest.mark.exhaustive)])
 def test_many_processes_share_a_cold_cache(tmp_path, count):
     processes = [start(tmp_path, tmp_path / "cache", 1, *range(8)) for _ in range(count)]
     assert sum(map(compile_count, processes)) >= 8

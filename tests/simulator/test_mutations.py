@@ -159,19 +159,17 @@ def traced(scenario):
     return program, flatten(program), described, [leaves[i] for i in sorted(program.written_tensors())]
 
 
+@cache
 def mutants(scenario):
+    """By name. One call in a kernel may make several such instructions."""
+    found = defaultdict(list)
     for at, step in enumerate(traced(scenario)[1]):
         # The library's kernels cover the stores.
         is_left_out = SCENARIOS[scenario][0].__module__ == "pipelines" and call_at(step.line) == "tw.store"
         if step.kind == "execute" and isinstance(step.instruction, SYNCHRONISING) and not is_left_out:
             for change, instruction in broken(step.instruction):
-                yield f"{scenario}: {step.opcode} at {call_at(step.line)} {change}", (scenario, at, instruction)
-
-
-MUTANTS = defaultdict(list)  # one call in a kernel may make several such instructions
-for name, mutant in (each for scenario in SCENARIOS for each in mutants(scenario)):
-    MUTANTS[name].append(mutant)
-SAMPLE = sampling.Random(0).sample(sorted(MUTANTS), 12)
+                found[f"{scenario}: {step.opcode} at {call_at(step.line)} {change}"].append((at, instruction))
+    return found
 
 
 class Visited(list):
@@ -222,18 +220,28 @@ def test_the_original_draws_no_report(scenario):
     assert all(np.isfinite(result).all() and result.any() for result in original(scenario))
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[] if name in SAMPLE else [pytest.mark.exhaustive]) for name in MUTANTS]
-)
-def test_mutants_are_reported_or_known_to_be_harmless(name):
-    survivors = 0
-    for scenario, at, instruction in MUTANTS[name]:
+def survivors(name):
+    scenario, count = name.partition(":")[0], 0
+    for at, instruction in mutants(scenario)[name]:
         if is_reached(scenario, at):
             with suppress(SimulationError):
                 np.testing.assert_equal(simulate(scenario, at, instruction), original(scenario))
-                survivors += 1
-    assert survivors == HARMLESS[name]
+                count += 1
+    return count
 
 
-def test_every_excuse_is_for_a_mutant_that_exists():
-    assert HARMLESS.keys() <= MUTANTS.keys()
+def assert_reported_or_harmless(names):
+    assert {name: survivors(name) for name in names} == {name: HARMLESS[name] for name in names}
+
+
+# The mutants are no parameters, or every worker would trace every kernel just to collect the tests.
+@pytest.mark.parametrize("scenario", SCENARIOS)
+@pytest.mark.exhaustive
+def test_mutants_are_reported_or_known_to_be_harmless(scenario):
+    assert_reported_or_harmless(mutants(scenario))
+
+
+def test_a_sample_of_the_mutants_and_that_every_excuse_is_for_one():
+    names = {name for scenario in SCENARIOS for name in mutants(scenario)}
+    assert HARMLESS.keys() <= names
+    assert_reported_or_harmless(sampling.Random(0).sample(sorted(names), 12))

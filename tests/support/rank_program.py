@@ -182,7 +182,8 @@ def main(folder, device, *parts):
     rank, outcomes = Rank(torch.distributed.get_rank(), torch.distributed.get_world_size(), device), {}
     for name, case in (item for part in parts for item in PARTS[part].items()):
         try:
-            with tw.simulate("sm_80") if device == "cpu" else nullcontext():
+            # Over gloo every kernel is a local one, which its op's own tests check for races.
+            with tw.simulate("sm_80", check=False, schedules=1) if device == "cpu" else nullcontext():
                 case(rank)
             outcomes[name] = "passed"
         except (Exception, pytest.fail.Exception):
