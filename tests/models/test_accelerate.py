@@ -40,9 +40,7 @@ def expected_ops(family):
 
 
 @sampled("sm_90", quick=["sm_90"])
-@pytest.mark.parametrize(  # the delta rule's kernels take as long to trace as all of Llama's
-    "family", [pytest.param(each, marks=[exhaustive] * (each == "qwen3_next")) for each in FAMILIES]
-)
+@pytest.mark.parametrize("family", FAMILIES)
 def test_outputs_and_gradients_are_eagers(machine, family):
     ours, stock = pair(family)
     with running(machine, ours):

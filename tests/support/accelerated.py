@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 import transformers
 from attentions import running_on
+from torch_paths import on_torch_paths
 
 import tilewright as tw
 from tilewright import models
@@ -45,7 +46,7 @@ def stock_model(family="llama", maker="AutoModelForCausalLM", **settings):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family, **SIZES | FAMILIES.get(family, {}) | settings)
     implementations = {"attn_implementation": "eager", "experts_implementation": "eager"}
-    return shaken(getattr(transformers, maker).from_config(config, **implementations))
+    return shaken(on_torch_paths(getattr(transformers, maker).from_config(config, **implementations)))
 
 
 def shaken(model):

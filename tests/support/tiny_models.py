@@ -9,6 +9,7 @@ import re
 
 import torch
 import transformers
+from torch_paths import on_torch_paths
 from transformers.models.auto import configuration_auto, modeling_auto
 
 WIDTH, HEADS, VOCABULARY, TOKENS, WINDOW = 32, 2, 128, 12, 4
@@ -162,7 +163,8 @@ def tiny_configs(family):
 
 def built(kind, config, attention):
     torch.manual_seed(0)
-    return kind._from_config(copy.deepcopy(config), attn_implementation=attention, dtype=torch.float32).eval()
+    model = kind._from_config(copy.deepcopy(config), attn_implementation=attention, dtype=torch.float32)
+    return on_torch_paths(model).eval()
 
 
 def stock_model(kind, config, attention="eager"):

@@ -10,6 +10,7 @@ from attentions import QUIET, moved, normal, running_on, sampled, surroundings a
 from delta_rules import NAMES, operands, packed, with_state
 from linear_attentions import check_compiled, placed
 from torch.utils.flop_counter import FlopCounterMode
+from torch_paths import on_torch_paths
 
 import tilewright as tw
 from tilewright import ops
@@ -26,7 +27,7 @@ def test_a_qwen3_next_layer_has_the_same_output_and_gradients(machine, monkeypat
     model = pytest.importorskip("transformers.models.qwen3_next.modeling_qwen3_next")
     sizes = {"linear_key_head_dim": 32, "linear_value_head_dim": 24, "linear_num_key_heads": 1}
     config = model.Qwen3NextConfig(hidden_size=32, num_hidden_layers=1, linear_num_value_heads=2, **sizes)
-    layer, (x, d_out) = model.Qwen3NextGatedDeltaNet(config, 0), torch.randn(2, 1, 70, 32)
+    layer, (x, d_out) = on_torch_paths(model.Qwen3NextGatedDeltaNet(config, 0)), torch.randn(2, 1, 70, 32)
     layer.A_log.data = torch.tensor([0.02, 2.0]).log()
 
     def scan(q, k, v, g, beta, **_):
