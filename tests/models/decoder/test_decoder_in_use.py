@@ -58,6 +58,7 @@ def changed(change):
         (lambda: random_model(dtype=torch.bfloat16), {"target": "sm_75"}, "sm_75 has no bfloat16"),
         (random_model, {"target": "sm_70"}, "the first target that does is sm_75"),
         (random_model, {"weights": "int3"}, "'int3'"),
+        (random_model, {"weights": "int4"}, "four bits, intermediate_size .* 104"),
         (random_model, {"blocks": 0}, "blocks must be at least 1"),
     ],
 )

@@ -31,12 +31,13 @@ class ModelShape(NamedTuple):
 
 
 class Linear(NamedTuple):
-    """One product of every layer. With `scales`, its weights have four bits."""
+    """One product of every layer. With `scales`, its weights have four bits, and these are the arrays of `pack_weights`."""
 
-    weights: tw.Tensor  # [layer, row, column], or [layer, row, word]
+    weights: tw.Tensor  # [layer, row, column], or [layer, panel, chunk, word]
     bias: tw.Tensor | None = None  # [layer, row]
     scales: tw.Tensor | None = None  # [layer, group of columns, row]
     zeros: tw.Tensor | None = None  # likewise
+    factors: tw.Tensor | None = None  # [layer, for the product or for unpacking, row]
 
 
 class Norm(NamedTuple):

@@ -9,8 +9,10 @@ from tilewright.cuda.nvrtc import Binary
 from tilewright.dtypes import DType
 from tilewright.harness.building import Build
 from tilewright.kernels.decoder.arguments import Linear, Model, ModelShape, Norm, Request, buffer_shapes
-from tilewright.kernels.decoder.configs import INT4_GROUP, INT4_IN_A_WORD, MOST_SEQUENCES, config_for
+from tilewright.kernels.decoder.configs import INT4_GROUP, MOST_SEQUENCES, config_for
 from tilewright.kernels.decoder.kernel import decode_step
+from tilewright.kernels.decoder.weight_formats import INT4
+from tilewright.kernels.quantized_gemm.formats import CHUNK_WORDS, PANEL_ROWS
 from tilewright.kernels.sampling.settings import Settings
 from tilewright.runtime.places import place_for
 
@@ -28,8 +30,9 @@ def untouched_arguments(shape: ModelShape, dtype: DType, splits: int, *, is_int4
     def linear(rows: int, columns: int) -> Linear:
         if not is_int4:
             return Linear(empty(_LAYERS, rows, columns))
-        words, groups = empty(_LAYERS, rows, columns // INT4_IN_A_WORD, kind=dtypes.int32), columns // INT4_GROUP
-        return Linear(words, None, empty(_LAYERS, groups, rows), empty(_LAYERS, groups, rows, kind=dtypes.uint8))
+        words = empty(_LAYERS, rows // PANEL_ROWS, columns // INT4.format.chunk, CHUNK_WORDS, kind=dtypes.uint32)
+        scales, zeros = (empty(_LAYERS, columns // INT4_GROUP, rows, kind=kind) for kind in (dtype, dtypes.uint8))
+        return Linear(words, None, scales, zeros, empty(_LAYERS, 2, rows, kind=dtypes.float32))
 
     def norm(layers: int = _LAYERS) -> Norm:
         return Norm(empty(layers, shape.hidden), empty(layers, kind=dtypes.float32))

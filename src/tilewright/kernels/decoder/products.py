@@ -10,7 +10,7 @@ from tilewright.kernels.common.types import Index
 from tilewright.kernels.decoder.arguments import Linear, Norm
 from tilewright.kernels.decoder.configs import MOST_SEQUENCES, ROWS, WARPS
 from tilewright.kernels.decoder.progress import OUT, Count, Done, Step
-from tilewright.kernels.decoder.weight_formats import columns_in, stored_tiles, widened
+from tilewright.kernels.decoder.weight_formats import INT4, columns_in, stored_tiles, widened
 from tilewright.layouts import Factor, ThreadLayout
 
 _LANES = Factor(4, 1, 2), Factor(MOST_SEQUENCES, 0, 1)
@@ -48,34 +48,30 @@ class Product:
             only_panel = self._panel(0, norm_weights) if is_held else None
             for turn in range(count):
                 tile = turn * tw.block_count() + tw.block_index()
-                addends = [self._addend(tile, matrix) for matrix in range(self.matrices)]
+                lines = [self._factor_and_addend(tile, matrix) for matrix in range(self.matrices)]
                 sums = self._sums(weights, only_panel)
                 scale = gain * tw.rsqrt(sums.pop() / self.shape[1] + self.step.shape.eps) if norm else 1.0
-                result = combine(*(total * scale + addend for total, addend in zip(sums, addends, strict=True)))
+                result = combine(*(total * (scale * a) + b for total, (a, b) in zip(sums, lines, strict=True)))
                 tw.store(out.tile(OUT, (0, tile)), result.astype(out.dtype))
             self.step.signal(done, count)  # once, since each signal waits for the loads that are in flight
 
     @property
-    def _depth(self) -> int:
-        return columns_in(self.linear, self.step.config.tile_bytes)
-
-    @property
     def _steps(self) -> int:
-        return tw.cdiv(self.shape[1], self._depth)
+        return tw.cdiv(self.shape[1], columns_in(self.linear))
 
     @property
     def _panels(self) -> int:
         """x is held in registers, a panel of its columns at a time."""
-        return tw.cdiv(self._steps, self.step.config.held_columns * WARPS // self._depth)
+        return tw.cdiv(self._steps, self.step.config.held_columns * WARPS // columns_in(self.linear))
 
     def _load(self, number: tw.Value) -> list[tw.GlobalTile]:
         turn, within = divmod(tw.maximum(number, 0), self._steps * self.matrices)
         row = (turn * tw.block_count() + tw.block_index()) * ROWS + within % self.matrices * self.shape[0]
-        return stored_tiles(self.linear, self.layer, row, within // self.matrices, self._depth)
+        return stored_tiles(self.linear, self.layer, row, within // self.matrices)
 
     def _columns(self, tensor: tw.Tensor, row: Index, height: int, panel: Index) -> list[tw.Value]:
         """A warp's own, for each step. It asks for whole cache lines, since all the blocks want the same ones."""
-        held, width = tw.cdiv(self._steps, self._panels), self._depth // WARPS
+        held, width = tw.cdiv(self._steps, self._panels), columns_in(self.linear) // WARPS
         lanes, registers = (Factor(8, 1, 8), Factor(4, 0, 1)), (Factor(8, 1, 1), Factor(2, 0, 4))
         like = ThreadLayout((MOST_SEQUENCES, width), (*registers, Factor(width // 64, 1, 64)), lanes)
         with tw.warp_scope():
@@ -90,12 +86,13 @@ class Product:
                 parts = list(map(mul, parts, norm_weights or self._columns(self.norm.weights, self.layer, 1, panel)))
             return list(map(_as_operand, parts)), squares
 
-    def _addend(self, tile: tw.Value, matrix: int) -> tw.Value:
+    def _factor_and_addend(self, tile: tw.Value, matrix: int) -> tuple[tw.Value | float, tw.Value]:
+        row, bias, factors = tile * ROWS + matrix * self.shape[0], self.linear.bias, self.linear.factors
         total = tw.load(self.addend.tile(OUT, (0, tile))).astype(tw.float32) if self.addend else tw.zeros(OUT)
-        if self.linear.bias:
-            place = self.layer, tile * ROWS + matrix * self.shape[0]
-            total += tw.load(self.linear.bias.tile((1, ROWS), at=place), like=total)
-        return total
+        total += tw.load(bias.tile((1, ROWS), at=(self.layer, row)), like=total) if bias else 0.0
+        if not factors:
+            return 1.0, total
+        return tw.load(factors.tile((1, ROWS), at=(self.layer, 0, row)), like=total) / INT4.gain(self.x.dtype), total
 
     def _sums(self, weights: tw.Stream, only_panel: Panel | None) -> list[tw.Value]:
         """Of one tile of each matrix, and last, with a norm, of x's squares."""
@@ -108,7 +105,7 @@ class Product:
                 for i, part in enumerate(parts):
                     if self._steps % len(parts) == 0 or panel * len(parts) + i < self._steps:
                         for total in totals:
-                            tw.mma(total, part, widened(weights.take(), self.step.warp, part.shape[1]).T)
+                            tw.mma(total, part, widened(weights.take(), self.step.warp, part).T)
                             weights.release()
         own: dict[tw.SharedTiles, tw.Value | float] = dict(zip(self.step.shares, totals, strict=False))
         if self.norm:

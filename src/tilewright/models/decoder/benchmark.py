@@ -28,7 +28,7 @@ class Case(NamedTuple):
 # Each model's cases. Rounding to int4 changes the model, so it comes last.
 MODELS = {
     "Llama-3.2-1B": (LLAMA_1B, 16, (Case(), Case(context=1024), Case(context=8192), Case(8), Case(weights="int4"))),
-    "Llama-3.1-8B": (LLAMA_8B, 32, (Case(), Case(context=8192), Case(8))),
+    "Llama-3.1-8B": (LLAMA_8B, 32, (Case(), Case(context=8192), Case(8), Case(weights="int4"))),
 }
 
 

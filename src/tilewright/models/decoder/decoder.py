@@ -7,7 +7,7 @@ import torch
 
 from tilewright.cuda.driver import Device
 from tilewright.errors import InvalidValueError, UnsupportedError
-from tilewright.kernels.decoder.configs import MOST_SEQUENCES, config_for
+from tilewright.kernels.decoder.configs import MOST_SEQUENCES, ROWS, config_for
 from tilewright.kernels.sampling.settings import Settings
 from tilewright.models.decoder import requests, support
 from tilewright.models.decoder.generation import Generation, new_request
@@ -39,6 +39,10 @@ class Decoder:
         if weights not in (None, "int4"):
             raise UnsupportedError(f'weights is "int4", or None for the model\'s own 16 bits; not {weights!r}.')
         self._shape, self._windows = support.shape_of(model), support.windows_of(model)
+        if weights and self._shape.inner % ROWS:  # a tile of the up matrix must not cross a panel of packed rows
+            raise UnsupportedError(
+                f"With four bits, intermediate_size is a multiple of {ROWS}; this model has {self._shape.inner}."
+            )
         self._device = torch.empty(0, device=model.device if device is None else device).device
         self._max_length, self._is_int4 = support.checked_length(model, max_length), weights == "int4"
         self._fused, self._blocks = fused, None if blocks is None else requests.check_count("blocks", blocks)

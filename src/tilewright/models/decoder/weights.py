@@ -5,9 +5,14 @@ from typing import Any
 
 import torch
 
+from tilewright.dtypes import as_dtype
 from tilewright.kernels.decoder.arguments import Linear, Model, Norm
-from tilewright.kernels.decoder.configs import INT4_GROUP, INT4_IN_A_WORD, ROWS
-from tilewright.kernels.decoder.int4 import round_to_int4, widen_int4
+from tilewright.kernels.decoder.configs import INT4_GROUP
+from tilewright.kernels.decoder.int4 import round_to_int4
+from tilewright.kernels.quantized_gemm.formats import CHUNK_WORDS
+from tilewright.kernels.quantized_gemm.packed_views import Description
+from tilewright.kernels.quantized_gemm.packed_weights import PackedWeights
+from tilewright.kernels.quantized_gemm.packing import pack_weights
 from tilewright.language.core.elementwise import cdiv
 from tilewright.models.decoder.support import windows_of
 
@@ -34,17 +39,25 @@ def _stacked(layers: Layers, device: torch.device) -> Any:
     return stack
 
 
-def _rounded(layers: Layers, device: torch.device) -> tuple[Any, Any, Any]:
-    """Words, scales and zero points."""
-    rows, first = sum(map(len, layers[0])), layers[0][0]
-    groups, padded = cdiv(first.shape[1], INT4_GROUP), cdiv(rows, ROWS) * ROWS
-    words = torch.empty((len(layers), rows, groups * INT4_GROUP // INT4_IN_A_WORD), dtype=torch.int32, device=device)
-    scales, zeros = (
-        torch.zeros((len(layers), groups, padded), dtype=kind, device=device) for kind in (first.dtype, torch.uint8)
-    )
+def _packed(matrix: Any) -> tuple[Any, ...]:
+    """Words, scales, zero points and factors, each in the type that it really holds."""
+    codes, groups = torch.empty_like(matrix, dtype=torch.uint8), (len(matrix), cdiv(matrix.shape[1], INT4_GROUP))
+    scales, zeros = matrix.new_empty(groups), codes.new_empty(groups)
+    round_to_int4(matrix, codes, scales, zeros)
+    words, *others, _ = pack_weights(codes, scales, zeros, group_size=INT4_GROUP, check=False)._arrays
+    kinds = matrix.dtype, torch.uint8, torch.float32
+    return words.view(torch.uint32).unflatten(1, (-1, CHUNK_WORDS)), *map(torch.Tensor.view, others, kinds)
+
+
+def _rounded(layers: Layers, device: torch.device) -> list[Any]:
+    """A layer at a time, so that none is held twice."""
+    stacks: list[Any] = []
     for layer, pieces in enumerate(layers):
-        round_to_int4(torch.cat([piece.to(device) for piece in pieces]), words[layer], scales[layer], zeros[layer])
-    return words, scales, zeros
+        arrays = _packed(torch.cat([piece.to(device) for piece in pieces]))
+        stacks = stacks or [each.new_empty(len(layers), *each.shape) for each in arrays]
+        for stack, each in zip(stacks, arrays, strict=True):
+            stack[layer] = each
+    return stacks
 
 
 def _linear(layers: Layers, device: torch.device, *, is_int4: bool) -> Linear:
@@ -55,8 +68,8 @@ def _linear(layers: Layers, device: torch.device, *, is_int4: bool) -> Linear:
         bias = _stacked(biases, device)
     if not is_int4:
         return Linear(_stacked(weights, device), bias)
-    words, scales, zeros = _rounded(weights, device)
-    return Linear(words, bias, scales, zeros)
+    words, *others = _rounded(weights, device)
+    return Linear(words, bias, *others)
 
 
 def _norm(modules: Sequence[Any], device: torch.device) -> Norm:
@@ -93,6 +106,7 @@ def matrix_of(linear: Any, layer: int, columns: int) -> Any:
     """One layer's weights in 16 bits."""
     if linear.scales is None:
         return linear.weights[layer]
-    matrix = linear.scales.new_empty(linear.weights.shape[1], columns)
-    widen_int4(linear.weights[layer], linear.scales[layer], linear.zeros[layer], matrix)
-    return matrix
+    dtype, arrays = linear.scales.dtype, (linear.weights.flatten(2), linear.scales, linear.zeros, linear.factors)
+    described = Description("int4", as_dtype(dtype).name, "uint8", linear.factors.shape[2], columns, INT4_GROUP)
+    held = (each[layer].view(getattr(torch, f"int{8 * each.itemsize}")) for each in arrays)
+    return PackedWeights((*held, None), tuple(described)).dequantize(dtype)
