@@ -31,7 +31,7 @@ class ModelShape(NamedTuple):
 
 
 class Linear(NamedTuple):
-    """One product of every layer. With `scales`, its weights have four bits, and these are the arrays of `pack_weights`."""
+    """One product of every layer. With `scales`, it has four-bit weights, in the arrays of `pack_weights`."""
 
     weights: tw.Tensor  # [layer, row, column], or [layer, panel, chunk, word]
     bias: tw.Tensor | None = None  # [layer, row]

@@ -42,4 +42,4 @@ def widened(tiles: tuple[tw.SharedTile, ...], warp: Index, x: tw.Value) -> tw.Sh
     if len(tiles) == 1:
         return tiles[0].tile((ROWS, x.shape[1]), (0, warp))
     own = [tile.tile((tile.shape[0] // WARPS, tile.shape[1]), (warp, 0)) for tile in tiles]
-    return next(INT4.widened(own, tw.zeros((ROWS, x.shape[1])).layout, x.dtype))
+    return next(INT4.widened(own, ThreadLayout.spread((ROWS, x.shape[1]), 1), x.dtype))
