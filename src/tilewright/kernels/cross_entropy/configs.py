@@ -3,9 +3,8 @@
 from tilewright.kernels.gemm.long_epilogues import ping_pong
 from tilewright.language.core.elementwise import cdiv
 
-LOGITS_TILE = ping_pong(128, 208, (2, 1))
-# A cap needs more registers, and label smoothing more again.
-CAPPED_LOGITS_TILE, SMOOTHED_LOGITS_TILE = ping_pong(128, 192, (2, 1)), ping_pong(128, 128, (2, 1))
+LOGITS_TILE = ping_pong(128, 192, (2, 1))
+SMOOTHED_LOGITS_TILE = ping_pong(128, 128, (2, 1))  # label smoothing needs more registers
 WEIGHT_GRADIENT_TILE = ping_pong(192, 128, (1, 2), transposed=True)
 
 CHUNK_UNIT = 256  # the rows of a cluster's tiles

@@ -90,8 +90,7 @@ def plan_chunk(plan: Plan, given: dict[str, Any], constants: tuple[Any, ...], st
     x, weight = repacked(plan, _rows(given["x"], start, stop), True), repacked(plan, given["weight"], False)
     columns, label_logits, losses = (_as_column(_rows(given[name], start, stop)) for name in OF_TOKENS)
     labels, smooths = Labels._make((columns, label_logits)), settings.label_smoothing != 0
-    tile = configs.LOGITS_TILE if settings.softcap is None else configs.CAPPED_LOGITS_TILE
-    config = config_for(plan.place.target, x.dtype, configs.SMOOTHED_LOGITS_TILE if smooths else tile)
+    config = config_for(plan.place.target, x.dtype, configs.SMOOTHED_LOGITS_TILE if smooths else configs.LOGITS_TILE)
     tiles, has_gradients = cdiv(vocabulary, config.n), "d_x" in given or "first_rows" in given
 
     def of_tokens(count: int = 1) -> View:
