@@ -79,6 +79,8 @@ def layers():
     mlp = (2, 4, 32), (32, 32), (32, 32), (32, 32)
     check_call(ops.gated_mlp, mlp, (R, S0, S0, S1), P)
     check_call(ops.gated_mlp, mlp, (S0, R, R, R), S0)
+    for placements in ((R, S0, S0, S1, R), (S0, R, R, R, S0)):
+        check_call(lambda *given: ops.gated_mlp(*given[:4], residual=given[4]), (*mlp, mlp[0]), placements)
     check_call(ops.gated_activation, mlp[1:3], (S1, S1), S1)
     for placements, expected in (((R, S0, S0), S1), ((S1, S1, R), P), ((S0, R, R), S0)):
         check_call(ops.fp8_linear, ((8, 32), (32, 32), (32,)), placements, expected, tolerance=0.1)
