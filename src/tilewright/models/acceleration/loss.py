@@ -14,7 +14,7 @@ from tilewright.models.acceleration.logits import unbuilt_logits
 from tilewright.models.acceleration.precision import product_type, wants_tf32
 from tilewright.models.acceleration.replacing import Overlay, Replacement, hooks_of
 from tilewright.models.acceleration.stock import is_from_fsdp
-from tilewright.models.acceleration.traced_logits import traced_logits
+from tilewright.models.acceleration.traced_logits import CAN_BE_TRACED, traced_logits
 
 STOCK_LOSS = importlib.import_module("transformers.loss.loss_utils").ForCausalLMLoss
 _can_return_tuple = importlib.import_module("transformers.utils").can_return_tuple
@@ -109,7 +109,7 @@ class LanguageModel(Replacement):
 
     def can_do_without_logits(self) -> bool:
         """Evaluation mostly wants them, and an exported program cannot leave them to be built later."""
-        if not torch.is_grad_enabled() or _is_exporting():
+        if not torch.is_grad_enabled() or _is_exporting() or (torch.compiler.is_compiling() and not CAN_BE_TRACED):
             return False
         return self.loss_function is STOCK_LOSS and can_be_fused(self.lm_head) and not wants_tf32(self.lm_head.weight)
 

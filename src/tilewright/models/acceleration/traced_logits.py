@@ -11,6 +11,8 @@ from torch.utils._pytree import tree_map_only
 from tilewright.models.acceleration.logits import capped_product, conversion, logits_for_column
 from tilewright.models.masks import QUESTIONS
 
+CAN_BE_TRACED = torch.__version__ >= "2.11"  # before, a compiled `autograd.Function` would read the stand-in
+
 
 class _Operands(NamedTuple):
     hidden: Tensor

@@ -50,7 +50,7 @@ def is_symbol(number: object) -> bool:
 
 def surely(condition: Any) -> bool:
     """False if it turns on a size that depends on data. The real call then checks again, with real sizes."""
-    if isinstance(condition, bool | np.bool_):
+    if isinstance(condition, (bool, np.bool_)):  # torch 2.9 cannot trace a union
         return bool(condition)
     return bool(sys.modules["torch.fx.experimental.symbolic_shapes"].guard_or_false(condition))
 
