@@ -85,7 +85,7 @@ class UnbuiltLogits(Tensor):
 
     @classmethod
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """For code in C++, such as DataParallel's gather."""
         args, kwargs = tree_map_only(cls, cls.values, (args, kwargs or {}))
         return func(*args, **kwargs)

@@ -30,10 +30,11 @@ class TracedLogits(Tensor):
     def __setattr__(self, name: str, value: Any) -> None:
         """Dynamo only notes an assignment to a tensor, and makes the last one when the graph has run."""
         if name != "state":
-            return super().__setattr__(name, value)
+            super().__setattr__(name, value)
+            return
         operands, element, built = value
         logits = logits_for_column(*operands).to(element.dtype) if built is None else built.view_as(built)
-        return torch.utils.swap_tensors(self, logits)
+        torch.utils.swap_tensors(self, logits)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
