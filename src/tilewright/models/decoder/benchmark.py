@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from tilewright.harness.gpu import sixteen_bit_type
 from tilewright.harness.skipping import Skipped, or_skipped, skips_in, trying_rival
 from tilewright.harness.tables import Ratios, Table, error_text, ratio_text, speed_text
-from tilewright.harness.timing import check_error, device_seconds, in_turns
+from tilewright.harness.timing import check_error, in_turns
 from tilewright.kernels.decoder.arguments import ModelShape
 from tilewright.kernels.decoder.builds import LLAMA_1B, LLAMA_8B
 
@@ -105,9 +105,9 @@ def static_cache_step(torch: Any, model: Any, prompts: Any, compiled: Callable[[
 
 
 def copy_rate(torch: Any) -> float:
-    """Bytes read and written in a second."""
+    """Bytes read and written in a second. Not in a graph, where an H100 copies this much a fifth more slowly."""
     source, destination = torch.randint(256, (2, _COPIED_BYTES), dtype=torch.uint8, device="cuda")
-    return 2 * _COPIED_BYTES / device_seconds(torch, [lambda _: destination.copy_(source)], 10, rounds=_ROUNDS)[0]
+    return 2 * _COPIED_BYTES / step_seconds(torch, [lambda _: destination.copy_(source)])[0]
 
 
 def weight_bytes(weights: Any) -> int:
