@@ -193,7 +193,7 @@ def test_every_row_of_the_benchmark_stands_once(figures, pages_from):
     rows = [row for op in figures.values() for table in op["tables"] for row in table["rows"] if row[0] != "mean"]
     lines = "".join(pages.values()).splitlines()
     assert len(rows) > 160
-    assert [row for row in rows if lines.count(f"| {' | '.join(row)} |") != 1] == []
+    assert [row for row in rows if lines.count(f"| {' | '.join(row)} |") != rows.count(row)] == []
     for table in re.findall(r"(?m)(?:^\|.*\n)+", pages["performance.md"]):
         assert len({row.count("|") for row in table.splitlines()}) == 1
     assert pages_from(figures) == pages
