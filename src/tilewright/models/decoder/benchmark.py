@@ -105,7 +105,7 @@ def static_cache_step(torch: Any, model: Any, prompts: Any, compiled: Callable[[
 
 
 def copy_rate(torch: Any) -> float:
-    """Bytes read and written in a second. Eagerly, as the steps run: captured in a graph, this copy has timed slower."""
+    """Bytes read and written in a second. Eagerly, as the steps run, since in a graph it times slower."""
     source, destination = torch.randint(256, (2, _COPIED_BYTES), dtype=torch.uint8, device="cuda")
     return 2 * _COPIED_BYTES / step_seconds(torch, [lambda _: destination.copy_(source)])[0]
 
