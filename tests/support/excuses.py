@@ -82,6 +82,7 @@ _EXCUSES = {
     ],
     "The next commit comes before any wait.": [
         ("sm_90 backward", "wgmma.commit_group.sync.aligned", {"tw.mma": 1}),
+        ("sm_120", "cp.async.bulk.commit_group", {"tw.store": 1}),
     ],
     "Two tasks of one slice each never come back to a staging buffer.": [
         ("sm_90 forward", _WARP_SYNC, {"tw.store": 1}),
