@@ -74,11 +74,8 @@ def plan_mlp(plan: Plan, given: dict[str, Any], activation: str, fp8: bool, want
 
 
 def plan_gradients(plan: Plan, given: dict[str, Any], activation: str, fp8: bool, wanted: tuple[str, ...]) -> None:
-    d_out, weights, planner = (
-        given["d_out"],
-        Weights.among(given),
-        fp8_plans.plan_backward if fp8 else plans.plan_backward,
-    )
+    d_out, weights = given["d_out"], Weights.among(given)
+    planner = fp8_plans.plan_backward if fp8 else plans.plan_backward
     found = {name: plan.result((d_out if name == "x" else given[name]).shape, d_out.dtype) for name in wanted}
     if 0 in (*d_out.shape, *weights.w_gate.shape):
         for each in found.values():
@@ -96,12 +93,12 @@ def _fake(activation: str, fp8: bool, wanted: tuple[str, ...], **given: Any) -> 
 def _saved(result: Any, x: Any, activation: str, fp8: bool, wanted: tuple[str, ...], **weights: Any) -> Any:
     needs_x = not fp8 and ("w_gate" in wanted or "w_up" in wanted)
     tensors = x if needs_x else None, tuple(weights[name] for name in Weights._fields), result[1:]
-    return SimpleNamespace(tensors=tensors, settings=(activation, fp8, wanted))
+    return SimpleNamespace(tensors=tensors, settings=(activation, fp8, wanted), dtype=x.dtype)
 
 
 def _gradients(saved: Any, wanted: Any, gradient: tuple[Any, ...]) -> dict[str, Any]:
-    names, (_, (w_gate, _, _), _) = saved.settings[-1], saved.tensors
-    found = mlp_backward(gradient[0].to(w_gate.dtype), *saved.tensors, *saved.settings) if names else ()
+    names = saved.settings[-1]
+    found = mlp_backward(gradient[0].to(saved.dtype), *saved.tensors, *saved.settings) if names else ()
     return dict(zip(names, found, strict=True)) | ({"residual": gradient[0]} if wanted.residual else {})
 
 

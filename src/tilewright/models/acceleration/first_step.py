@@ -27,7 +27,7 @@ from tilewright.models.acceleration.attention import Attention
 from tilewright.models.acceleration.experts import has_our_gate, run_experts
 from tilewright.models.acceleration.layers import Layer
 from tilewright.models.acceleration.linears import is_in_fp8, is_plain
-from tilewright.models.acceleration.mlps import Mlp, gate_of
+from tilewright.models.acceleration.mlps import Mlp
 from tilewright.models.acceleration.norms import Norm, ZeroCenteredNorm
 from tilewright.models.acceleration.precision import product_type
 from tilewright.models.acceleration.replacing import Overlay
@@ -67,7 +67,7 @@ def _attention(layer: Any, step: _Step) -> Iterator[Any]:
 
 
 def _mlp(mlp: Any, step: _Step, adds_residual: bool) -> Iterator[Any]:
-    down, activation = mlp.down_proj, gate_of(getattr(mlp, mlp.activation_name)) or "swiglu"
+    down, activation = mlp.down_proj, mlp.gate_name() or "swiglu"
     if all(map(is_plain, [*mlp.first_linears(), down])):
         weights = [step.like(each) for each in (down.weight.T, down.weight.T, down.weight)]
         x = step.tokens(down.out_features)

@@ -37,7 +37,7 @@ class Mlp(Replacement):
     def forward(self, x: Tensor) -> Any:
         if self.is_one_op(x):
             return self.as_one_op(x, None)
-        if (activation := self._gate()) is None:
+        if (activation := self.gate_name()) is None:
             return super().forward(x)
         gate, up = self.gate_and_up(x)
         if gate.dtype != up.dtype:
@@ -46,16 +46,16 @@ class Mlp(Replacement):
 
     def is_one_op(self, x: Tensor) -> bool:
         down = self.down_proj
-        if not (self._gate() and type(x) is Tensor and are_alike([*self.first_linears(), down])):
+        if not (self.gate_name() and type(x) is Tensor and are_alike([*self.first_linears(), down])):
             return False
         return down.bias is None and (is_in_fp8(down) or not wants_tf32(x))
 
     def as_one_op(self, x: Tensor, residual: Tensor | None) -> Any:
-        weights, gate = (*self.first_weights(), self.down_proj.weight), self._gate()
+        weights, gate = (*self.first_weights(), self.down_proj.weight), self.gate_name()
         assert gate
         return gated_mlp(x, *weights, activation=gate, residual=residual, fp8=is_in_fp8(self.down_proj))
 
-    def _gate(self) -> str | None:
+    def gate_name(self) -> str | None:
         return gate_of(getattr(self, self.activation_name))
 
     def first_linears(self) -> list[Any]:
