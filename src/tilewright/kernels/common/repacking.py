@@ -13,10 +13,14 @@ from tilewright.runtime.planning.plans import Plan, View
 LINE_BYTES = 128
 
 
-def padded_scratch(plan: Plan, shape: tuple[int, ...], dtype: DType) -> View:
-    """Each row starts on a cache line, and so loads fastest."""
+def in_whole_lines(shape: tuple[int, ...], dtype: DType) -> tuple[int, ...]:
+    """Padded so that each row starts on a cache line, and so loads fastest."""
     unit = LINE_BYTES // dtype.size
-    return replace(plan.scratch((*shape[:-1], cdiv(shape[-1], unit) * unit), dtype), shape=shape)
+    return *shape[:-1], cdiv(shape[-1], unit) * unit
+
+
+def padded_scratch(plan: Plan, shape: tuple[int, ...], dtype: DType) -> View:
+    return replace(plan.scratch(in_whole_lines(shape, dtype), dtype), shape=shape)
 
 
 def repacked(plan: Plan, operand: View, needs_rows: bool) -> View:

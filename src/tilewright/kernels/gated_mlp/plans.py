@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from tilewright.kernels.common.repacking import padded_scratch, repacked
+from tilewright.kernels.common.repacking import in_whole_lines, padded_scratch, repacked
 from tilewright.kernels.gated_mlp import configs
 from tilewright.kernels.gated_mlp.epilogues import (
     Activated,
@@ -16,12 +16,9 @@ from tilewright.kernels.gemm.epilogues import add
 from tilewright.kernels.gemm.long_epilogues import config_for, launch_gemm, only_sizes
 from tilewright.kernels.gemm.plans import Product, plan_product
 from tilewright.kernels.grouped_gemm.configs import pairs_of_strips
-from tilewright.language.core.elementwise import cdiv
 from tilewright.runtime.planning.plans import Plan, View
 from tilewright.runtime.planning.specs import TensorSpec
 from tilewright.runtime.planning.views import transposed
-
-_ROW_UNIT = 8  # elements, so that every row starts on 16 bytes
 
 
 class Weights(NamedTuple):
@@ -38,7 +35,7 @@ def kept_specs(x: View, inner: int, wanted: tuple[str, ...]) -> dict[str, Tensor
     """What the forward pass leaves for the backward one."""
     if wanted == ("w_down",):
         return {"hidden": TensorSpec((x.shape[0], inner), x.dtype)}
-    return {"both": TensorSpec((x.shape[0], cdiv(2 * inner, _ROW_UNIT) * _ROW_UNIT), x.dtype)} if wanted else {}
+    return {"both": TensorSpec(in_whole_lines((x.shape[0], 2 * inner), x.dtype), x.dtype)} if wanted else {}
 
 
 def plan_forward(plan: Plan, given: dict[str, Any], gate: GateFunction, out: View, kept: dict[str, View]) -> None:
