@@ -34,10 +34,10 @@ from tilewright.harness.tables import Table
 from tilewright.kernels.attention import benchmark as bench_attention, models_benchmark
 from tilewright.kernels.gemm import benchmark as bench_matmul, ladder, ladder_benchmark
 from tilewright.kernels.grouped_gemm import benchmark as bench_grouped
-from tilewright.kernels.linear_attention import benchmark as bench_linear_attention
+from tilewright.kernels.linear_attention import against_fla
 from tilewright.kernels.moe import benchmark as bench_moe
 from tilewright.kernels.syrk import benchmark as bench_syrk
-from tilewright.models import benchmark as bench_models
+from tilewright.models import batches, benchmark as bench_models
 from tilewright.models.acceleration.benchmarks import contenders, curves, lengths, steps
 from tilewright.models.decoder import benchmark as bench_decoder
 from tilewright.runtime.kernel import Kernel
@@ -120,7 +120,7 @@ def pretend_the_rest(patch):
     patch.setattr(models_benchmark, "exact", lambda _, q, k, v, d_out, *__: [d_out, q, k, v])
     patch.setattr(models_benchmark, "_flex", lambda *_: torch.nn.functional.scaled_dot_product_attention)
     patch.setattr(bench_attention, "decoders", lambda _, q, k, v: {"cuDNN": list} if len(q) > 1 else {})
-    patch.setattr(bench_linear_attention, "recurrence", lambda q, *_: [q])
+    patch.setattr(against_fla, "_exact", lambda _: lambda q, k, v, g: q * k * v * g[..., None])
     patch.setattr(bench_grouped, "exact_grouped_matmul", lambda a, b, _: a @ b[0])
     patch.setattr(bench_moe, "exact_moe", lambda x, up, down, _, weights: x * (up.sum() + down.sum() + weights.sum()))
     patch.setattr(profiles, "profiled_seconds", lambda *_: 1e-3)
@@ -287,7 +287,7 @@ def test_the_gpu_is_held_until_a_turn_is_queued(monkeypatch):
 def test_the_models_benchmark_compares_every_batch_with_stock(monkeypatch, tmp_path):
     pretend_gpu(monkeypatch, 80)
     monkeypatch.setattr(bench_models, "LLAMA", TINY_LLAMA)
-    monkeypatch.setattr(bench_models, "LENGTH", 40)
+    monkeypatch.setattr(batches, "LENGTH", 40)
     monkeypatch.setattr(bench_models, "in_turns", lambda turns, _: [1e-3] * len(turns))
     with OnDevice("cpu"), tw.simulate("sm_80"):
         (table,) = run_bench(tmp_path / "figures.json", "transformers")["transformers"]["tables"]

@@ -4,7 +4,8 @@ import copy
 
 import pytest
 import torch
-from attentions import QUIET, sampled
+from attentions import QUIET
+from machines import sampled
 
 transformers = pytest.importorskip("transformers")
 

@@ -7,8 +7,8 @@ import sys
 
 import pytest
 import torch
-from attentions import QUIET, integers, moved, operands, running_on, sampled, surroundings as surroundings
-from machines import has_gpu
+from attentions import QUIET, integers, moved, operands, running_on, surroundings as surroundings
+from machines import has_gpu, sampled
 from places import ROOT
 
 import tilewright as tw

@@ -5,7 +5,6 @@ from contextlib import contextmanager
 
 import pytest
 import torch
-from machines import on
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
@@ -27,19 +26,6 @@ def surroundings(monkeypatch, tmp_path_factory):
     torch.manual_seed(0)
     yield
     torch.set_num_threads(threads)
-
-
-def sampled(*targets, quick=(), only_simulated=()):
-    """As `on`, but simulated by default only on the `quick` targets: each new kernel takes seconds to trace."""
-    machines = []
-    for each in on(*targets, *only_simulated).args[1]:
-        (machine,) = each.values
-        if not machine.is_gpu:
-            marks = [] if machine.target in quick else [pytest.mark.exhaustive]
-            machines.append(pytest.param(machine, id=each.id, marks=marks))
-        elif machine.target in targets:
-            machines.append(each)
-    return pytest.mark.parametrize("machine", machines)
 
 
 def normal(*shape, dtype=torch.float16):
@@ -140,11 +126,10 @@ def moved(machine, x):
 
 @contextmanager
 def running_on(machine):
-    machine(lambda: None)  # which skips a target that this GPU cannot run
     if machine.is_gpu:  # so that memory which nothing writes to shows
         poison = [torch.full((size,), -1, dtype=torch.int8, device="cuda") for size in (2**24, *[2**19] * 8)]
         del poison
-    with tw.target(machine.target) if machine.is_gpu else tw.simulate(machine.target, schedules=1) as run:
+    with machine.chosen(schedules=1) as run:
         yield run
 
 

@@ -1,18 +1,12 @@
 """Small models for `Decoder`, and its comparison with transformers."""
 
 import copy
-import warnings
 from contextlib import contextmanager
 
-import pytest
 import torch
 import transformers
-from machines import Machine
 
-import tilewright as tw
 from tilewright import models
-from tilewright.cuda import driver
-from tilewright.targets import Feature, as_target, nearest_target
 
 TINY = {
     "hidden_size": 64,
@@ -66,23 +60,8 @@ def worst_error(logits, exact):
 @contextmanager
 def running_on(machine, **simulation):
     """Gives the device for torch."""
-    if not machine.is_gpu:
-        with tw.simulate(machine.target, **{"schedules": 1} | simulation):
-            yield "cpu"
-        return
-    if not nearest_target(driver.device(0).capability).has(as_target(machine.target).features & ~Feature.MMA_F8F6F4):
-        pytest.skip(f"This GPU lacks instructions of {machine.target}")
-    with tw.target(machine.target), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "(?s).* spills ")  # test_decoder_builds.py judges that
-        yield "cuda"
-
-
-def on_targets(*by_default, others=(), gpu=("sm_90",)):
-    """As `machines.on`. A kernel of this size takes seconds to trace, so the `others` wait for --everything."""
-    marks = dict.fromkeys(by_default, ()) | dict.fromkeys(others, pytest.mark.exhaustive)
-    machines = [pytest.param(Machine(name, False), id=f"simulated-{name}", marks=mark) for name, mark in marks.items()]
-    machines += [pytest.param(Machine(name, True), id=f"gpu-{name}", marks=pytest.mark.gpu) for name in gpu]
-    return pytest.mark.parametrize("machine", machines)
+    with machine.chosen(**{"schedules": 1} | simulation):
+        yield "cuda" if machine.is_gpu else "cpu"
 
 
 def generated(machine, model, lengths, new=2, simulation=(), decoder=(), **settings):

@@ -4,7 +4,7 @@ import torch
 from attentions import moved, normal, running_on
 
 from tilewright import ops
-from tilewright.kernels.linear_attention.conformance import recurrence
+from tilewright.kernels.linear_attention.reference import recurrence
 
 NAMES = "q", "k", "v", "log_decay", "initial_state"
 

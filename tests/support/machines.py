@@ -1,6 +1,7 @@
 """Runs one test on NumPy arrays in the simulator, and on copies of them on the GPU."""
 
 import warnings
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 
@@ -36,6 +37,21 @@ class Machine:
     target: str
     is_gpu: bool
 
+    @contextmanager
+    def chosen(self, **simulation):
+        """Inside, kernels run on this machine. Gives the simulation, if it is one."""
+        if not self.is_gpu:
+            with tw.simulate(self.target, **simulation) as run:
+                yield run
+            return
+        device, target = driver.device(0), as_target(self.target)
+        if not nearest_target(device.capability).has(target.features & ~Feature.MMA_F8F6F4):
+            pytest.skip(f"{device.name} lacks instructions of {self.target}")
+        with tw.target(target), warnings.catch_warnings():
+            if target is not nearest_target(device.capability):
+                warnings.filterwarnings("ignore", "(?s).* spills ")  # the tests of builds judge it for its own GPU
+            yield None
+
     def __call__(self, function, /, *args, **kwargs):
         """Calls a kernel or an op. Arrays keep their strides and offsets, and writes to them come back."""
         if not self.is_gpu:
@@ -43,9 +59,6 @@ class Machine:
                 return function(*args, **kwargs)
         import torch
 
-        device = driver.device(0)
-        if not nearest_target(device.capability).has(as_target(self.target).features & ~Feature.MMA_F8F6F4):
-            pytest.skip(f"{device.name} lacks instructions of {self.target}")
         storages = {}
 
         def upload(array):
@@ -62,9 +75,7 @@ class Machine:
             offset = (array.ctypes.data - owner.ctypes.data) // array.itemsize
             return storages[id(owner)][1].view(dtype).as_strided(array.shape, strides, offset)
 
-        with tw.target(self.target), warnings.catch_warnings():
-            if as_target(self.target) is not nearest_target(device.capability):
-                warnings.filterwarnings("ignore", "(?s).* spills ")  # test_builds.py judges it for its own GPU
+        with self.chosen():
             result = function(*map(upload, args), **{name: upload(value) for name, value in kwargs.items()})
         for owner, storage in storages.values():
             _bytes_of(owner)[:] = storage.cpu().numpy()
@@ -85,6 +96,19 @@ def on(*targets):
     """Gives a test `machine`, once for each target in the simulator and once for each on the GPU."""
     machines = [pytest.param(Machine(target, False), id=f"simulated-{target}") for target in targets]
     machines += [pytest.param(Machine(target, True), id=f"gpu-{target}", marks=pytest.mark.gpu) for target in targets]
+    return pytest.mark.parametrize("machine", machines)
+
+
+def sampled(*targets, quick=(), only_simulated=()):
+    """As `on`, but simulated by default only on the `quick` targets: each new kernel takes seconds to trace."""
+    machines = []
+    for each in on(*targets, *only_simulated).args[1]:
+        (machine,) = each.values
+        if not machine.is_gpu:
+            marks = [] if machine.target in quick else [pytest.mark.exhaustive]
+            machines.append(pytest.param(machine, id=each.id, marks=marks))
+        elif machine.target in targets:
+            machines.append(each)
     return pytest.mark.parametrize("machine", machines)
 
 

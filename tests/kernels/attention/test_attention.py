@@ -22,10 +22,9 @@ from attentions import (
     normal,
     operands,
     running_on,
-    sampled,
     surroundings as surroundings,
 )
-from machines import Machine
+from machines import Machine, sampled
 
 from tilewright import ops
 from tilewright.runtime.planning import plans

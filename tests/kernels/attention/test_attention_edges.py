@@ -14,9 +14,9 @@ from attentions import (
     integers,
     normal,
     operands,
-    sampled,
     surroundings as surroundings,
 )
+from machines import sampled
 
 import tilewright as tw
 from tilewright import ops

@@ -13,9 +13,9 @@ from attentions import (
     normal,
     operands,
     running_on,
-    sampled,
     surroundings as surroundings,
 )
+from machines import sampled
 
 import tilewright as tw
 from tilewright import ops

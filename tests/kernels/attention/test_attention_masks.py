@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 import torch
-from attentions import INF, NAN, QUIET, check, integers, normal, operands, sampled, surroundings as surroundings
+from attentions import INF, NAN, QUIET, check, integers, normal, operands, surroundings as surroundings
+from machines import sampled
 
 import tilewright as tw
 from tilewright import ops

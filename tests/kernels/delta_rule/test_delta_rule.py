@@ -4,9 +4,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from attentions import INF, NAN, QUIET, moved, normal, running_on, sampled, surroundings as surroundings
+from attentions import INF, NAN, QUIET, moved, normal, running_on, surroundings as surroundings
 from delta_rules import NAMES, check, operands, packed, unit, with_state
-from machines import relative_error
+from machines import relative_error, sampled
 
 import tilewright as tw
 from tilewright import ops

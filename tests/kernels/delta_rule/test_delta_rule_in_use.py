@@ -1,21 +1,19 @@
 """gated_delta_rule in torch, in Qwen3-Next and in the commands."""
 
-import sys
 from copy import deepcopy
-from functools import partial
 
 import pytest
 import torch
-from attentions import QUIET, moved, normal, running_on, sampled, surroundings as surroundings
+from attentions import QUIET, moved, normal, running_on, surroundings as surroundings
 from delta_rules import NAMES, operands, packed, with_state
 from linear_attentions import check_compiled, placed
+from machines import sampled
 from torch.utils.flop_counter import FlopCounterMode
 from torch_paths import on_torch_paths
 
 import tilewright as tw
 from tilewright import ops
 from tilewright.harness.subjects import Subject
-from tilewright.kernels.delta_rule import benchmark
 from tilewright.kernels.delta_rule.conformance import cases
 from tilewright.kernels.delta_rule.op import gated_delta_rule_backward, gated_delta_rule_forward
 
@@ -109,24 +107,3 @@ def test_a_captured_call_follows_new_offsets():
 def test_the_reports_cases_pass(name):
     (case,) = (case for case in cases(Subject("sm_80", True)) if case.name.endswith(name))
     assert case.work().status == "passed"
-
-
-def test_the_benchmark_says_that_its_rival_is_missing(monkeypatch):
-    monkeypatch.setitem(sys.modules, "fla", None)
-    assert "pip install fla-core" in next(benchmark.BENCHMARKS["gated_delta_rule"](torch)).skipped
-
-
-@pytest.mark.exhaustive
-@pytest.mark.parametrize("layer", benchmark.LAYERS.values(), ids=benchmark.LAYERS)
-def test_the_benchmark_checks_the_gradients_that_it_times(monkeypatch, layer):
-    change = partial(monkeypatch.setattr, benchmark)
-    monkeypatch.setattr(torch, "randn", lambda *sizes, device, randn=torch.randn: randn(*sizes))
-    monkeypatch.setattr(torch.cuda, "synchronize", list)
-    change("sixteen_bit_type", lambda _: "float16")
-    change("device_seconds", lambda *_: (4.0, 1.0, 6.0))
-    change("or_skipped", lambda *arguments: arguments[-1]())
-    change("_CHECKED_TOKENS", 33)
-    with tw.simulate("sm_80"):
-        line = benchmark.measure_backward(torch, layer, benchmark.on_tokens_first(layer.ours), (2, 40, 2, 64))
-    assert line.ratio == 2
-    assert 0 < line.rival_error <= line.error < 1e-3

@@ -2,8 +2,9 @@
 
 import pytest
 import torch
-from attentions import INF, QUIET, sampled, surroundings as surroundings
+from attentions import INF, QUIET, surroundings as surroundings
 from linear_attentions import NAMES, check, operands
+from machines import sampled
 
 import tilewright as tw
 from tilewright import ops

@@ -5,9 +5,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from attentions import INF, NAN, QUIET, moved, normal, running_on, sampled, surroundings as surroundings
+from attentions import INF, NAN, QUIET, moved, normal, running_on, surroundings as surroundings
 from linear_attentions import NAMES, assert_close, check, operands, recurrence, with_state
-from machines import random, relative_error
+from machines import random, relative_error, sampled
 
 import tilewright as tw
 from tilewright import ops

@@ -1,21 +1,18 @@
 """linear_attention in torch, in Mamba-2 and in the commands."""
 
 import runpy
-import sys
-from functools import partial
-from types import SimpleNamespace
 
 import pytest
 import torch
-from attentions import moved, normal, running_on, sampled, surroundings as surroundings
+from attentions import moved, normal, running_on, surroundings as surroundings
 from linear_attentions import NAMES, assert_close, check_compiled, operands, placed, recurrence, with_state
-from machines import has_gpu
+from machines import has_gpu, sampled
 from places import ROOT
 
 import tilewright as tw
 from tilewright import ops
 from tilewright.harness.subjects import Subject
-from tilewright.kernels.linear_attention import benchmark as bench_linear_attention, op as linear_op
+from tilewright.kernels.linear_attention import op as linear_op
 from tilewright.kernels.linear_attention.conformance import cases as linear_attention_cases
 from tilewright.kernels.linear_attention.op import linear_attention_backward, linear_attention_forward
 
@@ -102,31 +99,3 @@ def test_the_report_judges_by_the_recurrence(monkeypatch, scale, status):
 
     monkeypatch.setattr("tilewright.kernels.linear_attention.conformance.linear_attention", stand_in)
     assert next(linear_attention_cases(Subject("sm_80", True))).work().status == status
-
-
-def test_the_benchmark_says_that_its_rival_is_missing(monkeypatch):
-    monkeypatch.setitem(sys.modules, "fla", None)
-    assert "pip install fla-core" in next(bench_linear_attention.bench_linear_attention(torch)).skipped
-
-
-@pytest.mark.exhaustive
-def test_the_benchmark_gives_both_sides_and_the_formula_the_same_problem(monkeypatch):
-    def chunk_simple_gla(q, k, v, g, *, scale):
-        return recurrence(*(x.transpose(1, 2) for x in (q * scale, k, v, g)))[0].transpose(1, 2).to(q.dtype), None
-
-    def compare(_, shape, case, *, inputs, ours, rival, exact, allowed_error, flops):
-        tensors = inputs()
-        with tw.simulate("sm_90"):
-            errors.extend(float((f(*tensors) - exact(*tensors)).norm() / exact(*tensors).norm()) for f in (ours, rival))
-        return bench_linear_attention.Skipped(shape, case, "there is no GPU")
-
-    errors, change = [], partial(monkeypatch.setattr, bench_linear_attention)
-    monkeypatch.setitem(sys.modules, "fla.ops.simple_gla", SimpleNamespace(chunk_simple_gla=chunk_simple_gla))
-    monkeypatch.setattr(torch, "randn", lambda *sizes, device, randn=torch.randn, **rest: randn(*sizes, **rest))
-    change("compare", compare)
-    change("sixteen_bit_type", lambda _: "float16")
-    change("SHAPES", [(2, 70, 3, 64)])
-    change("FEW_HEADS", (1, 70, 2, 64))
-    list(bench_linear_attention.bench_linear_attention(torch))
-    assert len(errors) == 6
-    assert max(errors) < 1e-3

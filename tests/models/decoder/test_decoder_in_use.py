@@ -7,7 +7,8 @@ import pytest
 import torch
 import transformers
 from building import launched
-from decoders import left_padded, on_targets, random_model, running_on
+from decoders import left_padded, random_model, running_on
+from machines import sampled
 from typer.testing import CliRunner
 
 import tilewright as tw
@@ -118,7 +119,7 @@ def test_sequences_stop_one_by_one_and_are_padded(device):
     assert steps == list(range(6 if device == "cuda" else 3))
 
 
-@on_targets(others=("sm_90",))
+@sampled("sm_90")
 def test_tokens_and_streaming_are_those_of_transformers(machine):
     model, (tokens, mask) = random_model("qwen3", pad_token_id=0), left_padded(4, 2)
     tokens, wide, streams = tokens * mask, copy.deepcopy(model).float(), (Recorder(), Recorder())
@@ -195,8 +196,8 @@ def test_the_benchmark_checks_and_times_each_case(monkeypatch):
     monkeypatch.setattr(benchmark, "_CHECKED_STEPS", 2)
     monkeypatch.setattr(benchmark, "DEVICE", "cpu")
     monkeypatch.setattr(benchmark, "sixteen_bit_type", lambda _: "bfloat16")
-    monkeypatch.setattr(benchmark, "copy_rate", lambda _: 1e9)
-    monkeypatch.setattr(benchmark, "step_seconds", lambda *_: [1e-4, 3e-4])
+    monkeypatch.setattr(benchmark, "_COPIED_BYTES", 1000)
+    monkeypatch.setattr(benchmark, "step_seconds", lambda *_: [1e-4, 3e-4, 2e-6])
     with tw.simulate("sm_80", check=False, schedules=1):
         (table,) = benchmark.BENCHMARKS["decoder"](torch)
     weights = 2 * 64 * (128 + 64 + 3 * 128 + 160)
@@ -214,7 +215,7 @@ def saved_model(folder, model):
     return str(folder)
 
 
-@on_targets(others=("sm_80",))
+@sampled("sm_90", only_simulated=["sm_80"])
 def test_the_command_streams_an_answer_and_its_speed(machine, tmp_path):
     model = changed(lambda model: model.generation_config.update(repetition_penalty=1.1))
     command = ["generate", saved_model(tmp_path, model), "w5 w6", "--max-new-tokens", "3"]

@@ -10,11 +10,11 @@ from decoders import (
     exact_logits,
     generated,
     left_padded,
-    on_targets,
     random_model,
     running_on,
     worst_error,
 )
+from machines import sampled
 
 import tilewright as tw
 from tilewright import models
@@ -37,23 +37,23 @@ SHAPES = {
 }
 
 
-@on_targets("sm_90", others=("sm_75", "sm_80", "sm_100", "sm_120"), gpu=("sm_75", "sm_80", "sm_90"))
+@sampled("sm_75", "sm_80", "sm_90", quick=["sm_90"], only_simulated=["sm_100", "sm_120"])
 def test_prompts_of_different_lengths(machine):
     check_logits(machine, random_model("qwen3"), (4, 1))
 
 
-@on_targets(others=("sm_75", "sm_80", "sm_90", "sm_100"), gpu=())
+@sampled(only_simulated=["sm_75", "sm_80", "sm_90", "sm_100"])
 def test_every_schedule_passes_the_checker_with_keys_split_among_blocks(machine):
     check_logits(machine, random_model(), (390,), 1, simulation={"schedules": 4})
 
 
-@on_targets(others=("sm_90",), gpu=())
+@sampled(only_simulated=["sm_90"])
 @pytest.mark.parametrize("name", SHAPES)
 def test_shapes(machine, name):
     check_logits(machine, random_model(SHAPES[name][0], **SHAPES[name][1]), (5, 2))
 
 
-@on_targets(others=("sm_80",), gpu=())
+@sampled(only_simulated=["sm_80"])
 @pytest.mark.parametrize(
     "rope",
     [
@@ -69,20 +69,20 @@ def test_rotary_scaling(machine, rope):
     check_logits(machine, random_model(rope_parameters=rope, max_position_embeddings=32), (7,), 1)
 
 
-@on_targets(others=("sm_80",))
+@sampled("sm_90", only_simulated=["sm_80"])
 def test_a_window_over_split_keys_and_a_prompt_in_chunks(machine, monkeypatch):
     monkeypatch.setattr(prompts, "CHUNK", 700)
     check_logits(machine, random_model("mistral", sliding_window=400), (639, 128), 3)
 
 
-@on_targets(others=("sm_90",), gpu=())
+@sampled(only_simulated=["sm_90"])
 def test_activations_that_are_held_a_panel_at_a_time(machine, monkeypatch):
     usual = decoder_module.config_for
     monkeypatch.setattr(decoder_module, "config_for", lambda *a, **k: usual(*a, **k)._replace(held_columns=128))
     check_logits(machine, random_model(hidden_size=1032, intermediate_size=16, num_hidden_layers=1), (1, 1), 1)
 
 
-@on_targets(others=("sm_80",), gpu=())
+@sampled(only_simulated=["sm_80"])
 def test_float16_holds_a_huge_activation_times_a_large_norm_weight(machine):
     model = random_model()
     with torch.no_grad():
@@ -92,7 +92,7 @@ def test_float16_holds_a_huge_activation_times_a_large_norm_weight(machine):
     check_logits(machine, model, (2,), 1)
 
 
-@on_targets(others=("sm_80",))
+@sampled("sm_90", only_simulated=["sm_80"])
 def test_a_sequence_has_the_same_bits_in_any_batch_and_in_separate_launches(machine):
     model, (tokens, _) = random_model(num_hidden_layers=1), left_padded(*[1] * 8)
     with running_on(machine) as device:
@@ -105,12 +105,12 @@ def test_a_sequence_has_the_same_bits_in_any_batch_and_in_separate_launches(mach
     assert torch.equal(runs[0][5:6], runs[2])
 
 
-@on_targets(others=("sm_75", "sm_90"))
+@sampled("sm_75", "sm_90")
 def test_a_grid_that_does_not_fit_runs_as_separate_launches(machine):
     check_logits(machine, random_model(), (3,), decoder={"blocks": 1000 if machine.is_gpu else 6})
 
 
-@on_targets(others=("sm_75", "sm_80", "sm_90"))
+@sampled("sm_75", "sm_80", "sm_90")
 def test_four_bit_weights(machine):
     model, (tokens, mask) = random_model("qwen2", intermediate_size=272, hidden_size=136), left_padded(4, 2)
     before = copy.deepcopy(model.state_dict())
@@ -126,7 +126,7 @@ def test_four_bit_weights(machine):
         assert ((rounded - original)[:, columns].abs().amax(1) <= 0.52 * step).all()
 
 
-@on_targets(others=("sm_80",))
+@sampled("sm_90", only_simulated=["sm_80"])
 def test_sampling_follows_the_filters_and_the_seed(machine):
     model, how = random_model(num_hidden_layers=1), {"temperature": 2.0, "top_k": 5, "top_p": 0.9, "min_p": 0.01}
     (first, logits, _), again, other = (generated(machine, model, [1] * 8, seed=seed, **how) for seed in (1, 1, 20))

@@ -10,6 +10,7 @@ from tilewright.harness.judging import Expected, judge
 from tilewright.harness.outcomes import Case, Outcome
 from tilewright.harness.subjects import Subject, import_torch
 from tilewright.kernels.linear_attention.op import linear_attention
+from tilewright.kernels.linear_attention.reference import recurrence
 
 _SECONDS = 900  # without tensor cores, each of a case's kernels is slow to compile
 
@@ -30,19 +31,6 @@ _VARIANTS = {
     "one long sequence": Variant(64, 64, (1, 2, 5000)),
     "a decay for each channel": Variant(64, 128, (2, 4, 500), decays_by_channel=True),
 }
-
-
-def recurrence(q: Any, k: Any, v: Any, log_decay: Any = None, initial_state: Any = None) -> tuple[Any, Any]:
-    """The output and the last state of `ops.linear_attention`, a token at a time in float64."""
-    torch = import_torch()
-    q, k, v = q.double(), k.double(), v.double()
-    state = q.new_zeros(*q.shape[:2], q.shape[3], v.shape[3]) if initial_state is None else initial_state.double()
-    decays, rows = q.new_ones(q.shape[:3]) if log_decay is None else log_decay.double().exp(), [v[:, :, :0]]
-    decays = decays if decays.ndim == 4 else decays[..., None]
-    for query, key, value, decay in zip(*(x.unbind(2) for x in (q, k, v, decays)), strict=True):
-        state = decay[..., None] * state + key[..., None] * value[..., None, :]
-        rows.append(query[..., None, :] @ state)
-    return torch.cat(rows, 2), state
 
 
 def cases(subject: Subject) -> Iterator[Case]:

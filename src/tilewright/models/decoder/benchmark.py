@@ -4,6 +4,7 @@ import importlib
 import importlib.util
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from statistics import median
 from typing import Any, NamedTuple
 
 from tilewright.harness.gpu import sixteen_bit_type
@@ -23,6 +24,12 @@ class Case(NamedTuple):
     batch: int = 1
     context: int = 128
     weights: Any = None
+
+
+class Row(NamedTuple):
+    cells: list[str]
+    ratio: float
+    copy_rate: float  # bytes read and written in a second
 
 
 # Each model's cases. Rounding to int4 changes the model, so it comes last.
@@ -104,10 +111,9 @@ def static_cache_step(torch: Any, model: Any, prompts: Any, compiled: Callable[[
     return step
 
 
-def copy_rate(torch: Any) -> float:
-    """Bytes read and written in a second. Eagerly, as the steps run, since in a graph it times slower."""
-    source, destination = torch.randint(256, (2, _COPIED_BYTES), dtype=torch.uint8, device="cuda")
-    return 2 * _COPIED_BYTES / step_seconds(torch, [lambda _: destination.copy_(source)])[0]
+def copying(torch: Any) -> Callable[[int], object]:
+    source, destination = torch.randint(256, (2, _COPIED_BYTES), dtype=torch.uint8, device=DEVICE)
+    return lambda _: destination.copy_(source)
 
 
 def weight_bytes(weights: Any) -> int:
@@ -128,26 +134,27 @@ def _by_transformers(torch: Any, model: Any, _: Any, prompts: Any) -> Callable[[
     return step
 
 
-def _row(torch: Any, model: Any, case: Case, rival: Callable[..., Any], rate: float) -> tuple[list[str], float]:
+def _row(torch: Any, model: Any, case: Case, rival: Callable[..., Any]) -> Row:
     from tilewright.models.decoder.decoder import Decoder
 
     decoder, prompts = Decoder(model, weights=case.weights), torch.randint(model.vocab_size, case[:2], device=DEVICE)
     if case.weights:
         take_rounded_weights(model, decoder)
     generation, error = checked_steps(torch, model, decoder, prompts)
-    own, other = step_seconds(torch, [generation.run, rival(torch, model, decoder, prompts)])
+    own, other, copy = step_seconds(torch, [generation.run, rival(torch, model, decoder, prompts), copying(torch)])
+    rate = 2 * _COPIED_BYTES / copy
     weights, cache = weight_bytes(decoder._model), generation.request.cache[..., : case.context + STEPS // 2, :].nbytes
     shares = [ratio_text(count / own / rate) for count in (weights, weights + cache)]
     given = [str(case.batch), f"{case.context:,}", case.weights or str(model.dtype).removeprefix("torch.")]
     speeds = [speed_text(own * 1e6), speed_text(case.batch / own), *shares, error_text(error)]
-    return [*given, *speeds, speed_text(other * 1e6), ratio_text(other / own)], other / own
+    return Row([*given, *speeds, speed_text(other * 1e6), ratio_text(other / own)], other / own, rate)
 
 
 def _bench(rival_name: str, rival: Callable[..., Any], most_cases: int | None, torch: Any) -> Iterator[Table | Skipped]:
     if not importlib.util.find_spec("transformers"):
         yield Skipped((), "Decoder", "transformers is not installed. Run: pip install 'transformers>=5'")
         return
-    rate, dtype = copy_rate(torch), getattr(torch, sixteen_bit_type(torch))
+    dtype = getattr(torch, sixteen_bit_type(torch))
     headings = "Batch", "Context", "Weights", "µs a step", "Tokens a second", "Weights, of a copy", "With the cache"
     for name, (shape, layers, cases) in MODELS.items():
         model = or_skipped(torch, (), name, partial(random_llama, torch, shape, layers, dtype, DEVICE))
@@ -155,15 +162,16 @@ def _bench(rival_name: str, rival: Callable[..., Any], most_cases: int | None, t
             yield model
             continue
         with torch.no_grad():
-            measures = (partial(_row, torch, model, case, rival, rate) for case in cases[:most_cases])
+            measures = (partial(_row, torch, model, case, rival) for case in cases[:most_cases])
             lines = [or_skipped(torch, case[:2], name, each) for case, each in zip(cases, measures, strict=False)]
         measured = [line for line in lines if not isinstance(line, Skipped)]
+        copies = [f"A copy moves {median(row.copy_rate for row in measured) / 1e12:.2f} TB/s."] if measured else []
         yield Table(
             f"A decoding step of {name}'s shape",
             (*headings, "Difference from transformers", f"µs with {rival_name}", "Ratio"),
-            [row for row, _ in measured],
-            [f"A copy moves {rate / 1e12:.2f} TB/s.", *skips_in(lines)],
-            [Ratios(f"`Decoder`, {name}", rival_name, [ratio for _, ratio in measured])] if measured else [],
+            [row.cells for row in measured],
+            [*copies, *skips_in(lines)],
+            [Ratios(f"`Decoder`, {name}", rival_name, [row.ratio for row in measured])] if measured else [],
         )
 
 
