@@ -19,6 +19,9 @@ from tilewright.isa.resources import Parameter
 _TENSOR_MAP = "struct __align__(64) TensorMap { unsigned long long opaque[16]; };"
 _TENSOR_MAPS = "template <int ranks> struct TensorMaps { TensorMap of[ranks]; };"
 _SUFFIX = {dtypes.uint32: "u", dtypes.int64: "ll", dtypes.uint64: "ull", dtypes.float32: "f"}
+# NVRTC reads a loop sooner than its statements, but unrolls in a time that grows as the square of the loops' number.
+# So a program with many has its short ones written out.
+_MANY_LOOPS, _LONG_LOOP = 800, 16
 
 
 def entry_name(program: Program) -> str:
@@ -123,6 +126,7 @@ class _Printer:
         self._names: dict[Variable, str] = {}
         self._uses: Counter[str] = Counter()
         self._labels: dict[object, str] = {}
+        self._shortest_loop = _LONG_LOOP if sum(op.repeat > 1 for op in ops(body)) > _MANY_LOOPS else 2
         self._file = ""
         self._body(body, "  ", None)
 
@@ -216,7 +220,7 @@ class _Printer:
 
     def _statements(self, op: Op) -> str:
         operands, split = (*op.outputs, *op.inputs), len(op.outputs)
-        if op.repeat > 1:
+        if op.repeat >= self._shortest_loop:
             shares = [share for operand in operands if (share := self._share_of_counter(operand, op.repeat))]
             if len(shares) == len(operands):
                 text = op.instruction.cuda(shares[:split], shares[split:])
