@@ -145,7 +145,7 @@ def both_masks(x, out, diagonal, fill, *, shape, scope, fixed):
     [
         ((24, 40), np.float16, "block", 1, [0, -1, 7, -23, -24, 39, 40, 2**31 - 1, -(2**31)]),
         ((6, 16), np.int32, "warp", 4, [2**40, -(2**40), np.uint32(2**32 - 1), np.uint32(3), np.int8(-2)]),
-        pytest.param((130, 136), BF16, "warpgroup", 1, [np.int8(-128), np.uint8(255)], marks=SLOW),
+        pytest.param((132, 160), BF16, "warpgroup", 1, [np.int8(-128), np.uint8(255)], marks=SLOW),
     ],
 )
 def test_masks_at_any_diagonal(machine, shape, dtype, scope, groups, diagonals):
