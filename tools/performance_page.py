@@ -29,7 +29,7 @@ _ALSO_IN_THE_README = "`matmul`, random shapes", "`attention`, backward", "`acce
 _NOT_IN_THE_README = {
     "accelerate_batches", "accelerate_families", "accelerate_lengths", "gated_mlp", "gated_mlp_fp8", "fp8_linear",
     "kda", "gla", "quantize", "syrk", "layer_norm", "rotary", "split_precision", "grouped_matmul", "linear_attention",
-    "batch_invariant_matmul", "batch_invariant_rows",
+    "batch_invariant_matmul", "batch_invariant_rows", "decoder",
 }  # fmt: skip
 _SOFTWARE = {"tilewright": "Tilewright", "nvrtc": "NVRTC", "cudnn": "cuDNN", "triton": "Triton"}
 

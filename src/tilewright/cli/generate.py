@@ -3,12 +3,15 @@
 import importlib
 import importlib.util
 import time
+import unicodedata
 from contextlib import nullcontext
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from tilewright.errors import FileError, MissingPackageError
+from tilewright.cuda import driver
+from tilewright.errors import CudaError, FileError, InvalidValueError, MissingPackageError, UnsupportedError
 from tilewright.harness.gpu import native_target, torch_with_gpu
 from tilewright.runtime.places import simulate as simulated
 from tilewright.targets import Feature, as_target
@@ -31,8 +34,37 @@ class _Timed:
 def _loaded(kind: Any, name: str, **how: Any) -> Any:
     try:
         return kind.from_pretrained(name, **how)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, importlib.import_module("safetensors").SafetensorError) as error:
         raise FileError(f"{name} cannot be loaded. {error}") from None
+
+
+def _config_of(name: str) -> Any:
+    """Refuses what it can before the weights are downloaded."""
+    from tilewright.models.decoder.support import check_family
+
+    if name.startswith(("/", ".")) and not Path(name).is_dir():
+        raise FileError(f"There is no folder {name}.")
+    check_family(config := _loaded(importlib.import_module("transformers").AutoConfig, name))
+    if getattr(config, "quantization_config", None):
+        raise UnsupportedError(f"{name} is quantised.", "Name the 16-bit model, and pass --int4 for four bits.")
+    return config
+
+
+def _tokenized(tokenizer: Any, prompt: str, chat: bool) -> Any:
+    if chat and tokenizer.chat_template:
+        messages = [{"role": "user", "content": prompt}]
+        return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+    if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers makes an empty one
+        raise FileError(f"{tokenizer.name_or_path} lacks its tokenizer's files.")
+    return tokenizer(prompt, return_tensors="pt")
+
+
+def _torch_with_gpu() -> Any:
+    try:
+        driver.device(0)
+    except CudaError as error:
+        raise CudaError(error._message, "Without a GPU, pass --simulate sm_90.") from None
+    return torch_with_gpu()
 
 
 def generate(
@@ -54,22 +86,21 @@ def generate(
         raise MissingPackageError(
             "generate needs torch and transformers.", "Run: pip install 'tilewright[transformers]'"
         )
-    from tilewright.models.decoder import decoder, requests, support
+    from tilewright.models.decoder import decoder, requests
 
-    torch = importlib.import_module("torch") if simulate else torch_with_gpu()
-    target, transformers = (
-        as_target(simulate) if simulate else native_target(torch),
-        importlib.import_module("transformers"),
-    )
-    support.check_family(config := _loaded(transformers.AutoConfig, model))  # before its weights are downloaded
+    if any(unicodedata.category(character) == "Cs" for character in prompt):  # as Python passes undecodable bytes
+        raise InvalidValueError("The prompt is not UTF-8.")
+    if not temperature and (top_k, top_p, seed) != (None, None, None):
+        raise InvalidValueError("--top-k, --top-p and --seed are for sampling.", "Pass --temperature too, such as 0.7.")
+    torch = importlib.import_module("torch") if simulate else _torch_with_gpu()
+    target, config = as_target(simulate) if simulate else native_target(torch), _config_of(model)
+    transformers = importlib.import_module("transformers")
     tokenizer = _loaded(transformers.AutoTokenizer, model)
-    is_bfloat16 = config.dtype != torch.float16 and target.has(Feature.BF16)
-    loaded = _loaded(transformers.AutoModelForCausalLM, model, dtype=torch.bfloat16 if is_bfloat16 else torch.float16)
-    if chat and tokenizer.chat_template:
-        messages = [{"role": "user", "content": prompt}]
-        inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
-    else:
-        inputs = tokenizer(prompt, return_tensors="pt")
+    inputs = _tokenized(tokenizer, prompt, chat)
+    dtype = torch.bfloat16 if config.dtype != torch.float16 and target.has(Feature.BF16) else torch.float16
+    if config.dtype not in (None, dtype):
+        typer.echo(f"Casting the model from {config.dtype} to {dtype}.", err=True)
+    loaded = _loaded(transformers.AutoModelForCausalLM, model, dtype=dtype)
     lacking = requests.lacking_settings(loaded.generation_config)
     for name, value in lacking.items():
         typer.echo(f"Going without the model's {name}={value}, which Decoder lacks.", err=True)
@@ -78,7 +109,8 @@ def generate(
     settings |= dict.fromkeys(lacking) | {"attention_mask": inputs.get("attention_mask"), "streamer": streamer}
     with simulated(target, check=False, schedules=1, size_limit=_ANY_SIZE) if simulate else nullcontext():
         ready = decoder.Decoder(loaded, weights="int4" if int4 else None, device="cpu" if simulate else "cuda")
+        start = time.perf_counter()
         ready.generate(inputs["input_ids"].long(), max_new_tokens=max_new_tokens, **settings)
     first, *later = streamer.times[1:]
     speed = f", and then {len(later) / (later[-1] - first):,.1f} a second" if later else ""
-    typer.echo(f"{1 + len(later):,} tokens: the first after {first - streamer.times[0]:.2f} s{speed}.", err=True)
+    typer.echo(f"{1 + len(later):,} tokens: the first after {first - start:.2f} s{speed}.", err=True)

@@ -1,7 +1,10 @@
 """What `Decoder` refuses, how it stops and streams, and what it does to its model."""
 
 import copy
+import gc
+import os
 import re
+import shutil
 
 import pytest
 import torch
@@ -9,12 +12,13 @@ import transformers
 from building import launched
 from decoders import left_padded, random_model, running_on
 from machines import sampled
+from safetensors.torch import load_model, save_model
 from typer.testing import CliRunner
 
 import tilewright as tw
 from tilewright import models
 from tilewright.cli import app
-from tilewright.kernels.decoder.arguments import ModelShape
+from tilewright.kernels.decoder.arguments import NO_TOKEN, ModelShape
 from tilewright.models.decoder import benchmark
 from tilewright.models.decoder.requests import sampling_settings
 from tilewright.models.decoder.streaming import until_stopped
@@ -40,6 +44,11 @@ def changed(change):
     return model
 
 
+def pruned(model):
+    weight = model.model.layers[1].mlp.down_proj.weight
+    weight.data = weight.data[:, :80]
+
+
 @pytest.mark.parametrize(
     ("make", "options", "message"),
     [
@@ -57,6 +66,13 @@ def changed(change):
         (lambda: changed(lambda m: setattr(m.model.rotary_emb, "rope_type", "mine")), {}, "rope_type='mine'"),
         (lambda: random_model(rope_parameters={"rope_type": "dynamic", "factor": 2.0}), {"max_length": 3000}, "2,048"),
         (lambda: random_model(dtype=torch.bfloat16), {"target": "sm_75"}, "sm_75 has no bfloat16"),
+        (lambda: changed(lambda m: setattr(m.config, "num_hidden_layers", 1)), {}, "number of layers is 2, .* 1"),
+        (lambda: changed(pruned), {}, r"`model.layers.1.mlp.down_proj.weight.shape` is \(64, 80\)"),
+        (lambda: changed(lambda m: setattr(m.model.norm, "variance_epsilon", 1)), {}, "`model.norm.variance_epsilon`"),
+        (lambda: changed(lambda m: setattr(m.model.layers[1].self_attn, "scaling", 1)), {}, "self_attn.scaling` is 1"),
+        (lambda: changed(lambda m: m.model.rotary_emb.inv_freq.div_(4)), {}, "`rotary_emb` does not follow"),
+        (lambda: changed(lambda m: m.config.rope_parameters.update(rope_theta=10.0)), {}, "`rotary_emb` does not"),
+        (lambda: random_model(sliding_window=5), {"max_length": 6}, "sliding_window in a Llama's config, .* most 5"),
         (random_model, {"target": "sm_70"}, "the first target that does is sm_75"),
         (random_model, {"weights": "int3"}, "'int3'"),
         (random_model, {"weights": "int4"}, "four bits, intermediate_size .* 104"),
@@ -86,7 +102,10 @@ def test_a_model_is_refused_by_name(make, options, message):
         ({"seed": -1}, "seed"),
         ({"eos_token_id": "</s>"}, "eos_token_id"),
         ({"num_beams": 4}, "num_beams=4"),
-        ({"do_sample": True}, "`do_sample`"),
+        ({"do_sample": True}, "do_sample=True"),
+        ({"do_sample": False, "temperature": 0.7}, "do_sample=False"),
+        ({"token_healing": True}, "token_healing=True"),
+        ({"streamer": print}, "streamer needs the methods put and end"),
     ],
 )
 def test_a_request_is_refused_before_any_work(given, message):
@@ -102,7 +121,7 @@ def test_a_default_of_the_model_that_would_change_its_tokens_is_not_ignored():
         with pytest.raises(tw.UnsupportedError, match=r"repetition_penalty=1\.1, which the model's generation_config"):
             decoder.generate(PROMPT, max_new_tokens=1)
         with pytest.raises(tw.Error, match="max_length"):  # the last of the checks
-            decoder.generate(PROMPT, max_new_tokens=1, repetition_penalty=1.0)
+            decoder.generate(PROMPT, max_new_tokens=1, repetition_penalty=1.0, do_sample=False, suppress_tokens=[])
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -117,6 +136,21 @@ def test_sequences_stop_one_by_one_and_are_padded(device):
     new = until_stopped(run, tokens, [8, 9], 0, streamer)
     assert [*new.tolist(), "end"] == streamer == [[4, 5], [9, 6], [0, 8], "end"]
     assert steps == list(range(6 if device == "cuda" else 3))
+
+
+@pytest.mark.parametrize("stops", [[], [9]])
+def test_logits_that_are_not_numbers_are_an_error_unless_their_sequence_has_stopped(stops):
+    tokens = torch.tensor([[0, 0], [9, 5], [NO_TOKEN, 6], [7, NO_TOKEN]])
+    with pytest.raises(tw.Error, match="Sequence 1 .* after 2 new" if stops else "Sequence 0 .* after 1 new"):
+        until_stopped(lambda _: None, tokens, stops, 0, None)
+
+
+@sampled("sm_90")
+@pytest.mark.parametrize("temperature", [0.0, 0.7])
+def test_float16_that_overflows_is_an_error_and_not_token_0(machine, temperature):
+    model = changed(lambda model: model.model.layers[0].mlp.up_proj.weight.data.mul_(3e4))
+    with running_on(machine) as device, pytest.raises(tw.Error, match=r"(?s)NaN or infinite.*float16"):
+        models.Decoder(model.to(device)).generate(PROMPT[:, :1], max_new_tokens=2, temperature=temperature)
 
 
 @sampled("sm_90")
@@ -173,6 +207,32 @@ def test_the_model_shares_its_weights_and_can_still_be_trained_and_saved(tmp_pat
     assert all(torch.equal(weight, loaded[name]) for name, weight in before.items())
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_second_decoder_holds_no_weights_twice_and_safetensors_sees_none_shared(device, tmp_path):
+    model = random_model(device=device)
+    before, make = copy.deepcopy(model.state_dict()), decoder_of if device == "cpu" else models.Decoder
+    first, second = make(model), make(model, fused=False)
+    assert first._model.gate_up.weights is second._model.gate_up.weights
+    del first, second
+    gc.collect()
+    save_model(model, tmp_path / "weights")
+    assert load_model(model, tmp_path / "weights") == (set(), [])
+    assert all(torch.equal(weight, before[name]) for name, weight in model.state_dict().items())
+
+
+def test_a_weight_that_was_replaced_is_in_the_next_decoder():
+    old = decoder_of(model := random_model())
+    model.model.layers[1].mlp.down_proj.weight.data = torch.ones(64, 104, dtype=model.dtype)
+    assert (decoder_of(model)._model.down.weights[1] == 1).all()
+    assert not (old._model.down.weights[1] == 1).any()
+
+
+def test_a_model_that_was_cast_or_has_lost_layers_is_taken():
+    model = random_model(dtype=torch.float32, rope_parameters={"rope_type": "default", "rope_theta": 1e9})
+    del model.model.layers[1]
+    assert len(decoder_of(model.bfloat16().half())._model.windows) == 1
+
+
 def test_a_model_that_was_loaded_in_inference_mode_is_taken():
     with torch.inference_mode():
         model = random_model()
@@ -202,7 +262,8 @@ def test_the_benchmark_checks_and_times_each_case(monkeypatch):
         (table,) = benchmark.BENCHMARKS["decoder"](torch)
     weights = 2 * 64 * (128 + 64 + 3 * 128 + 160)
     assert table.rows[0][:6] == ["2", "3", "bfloat16", "100", "20000", f"{weights / 1e5:.2f}"]
-    assert [(row[-1], 0 < float(row[-3]) < 0.02) for row in table.rows] == [("3.0", True)] * 2
+    assert [row[-1] for row in table.rows] == ["3.0"] * 2
+    assert all(0 < float(error) < 0.02 for row in table.rows for error in row[-4:-2])
 
 
 def saved_model(folder, model):
@@ -226,9 +287,22 @@ def test_the_command_streams_an_answer_and_its_speed(machine, tmp_path):
     assert re.search(r"3 tokens: the first after [\d.]+ s, and then [\d.,]+ a second", result.stderr)
 
 
-def test_the_command_names_what_it_cannot_load(tmp_path):
-    transformers.GPT2Config().save_pretrained(tmp_path / "other")
-    for folder, message in ((tmp_path, "cannot be loaded"), (tmp_path / "other", "this is gpt2")):
-        error = CliRunner().invoke(app, ["generate", str(folder), "Hello", "--simulate", "sm_80"]).exception
-        assert isinstance(error, tw.Error)
-        assert message in str(error)
+@pytest.mark.parametrize(
+    ("spoil", "arguments", "message"),
+    [
+        (lambda folder: (folder / "config.json").unlink(), ["w5"], "cannot be loaded"),
+        (shutil.rmtree, ["w5"], "There is no folder"),
+        (transformers.GPT2Config().save_pretrained, ["w5"], "this is gpt2"),
+        (transformers.Qwen2Config(quantization_config={"quant_method": "gptq"}).save_pretrained, ["w5"], "--int4"),
+        (lambda folder: os.truncate(folder / "model.safetensors", 99), ["w5"], "cannot be loaded"),
+        (lambda folder: list(map(os.unlink, [*folder.glob("token*"), *folder.glob("*.jinja")])), ["w5"], "tokenizer"),
+        (str, [os.fsdecode(b"caf\xe9")], "not UTF-8"),
+        (str, ["w5", "--top-k", "5"], "--temperature"),
+    ],
+)
+def test_the_command_names_what_it_cannot_use(tmp_path, spoil, arguments, message):
+    folder = saved_model(tmp_path, random_model("qwen2"))
+    spoil(tmp_path)
+    error = CliRunner().invoke(app, ["generate", folder, *arguments, "--simulate", "sm_80"]).exception
+    assert isinstance(error, tw.Error)
+    assert message in str(error)

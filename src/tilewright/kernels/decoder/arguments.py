@@ -8,6 +8,7 @@ from tilewright.kernels.sampling.settings import Settings
 
 Shapes = dict[str, tuple[int, ...]]
 PAGE = 128  # positions of the cache, as the prompts' ops see it. They build a kernel for each size of page
+NO_TOKEN = -1  # is drawn from logits that are not numbers. The next step embeds it as zeros
 
 
 class ModelShape(NamedTuple):

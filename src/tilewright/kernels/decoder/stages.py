@@ -4,6 +4,7 @@ from math import inf
 
 import tilewright as tw
 from tilewright.kernels.common.types import Index
+from tilewright.kernels.decoder.arguments import NO_TOKEN
 from tilewright.kernels.decoder.configs import MOST_SEQUENCES, ROWS, WARPS
 from tilewright.kernels.decoder.products import Product
 from tilewright.kernels.decoder.progress import Count, Done, Step
@@ -80,7 +81,7 @@ def draw(step: Step, _: Index) -> None:
         rule, noise = request.settings.rule(row)[0], Noise(request.seeds[row], request.starts[row] + step.number)
         step.wait(Done.SUMMARY, step.batch * tw.cdiv(vocabulary, _LOGITS_IN_A_PART))
         summary = Summary(request.tops[row], request.masses[row])
-        token = draw_token(request.logits[row], summary, rule, noise, step.config.draw)[0]
+        token, is_sound = draw_token(request.logits[row], summary, rule, noise, step.config.draw)
         if tw.thread_index() == 0:
-            request.tokens[step.number + 1, row] = token
+            request.tokens[step.number + 1, row] = token if is_sound else NO_TOKEN
         tw.sync()  # before the next row overwrites the sampler's shared memory

@@ -16,7 +16,7 @@ from tilewright.kernels.decoder.builds import LLAMA_1B, LLAMA_8B
 
 DEVICE = "cuda"
 STEPS, _CHECKED_STEPS, _ROUNDS = 32, 4, 5
-_ALLOWED_ROUNDINGS = 10  # between our logits and those of transformers in the same type, after all the layers
+_ALLOWED_TIMES_STOCKS_ERROR = 2
 _COPIED_BYTES = 2**30
 
 
@@ -60,19 +60,39 @@ def take_rounded_weights(model: Any, decoder: Any) -> None:
                 weight.copy_(rows)
 
 
-def checked_steps(torch: Any, model: Any, decoder: Any, prompts: Any) -> tuple[Any, float]:
-    """A generation that has taken in the prompts, and its logits' difference from those of transformers."""
+def float32_logits(torch: Any, model: Any, tokens: Any) -> Any:
+    """Each weight is widened only while it is used, so the model need not fit twice."""
+
+    class Widening(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+        def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if function is torch.nn.functional.linear:
+                args = [each if each is None else each.float() for each in args]
+            return function(*args, **kwargs or {})
+
+    with Widening():
+        embedded = model.model.embed_tokens(tokens).float()
+        return model(inputs_embeds=embedded, logits_to_keep=_CHECKED_STEPS, use_cache=False).logits
+
+
+def first_steps(decoder: Any, prompts: Any) -> tuple[Any, list[Any]]:
+    """A generation that has taken in the prompts, and the logits of its first steps."""
     from tilewright.models.decoder.requests import sampling_settings
 
     generation, logits = decoder._start(list(prompts.cpu()), STEPS, sampling_settings(0.0), 0), []
     for number in range(_CHECKED_STEPS):
         generation.run(number)
         logits.append(generation.request.logits.clone())
-    drawn = generation.request.tokens[1:_CHECKED_STEPS, : len(prompts)].T
-    stock = model(torch.cat([prompts, drawn], 1), logits_to_keep=_CHECKED_STEPS, use_cache=False).logits.float()
-    error = float((torch.stack(logits, 1) - stock).norm() / stock.norm())
-    check_error(error, _ALLOWED_ROUNDINGS * torch.finfo(model.dtype).eps, "A decoding step")
-    return generation, error
+    return generation, logits
+
+
+def errors_of(torch: Any, model: Any, prompts: Any, generation: Any, logits: list[Any]) -> tuple[float, float]:
+    """Ours and that of transformers in the same type, against float32."""
+    tokens = torch.cat([prompts, generation.request.tokens[1:_CHECKED_STEPS, : len(prompts)].T], 1)
+    exact = float32_logits(torch, model, tokens)
+    stock = model(tokens, logits_to_keep=_CHECKED_STEPS, use_cache=False).logits
+    own, other = (float((each - exact).norm() / exact.norm()) for each in (torch.stack(logits, 1), stock))
+    check_error(own, _ALLOWED_TIMES_STOCKS_ERROR * other, "A decoding step")
+    return own, other
 
 
 def step_seconds(torch: Any, steps: Sequence[Callable[[int], object]]) -> list[float]:
@@ -123,7 +143,9 @@ def weight_bytes(weights: Any) -> int:
 
 def _separately(torch: Any, model: Any, decoder: Any, prompts: Any) -> Callable[[int], object]:
     decoder._fused = False
-    return checked_steps(torch, model, decoder, prompts)[0].run  # type: ignore[no-any-return]
+    generation, logits = first_steps(decoder, prompts)
+    errors_of(torch, model, prompts, generation, logits)
+    return generation.run  # type: ignore[no-any-return]
 
 
 def _by_transformers(torch: Any, model: Any, _: Any, prompts: Any) -> Callable[[int], object]:
@@ -140,13 +162,14 @@ def _row(torch: Any, model: Any, case: Case, rival: Callable[..., Any]) -> Row:
     decoder, prompts = Decoder(model, weights=case.weights), torch.randint(model.vocab_size, case[:2], device=DEVICE)
     if case.weights:
         take_rounded_weights(model, decoder)
-    generation, error = checked_steps(torch, model, decoder, prompts)
+    generation, logits = first_steps(decoder, prompts)
+    errors = errors_of(torch, model, prompts, generation, logits)
     own, other, copy = step_seconds(torch, [generation.run, rival(torch, model, decoder, prompts), copying(torch)])
     rate = 2 * _COPIED_BYTES / copy
     weights, cache = weight_bytes(decoder._model), generation.request.cache[..., : case.context + STEPS // 2, :].nbytes
     shares = [ratio_text(count / own / rate) for count in (weights, weights + cache)]
     given = [str(case.batch), f"{case.context:,}", case.weights or str(model.dtype).removeprefix("torch.")]
-    speeds = [speed_text(own * 1e6), speed_text(case.batch / own), *shares, error_text(error)]
+    speeds = [speed_text(own * 1e6), speed_text(case.batch / own), *shares, *map(error_text, errors)]
     return Row([*given, *speeds, speed_text(other * 1e6), ratio_text(other / own)], other / own, rate)
 
 
@@ -168,7 +191,7 @@ def _bench(rival_name: str, rival: Callable[..., Any], most_cases: int | None, t
         copies = [f"A copy moves {median(row.copy_rate for row in measured) / 1e12:.2f} TB/s."] if measured else []
         yield Table(
             f"A decoding step of {name}'s shape",
-            (*headings, "Difference from transformers", f"µs with {rival_name}", "Ratio"),
+            (*headings, "Error", "Error of transformers", f"µs with {rival_name}", "Ratio"),
             [row.cells for row in measured],
             [*copies, *skips_in(lines)],
             [Ratios(f"`Decoder`, {name}", rival_name, [row.ratio for row in measured])] if measured else [],

@@ -75,8 +75,9 @@ class Decoder:
         With `return_logits` it also gives the new tokens' logits, as float32 `[batch, new tokens, vocabulary]`.
         """
         defaults, steps = self._generation_config, requests.check_count("max_new_tokens", max_new_tokens)
-        requests.check_other_settings(defaults, others)
         settings = requests.sampling_settings(temperature, top_k=top_k, top_p=top_p, min_p=min_p)
+        requests.check_other_settings(defaults, others, temperature)
+        requests.check_streamer(streamer)
         stops = requests.stop_tokens(defaults.eos_token_id if eos_token_id is ... else eos_token_id)
         pad = defaults.pad_token_id if pad_token_id is None else requests.check_count("pad_token_id", pad_token_id, 0)
         hidden = None if pad in (*stops, *requests.stop_tokens(defaults.eos_token_id)) else pad

@@ -26,6 +26,9 @@ NEUTRAL: dict[str, Any] = {
     "eta_cutoff": 0.0,
     "guidance_scale": 1.0,
     "penalty_alpha": 0.0,
+    "num_beam_groups": 1,
+    "token_healing": False,
+    "remove_invalid_values": False,
 } | dict.fromkeys(
     (
         "bad_words_ids",
@@ -41,26 +44,39 @@ NEUTRAL: dict[str, Any] = {
         "max_time",
         "dola_layers",
         "force_words_ids",
+        "constraints",
     )
 )
+
+
+def _is_on(name: str, value: Any) -> bool:
+    return value not in (None, [], NEUTRAL[name])
 
 
 def lacking_settings(generation_config: Any) -> dict[str, Any]:
     """Those that the model's own defaults switch on."""
     values = {name: getattr(generation_config, name, None) for name in NEUTRAL}
-    return {name: value for name, value in values.items() if value not in (None, NEUTRAL[name])}
+    return {name: value for name, value in values.items() if _is_on(name, value)}
 
 
-def check_other_settings(generation_config: Any, given: dict[str, Any]) -> None:
+def check_other_settings(generation_config: Any, given: dict[str, Any], temperature: float) -> None:
+    in_force = ("do_sample", temperature > 0), ("use_cache", True)
     for name, value in (lacking_settings(generation_config) | given).items():
+        if (name, value) in in_force:
+            continue
         if name not in NEUTRAL:
-            hint = "It samples if temperature is above 0." if name == "do_sample" else ""
-            raise UnsupportedError(f"Decoder.generate has no setting `{name}`.", hint)
-        if value not in (None, NEUTRAL[name]):
+            hint = "It samples just if temperature is above 0." if name == "do_sample" else ""
+            raise UnsupportedError(f"Decoder.generate has no setting {name}={value!r}.", hint)
+        if _is_on(name, value):
             whose = "" if name in given else ", which the model's generation_config asks for"
             raise UnsupportedError(
                 f"Decoder does not support {name}={value!r}{whose}.", f"Pass {name}={NEUTRAL[name]} to go without."
             )
+
+
+def check_streamer(streamer: Any) -> None:
+    if streamer is not None and not (hasattr(streamer, "put") and hasattr(streamer, "end")):
+        raise InvalidTypeError(f"streamer needs the methods put and end, which {type(streamer).__name__} lacks.")
 
 
 def check_count(name: str, value: Any, least: int = 1) -> int:

@@ -6,6 +6,9 @@ from typing import Any
 
 import torch
 
+from tilewright.errors import InvalidValueError
+from tilewright.kernels.decoder.arguments import NO_TOKEN
+
 _STEPS_AHEAD = 3  # at most so many are wasted after the last stop token
 
 
@@ -27,16 +30,27 @@ def _as_they_come(run: Callable[[int], None], tokens: Any, steps: int) -> Iterat
         yield row
 
 
+def _checked(rows: Any, first: int = 0) -> Any:
+    for step, sequence in (rows == NO_TOKEN).nonzero()[:1].tolist():
+        raise InvalidValueError(
+            f"Sequence {sequence} has logits that are NaN or infinite, after {first + step:,} new tokens.",
+            "A model in float16 may have overflowed: load it with dtype=torch.bfloat16, which needs sm_80.",
+        )
+    return rows
+
+
 def until_stopped(run: Callable[[int], None], tokens: Any, stops: list[int], pad: int | None, streamer: Any) -> Any:
     """The new tokens, `[step, sequence]`. A sequence that has stopped is still computed, and padded here."""
     steps = len(tokens) - 1
     if not stops and streamer is None:
         for number in range(steps):
             run(number)
-        return tokens[1:]
+        return _checked(tokens[1:])
     rows, has_stopped = [], [False] * tokens.shape[1]
     for drawn in _as_they_come(run, tokens, steps):
         rows.append([pad if stopped else token for token, stopped in zip(drawn, has_stopped, strict=True)])
+        if NO_TOKEN in rows[-1]:
+            _checked(torch.tensor(rows[-1:]), len(rows) - 1)
         has_stopped = [stopped or token in stops for token, stopped in zip(drawn, has_stopped, strict=True)]
         if streamer is not None:
             streamer.put(torch.tensor(rows[-1]))

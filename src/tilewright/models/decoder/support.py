@@ -16,6 +16,7 @@ _LONGEST = 2**24  # float32 tells these positions apart
 _FIXED_ROTARY = "default", "linear", "llama3", "yarn"
 # These change their frequencies once a sequence passes a length, after which the cached keys are out of date.
 _ROTARY_UP_TO = {"dynamic": "max_position_embeddings", "longrope": "original_max_position_embeddings"}
+_ROUNDED_TO_16_BITS: dict[str, Any] = {"rtol": 2**-7, "atol": 2**-24}
 _PARTS = "ForCausalLM", "Model", "DecoderLayer", "Attention", "MLP", "RMSNorm", "RotaryEmbedding"
 _OWN_HOOKS = "transformers.utils.output_capturing"  # they only record
 _PLAIN_MODULES = torch.nn.Linear, torch.nn.Embedding, torch.nn.ModuleList, torch.nn.SiLU
@@ -64,6 +65,27 @@ def _check_types(model: Any) -> None:
             )
 
 
+def _check_agrees(model: Any, shape: ModelShape) -> None:
+    """The kernel is built from the config, which a pruned or edited model may no longer follow."""
+    queries, keys, hidden = shape.heads * shape.head_size, shape.key_heads * shape.head_size, shape.hidden
+    sizes = {"q_proj": (queries, hidden), "o_proj": (hidden, queries), "down_proj": (hidden, shape.inner)}
+    sizes |= dict.fromkeys(("k_proj", "v_proj"), (keys, hidden))
+    sizes |= dict.fromkeys(("gate_proj", "up_proj"), (shape.inner, hidden))
+    numbers = {"variance_epsilon": shape.eps, "scaling": shape.head_size**-0.5, "max_norm": None}
+
+    def check(what: str, found: Any, wanted: Any) -> None:
+        if found != wanted:
+            raise UnsupportedError(f"The model's {what} is {found}, and Decoder takes its config's {wanted}.")
+
+    layers = len(model.model.layers)
+    check("number of layers", layers, min(layers, model.config.num_hidden_layers))  # transformers runs no more
+    for name, module in model.named_modules():
+        if wanted := sizes.get(name.rpartition(".")[2]):
+            check(f"`{name}.weight.shape`", tuple(module.weight.shape), wanted)
+        for attribute, number in numbers.items():
+            check(f"`{name}.{attribute}`", getattr(module, attribute, number), number)
+
+
 def shape_of(model: Any) -> ModelShape:
     """Checks the model."""
     _check_modules(model)
@@ -84,9 +106,11 @@ def shape_of(model: Any) -> ModelShape:
     vocabulary = model.lm_head.weight.shape[0]
     if vocabulary > model.model.embed_tokens.weight.shape[0]:
         raise UnsupportedError("This model's lm_head has tokens that its embedding lacks.")
-    return ModelShape(
+    shape = ModelShape(
         config.hidden_size, config.intermediate_size, heads, key_heads, size, vocabulary, config.rms_norm_eps
     )
+    _check_agrees(model, shape)
+    return shape
 
 
 def windows_of(model: Any) -> list[int]:
@@ -103,8 +127,15 @@ def rotary_of(model: Any) -> tuple[Any, float]:
 
     They are worked out afresh: a cast of the model rounds its own, and a long sequence may have rescaled them.
     """
+    own = model.model.rotary_emb
     with torch.device("cpu"):
-        rotary = type(model.model.rotary_emb)(model.config)
+        rotary = type(own)(model.config)
+    frequencies = (own.inv_freq if own.rope_type in _FIXED_ROTARY else own.original_inv_freq).float().cpu()
+    is_rounded = torch.allclose(frequencies, rotary.inv_freq, **_ROUNDED_TO_16_BITS)
+    if not is_rounded or own.attention_scaling != rotary.attention_scaling:
+        raise UnsupportedError(
+            "The model's `rotary_emb` does not follow its config's rope_parameters.", "Pass them to from_pretrained."
+        )
     return rotary.inv_freq, float(rotary.attention_scaling)
 
 
@@ -113,6 +144,9 @@ def checked_length(model: Any, wanted: int | None) -> int:
     if kind not in (*_FIXED_ROTARY, *_ROTARY_UP_TO):
         raise UnsupportedError(f"Decoder does not know rope_type={kind!r}.")
     most = (config.to_dict() | config.rope_parameters)[_ROTARY_UP_TO[kind]] if kind in _ROTARY_UP_TO else _LONGEST
+    cause = f"rope_type={kind!r}"
+    if config.model_type == "llama" and (window := getattr(config, "sliding_window", None)) and window < most:
+        most, cause = window, "a sliding_window in a Llama's config"  # its cache has it, and its layers do not
     if wanted is not None and check_count("max_length", wanted) > most:
-        raise UnsupportedError(f"With rope_type={kind!r}, max_length is at most {most:,}, and not {wanted:,}.")
+        raise UnsupportedError(f"With {cause}, max_length is at most {most:,}, and not {wanted:,}.")
     return int(wanted or min(config.max_position_embeddings, most))

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 
@@ -26,16 +27,34 @@ LINEARS = {
 Layers = Sequence[Sequence[Any]]  # for each layer, the pieces that lie one below another
 
 
+# By address, so that a second Decoder of a model shares the weights of the first.
+_stacks: WeakValueDictionary[int, Any] = WeakValueDictionary()
+
+
+def _places_in(stack: Any, layers: Layers) -> list[tuple[Any, Any]]:
+    """Each piece, and its view of the stack."""
+    sizes = [len(piece) for piece in layers[0]]
+    return [
+        pair for rows, pieces in zip(stack, layers, strict=True) for pair in zip(pieces, rows.split(sizes), strict=True)
+    ]
+
+
 def _stacked(layers: Layers, device: torch.device) -> Any:
-    """A parameter that is on that device becomes a view of the result, so its own memory is freed."""
-    sizes, first = [len(piece) for piece in layers[0]], layers[0][0]
+    """A parameter that is on that device moves into the result, so its own memory is freed."""
+    first = layers[0][0]
+    shape, stack = (len(layers), sum(map(len, layers[0])), *first.shape[1:]), _stacks.get(first.data_ptr())
+    if stack is not None and (stack.shape, stack.dtype, stack.device) == (shape, first.dtype, device):
+        places = _places_in(stack, layers)
+        if all(piece.data_ptr() == view.data_ptr() and piece.is_contiguous() for piece, view in places):
+            return stack
     with torch.inference_mode(first.is_inference()), torch.no_grad():  # a parameter must stay of the kind that it is
-        stack = torch.empty((len(layers), sum(sizes), *first.shape[1:]), dtype=first.dtype, device=device)
-        for rows, pieces in zip(stack, layers, strict=True):
-            for view, piece in zip(rows.split(sizes), pieces, strict=True):
-                view.copy_(piece)
-                if piece.device == device and piece.is_inference() == stack.is_inference():
-                    piece.data = view
+        stack = torch.empty(shape, dtype=first.dtype, device=device)
+        for piece, view in _places_in(stack, layers):
+            view.copy_(piece)
+            if piece.device == device and piece.is_inference() == stack.is_inference():
+                # This gives it a storage of just its own extent, which safetensors needs.
+                piece.data = torch.from_dlpack(torch.to_dlpack(view))
+    _stacks[stack.data_ptr()] = stack
     return stack
 
 
