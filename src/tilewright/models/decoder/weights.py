@@ -53,7 +53,7 @@ def _stacked(layers: Layers, device: torch.device) -> Any:
             view.copy_(piece)
             if piece.device == device and piece.is_inference() == stack.is_inference():
                 # This gives it a storage of just its own extent, which safetensors needs.
-                piece.data = torch.from_dlpack(torch.to_dlpack(view))
+                piece.data = torch.from_dlpack(torch.to_dlpack(view))  # type: ignore[attr-defined]
     _stacks[stack.data_ptr()] = stack
     return stack
 
