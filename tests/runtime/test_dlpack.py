@@ -1,6 +1,7 @@
 """Arrays of other libraries: a made-up one everywhere, and CuPy and JAX where they are installed."""
 
 from contextlib import nullcontext
+from functools import partial
 from types import SimpleNamespace
 
 import ml_dtypes
@@ -66,14 +67,14 @@ def results_of(name, wrap, unwrap):
     return [unwrap(each) for each in results]
 
 
-def check_against_numpy(name, wrap, unwrap, place):
+def check_against_numpy(name, wrap, unwrap, place, own_dtype=np.dtype):
     with tw.simulate("sm_80"):
         expected = results_of(name, np.asarray, np.asarray)
     for _ in range(2):  # on a GPU, the second call reuses the plan
         with place():
             found = results_of(name, wrap, unwrap)
         for ours, right in zip(found, expected, strict=True):
-            assert ours.dtype == right.dtype
+            assert ours.dtype == own_dtype(right.dtype)
             np.testing.assert_allclose(ours, right, rtol=1e-2, atol=1e-2 * np.abs(right).max())
 
 
@@ -165,7 +166,8 @@ def test_what_is_refused(call, message):
 def test_ops_on_jax(platform, name):
     jax = pytest.importorskip("jax")
     place = nullcontext if platform == "gpu" else lambda: tw.simulate("sm_80")
-    check_against_numpy(name, lambda x: jax.device_put(x, jax.devices(platform)[0]), np.asarray, place)
+    wrap = partial(jax.device_put, device=jax.devices(platform)[0])
+    check_against_numpy(name, wrap, np.asarray, place, jax.dtypes.canonicalize_dtype)
 
 
 @pytest.mark.gpu

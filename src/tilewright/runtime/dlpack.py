@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Any
@@ -76,8 +77,11 @@ class Borrowed:
         return self.tensor.address
 
     def returned(self) -> Any:
-        """Once the kernels have run: JAX transposes by copying."""
-        return self.array if self.axes is None else self.array.transpose(self.axes)
+        """Once the kernels have run: JAX transposes by copying, and by default has 32 bits in place of 64."""
+        array = self.array
+        if self.tensor.dtype.size == 8 and is_immutable(array):
+            array = array.astype(sys.modules["jax"].dtypes.canonicalize_dtype(array.dtype))
+        return array if self.axes is None else array.transpose(self.axes)
 
     @property
     def stream(self) -> int:
@@ -96,7 +100,9 @@ class Borrowed:
 
     def empty(self, shape: tuple[int, ...], dtype: DType, axes: tuple[int, ...] | None = None) -> Borrowed:
         """A new array of the same library, seen with its axes in the order `axes`."""
-        new = borrow(self._made("empty", shape, dtype=dtype.numpy), "a result")
+        is_wide_for_jax = dtype.size == 8 and is_immutable(self.array)
+        with sys.modules["jax"].enable_x64(True) if is_wide_for_jax else nullcontext():
+            new = borrow(self._made("empty", shape, dtype=dtype.numpy), "a result")
         if new.tensor.dtype.numpy != dtype.numpy:
             raise InvalidTypeError(f"A result is {dtype}, and {library_of(self.array)} made it {new.tensor.dtype}.")
         tensor = replace(new.tensor, dtype=dtype)
