@@ -68,8 +68,9 @@ def test_where_torch_will_not_map_the_peers(tmp_path):
 @pytest.mark.gpu
 def test_the_benchmark_on_one_rank(tmp_path):
     torchrun(1, "-m", "tilewright", "bench", "distributed", "--json", tmp_path / "figures.json")
-    figures = json.loads((tmp_path / "figures.json").read_text())["distributed"]
-    assert (figures["ranks"], figures["maps_peers"], len(figures["lines"])) == (1, True, 18)
+    (table,) = json.loads((tmp_path / "figures.json").read_text())["distributed"]["tables"]
+    assert "ranks 1, maps_peers True" in table["title"]
+    assert len(table["rows"]) == 18
 
 
 def place(host="a", model="H100", identity="0", reaches="01"):
