@@ -38,6 +38,7 @@ def named(name):
     [pytest.param(each, marks=[] if each in map(named, SAMPLED) else slow) for each in CONFIGS],
     ids=lambda config: config.name(tw.float16),
 )
+@pytest.mark.filterwarnings("ignore:(?s).* spills ")  # it lifts the limit that keeps a bias off the largest tiles
 def test_every_tile_whole_and_cut_with_a_bias(machine, monkeypatch, config):
     (a, b), bias = operands(config.m - 3, config.n + 8, 3 * config.k, "nt"), random(config.n + 8, np.float16)
     monkeypatch.setattr(gemm_plans, "_room", lambda *_: 255)

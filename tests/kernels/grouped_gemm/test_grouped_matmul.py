@@ -47,6 +47,7 @@ def test_every_tile_on_every_target(machine, sizes):
 @slow
 @on("sm_75", "sm_90")
 @pytest.mark.parametrize(("dtype", "out_dtype", "error"), [(BF16, np.float32, 1e-6), (np.float32, None, 1e-6)])
+@pytest.mark.filterwarnings("ignore:(?s).*has no bfloat16")
 def test_other_types_with_odd_sizes_and_strides(machine, dtype, out_dtype, error):
     offsets, a, b = offsets_of([40, 0, 61]), random((37, 101), dtype).T, random((3, 74, 19), dtype)[:, ::2]
     out = machine(ops.grouped_matmul, a, b, np.repeat(offsets, 2)[::2], out_dtype=out_dtype)

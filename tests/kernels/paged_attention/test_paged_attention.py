@@ -73,6 +73,7 @@ def test_page_sizes(machine, page_size):
 @pytest.mark.parametrize("queries", [None, [1, 20]])
 @pytest.mark.exhaustive
 @pytest.mark.filterwarnings("ignore:(?s).*no bfloat16 arithmetic")
+@pytest.mark.filterwarnings("ignore:(?s).* spills ")  # with values of 512 that are apart from their keys
 def test_sizes_and_types(machine, how, queries):
     served([270, 25], queries, **how).check(machine)
 

@@ -57,6 +57,7 @@ def test_bfloat16_keeps_its_range_on_tensor_cores_that_have_only_float16(machine
 @on("sm_61", "sm_70", "sm_75", "sm_86", "sm_90", "sm_100", "sm_120")
 @pytest.mark.parametrize("dtype", [BF16, np.float16])
 @pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.filterwarnings("ignore:(?s).*has no bfloat16")
 def test_each_format_on_each_target(machine, form, dtype):
     check(machine, random((19, 336), dtype), random_weights(form, 70, 336, scale_type=dtype), random(70, np.float32))
 
