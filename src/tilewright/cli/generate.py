@@ -10,9 +10,8 @@ from typing import Annotated, Any
 
 import typer
 
-from tilewright.cuda import driver
-from tilewright.errors import CudaError, FileError, InvalidValueError, MissingPackageError, UnsupportedError
-from tilewright.harness.gpu import native_target, torch_with_gpu
+from tilewright.errors import FileError, InvalidValueError, MissingPackageError, UnsupportedError
+from tilewright.harness.gpu import first_gpu, native_target, torch_with_gpu
 from tilewright.runtime.places import simulate as simulated
 from tilewright.targets import Feature, as_target
 
@@ -20,14 +19,15 @@ _ANY_SIZE = 2**62
 
 
 class _Timed:
-    """A streamer that notes when each token comes. It is given the prompt first."""
+    """A streamer that notes when each new token comes."""
 
     def __init__(self, printer: Any) -> None:
         self._printer, self.times = printer, list[float]()
         self.end = printer.end
 
     def put(self, tokens: Any) -> None:
-        self.times.append(time.perf_counter())
+        if tokens.ndim == 1:  # the prompts have two axes
+            self.times.append(time.perf_counter())
         self._printer.put(tokens)
 
 
@@ -59,14 +59,6 @@ def _tokenized(tokenizer: Any, prompt: str, chat: bool) -> Any:
     return tokenizer(prompt, return_tensors="pt")
 
 
-def _torch_with_gpu() -> Any:
-    try:
-        driver.device(0)
-    except CudaError as error:
-        raise CudaError(error._message, "Without a GPU, pass --simulate sm_90.") from None
-    return torch_with_gpu()
-
-
 def generate(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A name on the Hugging Face Hub, or a folder.")],
     prompt: Annotated[str, typer.Argument(metavar="PROMPT")],
@@ -92,7 +84,9 @@ def generate(
         raise InvalidValueError("The prompt is not UTF-8.")
     if not temperature and (top_k, top_p, seed) != (None, None, None):
         raise InvalidValueError("--top-k, --top-p and --seed are for sampling.", "Pass --temperature too, such as 0.7.")
-    torch = importlib.import_module("torch") if simulate else _torch_with_gpu()
+    if not simulate:
+        first_gpu("Without a GPU, pass --simulate sm_90.")
+    torch = importlib.import_module("torch") if simulate else torch_with_gpu()
     target, config = as_target(simulate) if simulate else native_target(torch), _config_of(model)
     transformers = importlib.import_module("transformers")
     tokenizer = _loaded(transformers.AutoTokenizer, model)
@@ -111,6 +105,6 @@ def generate(
         ready = decoder.Decoder(loaded, weights="int4" if int4 else None, device="cpu" if simulate else "cuda")
         start = time.perf_counter()
         ready.generate(inputs["input_ids"].long(), max_new_tokens=max_new_tokens, **settings)
-    first, *later = streamer.times[1:]
+    first, *later = streamer.times
     speed = f", and then {len(later) / (later[-1] - first):,.1f} a second" if later else ""
     typer.echo(f"{1 + len(later):,} tokens: the first after {first - start:.2f} s{speed}.", err=True)

@@ -19,9 +19,9 @@ import typer
 from tilewright import __version__
 from tilewright.cli.bench import OPS, figures_of
 from tilewright.cuda import driver, nvrtc
-from tilewright.errors import CudaError, InvalidValueError, PerformanceWarning
+from tilewright.errors import InvalidValueError, PerformanceWarning
 from tilewright.harness.families import offered
-from tilewright.harness.gpu import torch_with_gpu
+from tilewright.harness.gpu import first_gpu, torch_with_gpu
 from tilewright.harness.isolation import Child
 from tilewright.harness.outcomes import Case, Outcome
 from tilewright.harness.output import check_writable, print_table
@@ -53,10 +53,7 @@ def report(
 
 
 def _gpu() -> Subject:
-    try:
-        device = driver.device(0)
-    except CudaError as error:
-        raise CudaError(error.args[0], _SIMULATE_HINT) from None
+    device = first_gpu(_SIMULATE_HINT)
     torch_with_gpu()
     return Subject(nearest_target(device.capability).name, False)
 

@@ -11,6 +11,14 @@ from tilewright.targets import Feature, Target, nearest_target
 INSTALL_TORCH = "pip install torch"
 
 
+def first_gpu(hint: str) -> driver.Device:
+    """`hint` says what the command can do without one."""
+    try:
+        return driver.device(0)
+    except CudaError as error:
+        raise CudaError(error.args[0], hint) from None
+
+
 def torch_with_gpu() -> Any:
     """Raises an error that names the first thing missing. From here on no stand-in runs, to be checked or timed."""
     os.environ["TILEWRIGHT_BUILD_JOBS"] = "0"

@@ -30,6 +30,12 @@ class ModelShape(NamedTuple):
         """The length of a token's queries, keys and values together."""
         return (self.heads + 2 * self.key_heads) * self.head_size
 
+    @property
+    def matrices(self) -> dict[str, tuple[int, int]]:
+        """The rows and columns of a layer's weights. The gate's are like `up`'s."""
+        attention = {"qkv": (self.projected, self.hidden), "out": (self.hidden, self.heads * self.head_size)}
+        return attention | {"up": (self.inner, self.hidden), "down": (self.hidden, self.inner)}
+
 
 class Linear(NamedTuple):
     """One product of every layer. With `scales`, it has four-bit weights, in the arrays of `pack_weights`."""

@@ -27,7 +27,8 @@ def untouched_arguments(shape: ModelShape, dtype: DType, splits: int, *, is_int4
     def empty(*sides: int, kind: DType = dtype) -> Any:
         return np.empty(sides, kind.numpy)
 
-    def linear(rows: int, columns: int) -> Linear:
+    def linear(name: str, stacked: int = 1) -> Linear:
+        rows, columns = stacked * shape.matrices[name][0], shape.matrices[name][1]
         if not is_int4:
             return Linear(empty(_LAYERS, rows, columns))
         words = empty(_LAYERS, rows // PANEL_ROWS, columns // INT4.format.chunk, CHUNK_WORDS, kind=dtypes.uint32)
@@ -37,10 +38,9 @@ def untouched_arguments(shape: ModelShape, dtype: DType, splits: int, *, is_int4
     def norm(layers: int = _LAYERS) -> Norm:
         return Norm(empty(layers, shape.hidden), empty(layers, kind=dtypes.float32))
 
-    hidden, head = shape.hidden, empty(1, shape.vocabulary, shape.hidden)
-    attention = norm(), linear(shape.projected, hidden), None, empty(_LAYERS, kind=dtypes.int32)
-    others = linear(hidden, shape.heads * shape.head_size), norm(), linear(2 * shape.inner, hidden)
-    model = Model(head[0], *attention, *others, linear(hidden, shape.inner), norm(1), Linear(head))
+    head = empty(1, shape.vocabulary, shape.hidden)
+    attention = norm(), linear("qkv"), None, empty(_LAYERS, kind=dtypes.int32), linear("out")
+    model = Model(head[0], *attention, norm(), linear("up", 2), linear("down"), norm(1), Linear(head))
     narrow, wide = buffer_shapes(shape, _LAYERS, 1, _LENGTH, splits)
     wide |= dict.fromkeys(("cos", "sin"), (_LENGTH, shape.head_size // 2))
     given = {name: empty(*sides) for name, sides in narrow.items()}

@@ -32,19 +32,19 @@ def embed(step: Step, _: Index) -> None:
 
 
 def project_qkv(step: Step, layer: Index) -> None:
-    model, request, shape = step.model, step.request, (step.shape.projected, step.shape.hidden)
+    model, request, shape = step.model, step.request, step.shape.matrices["qkv"]
     product = Product(step, layer, request.residual, model.qkv, shape, model.attention_norm)
     product.run(_residual_after(step, 2 * layer), request.qkv, Done.QKV)
 
 
 def project_out(step: Step, layer: Index) -> None:
-    request, shape = step.request, (step.shape.hidden, step.shape.heads * step.shape.head_size)
+    request, shape = step.request, step.shape.matrices["out"]
     product = Product(step, layer, request.attended, step.model.out, shape, addend=request.residual)
     product.run((Done.ATTENTION, (layer + 1) * step.batch * step.shape.key_heads), request.residual, Done.RESIDUAL)
 
 
 def project_up(step: Step, layer: Index) -> None:
-    model, request, shape = step.model, step.request, (step.shape.inner, step.shape.hidden)
+    model, request, shape = step.model, step.request, step.shape.matrices["up"]
     product = Product(step, layer, request.residual, model.gate_up, shape, model.mlp_norm, matrices=2)
     product.run(
         _residual_after(step, 2 * layer + 1), request.gated, Done.GATED, lambda *both: GATES["swiglu"](*both)[0]
@@ -52,7 +52,7 @@ def project_up(step: Step, layer: Index) -> None:
 
 
 def project_down(step: Step, layer: Index) -> None:
-    request, shape = step.request, (step.shape.hidden, step.shape.inner)
+    request, shape = step.request, step.shape.matrices["down"]
     product = Product(step, layer, request.gated, step.model.down, shape, addend=request.residual)
     product.run((Done.GATED, (layer + 1) * tw.cdiv(step.shape.inner, ROWS)), request.residual, Done.RESIDUAL)
 

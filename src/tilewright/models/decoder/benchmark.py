@@ -7,6 +7,7 @@ from functools import partial
 from statistics import median
 from typing import Any, NamedTuple
 
+from tilewright.errors import CudaError
 from tilewright.harness.gpu import sixteen_bit_type
 from tilewright.harness.skipping import Skipped, or_skipped, skips_in, trying_rival
 from tilewright.harness.tables import Ratios, Table, error_text, ratio_text, speed_text
@@ -132,6 +133,7 @@ def static_cache_step(torch: Any, model: Any, prompts: Any, compiled: Callable[[
 
 
 def copying(torch: Any) -> Callable[[int], object]:
+    """It is launched eagerly: in a graph a copy is a fifth slower, which would flatter us."""
     source, destination = torch.randint(256, (2, _COPIED_BYTES), dtype=torch.uint8, device=DEVICE)
     return lambda _: destination.copy_(source)
 
@@ -141,14 +143,15 @@ def weight_bytes(weights: Any) -> int:
     return sum(each.nbytes for linear in linears for each in linear if each is not None)
 
 
-def _separately(torch: Any, model: Any, decoder: Any, prompts: Any) -> Callable[[int], object]:
+def _separately(torch: Any, _: Any, decoder: Any, prompts: Any, fused_logits: list[Any]) -> Callable[[int], object]:
     decoder._fused = False
     generation, logits = first_steps(decoder, prompts)
-    errors_of(torch, model, prompts, generation, logits)
+    if not all(map(torch.equal, logits, fused_logits)):
+        raise CudaError("A decoding step gives other logits as separate launches than as one.")
     return generation.run  # type: ignore[no-any-return]
 
 
-def _by_transformers(torch: Any, model: Any, _: Any, prompts: Any) -> Callable[[int], object]:
+def _by_transformers(torch: Any, model: Any, _: Any, prompts: Any, __: list[Any]) -> Callable[[int], object]:
     with trying_rival(torch):
         step = static_cache_step(torch, model, prompts, partial(torch.compile, mode="reduce-overhead", dynamic=False))
         for number in range(3):  # it compiles, warms up and records its graph
@@ -164,7 +167,8 @@ def _row(torch: Any, model: Any, case: Case, rival: Callable[..., Any]) -> Row:
         take_rounded_weights(model, decoder)
     generation, logits = first_steps(decoder, prompts)
     errors = errors_of(torch, model, prompts, generation, logits)
-    own, other, copy = step_seconds(torch, [generation.run, rival(torch, model, decoder, prompts), copying(torch)])
+    steps = generation.run, rival(torch, model, decoder, prompts, logits), copying(torch)
+    own, other, copy = step_seconds(torch, steps)
     rate = 2 * _COPIED_BYTES / copy
     weights, cache = weight_bytes(decoder._model), generation.request.cache[..., : case.context + STEPS // 2, :].nbytes
     shares = [ratio_text(count / own / rate) for count in (weights, weights + cache)]

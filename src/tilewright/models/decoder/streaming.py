@@ -30,13 +30,11 @@ def _as_they_come(run: Callable[[int], None], tokens: Any, steps: int) -> Iterat
         yield row
 
 
-def _checked(rows: Any, first: int = 0) -> Any:
-    for step, sequence in (rows == NO_TOKEN).nonzero()[:1].tolist():
-        raise InvalidValueError(
-            f"Sequence {sequence} has logits that are NaN or infinite, after {first + step:,} new tokens.",
-            "A model in float16 may have overflowed: load it with dtype=torch.bfloat16, which needs sm_80.",
-        )
-    return rows
+def _unsound_logits(step: int, sequence: int) -> InvalidValueError:
+    return InvalidValueError(
+        f"Sequence {sequence} has logits that are NaN or infinite, after {step:,} new tokens.",
+        "A model in float16 may have overflowed: load it with dtype=torch.bfloat16, which needs sm_80.",
+    )
 
 
 def until_stopped(run: Callable[[int], None], tokens: Any, stops: list[int], pad: int | None, streamer: Any) -> Any:
@@ -45,12 +43,14 @@ def until_stopped(run: Callable[[int], None], tokens: Any, stops: list[int], pad
     if not stops and streamer is None:
         for number in range(steps):
             run(number)
-        return _checked(tokens[1:])
+        if len(failures := (tokens[1:] == NO_TOKEN).nonzero()):
+            raise _unsound_logits(*failures[0].tolist())
+        return tokens[1:]
     rows, has_stopped = [], [False] * tokens.shape[1]
     for drawn in _as_they_come(run, tokens, steps):
         rows.append([pad if stopped else token for token, stopped in zip(drawn, has_stopped, strict=True)])
         if NO_TOKEN in rows[-1]:
-            _checked(torch.tensor(rows[-1:]), len(rows) - 1)
+            raise _unsound_logits(len(rows) - 1, rows[-1].index(NO_TOKEN))
         has_stopped = [stopped or token in stops for token, stopped in zip(drawn, has_stopped, strict=True)]
         if streamer is not None:
             streamer.put(torch.tensor(rows[-1]))

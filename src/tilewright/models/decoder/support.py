@@ -67,10 +67,10 @@ def _check_types(model: Any) -> None:
 
 def _check_agrees(model: Any, shape: ModelShape) -> None:
     """The kernel is built from the config, which a pruned or edited model may no longer follow."""
-    queries, keys, hidden = shape.heads * shape.head_size, shape.key_heads * shape.head_size, shape.hidden
-    sizes = {"q_proj": (queries, hidden), "o_proj": (hidden, queries), "down_proj": (hidden, shape.inner)}
-    sizes |= dict.fromkeys(("k_proj", "v_proj"), (keys, hidden))
-    sizes |= dict.fromkeys(("gate_proj", "up_proj"), (shape.inner, hidden))
+    heads = {"q_proj": shape.heads, "k_proj": shape.key_heads, "v_proj": shape.key_heads}
+    matrices = {"o_proj": "out", "gate_proj": "up", "up_proj": "up", "down_proj": "down"}
+    sizes = {name: (count * shape.head_size, shape.hidden) for name, count in heads.items()}
+    sizes |= {name: shape.matrices[matrix] for name, matrix in matrices.items()}
     numbers = {"variance_epsilon": shape.eps, "scaling": shape.head_size**-0.5, "max_norm": None}
 
     def check(what: str, found: Any, wanted: Any) -> None:
