@@ -20,8 +20,8 @@ _TENSOR_MAP = "struct __align__(64) TensorMap { unsigned long long opaque[16]; }
 _TENSOR_MAPS = "template <int ranks> struct TensorMaps { TensorMap of[ranks]; };"
 _SUFFIX = {dtypes.uint32: "u", dtypes.int64: "ll", dtypes.uint64: "ull", dtypes.float32: "f"}
 # NVRTC reads a loop sooner than its statements, but unrolls in a time that grows as the square of the loops' number.
-# So a program with many has its short ones written out.
-_MANY_LOOPS, _LONG_LOOP = 800, 16
+# So a program with many has those of two turns written out. With longer ones too, its code comes out slower.
+_MANY_LOOPS, _LONG_LOOP = 800, 3
 
 
 def entry_name(program: Program) -> str:
