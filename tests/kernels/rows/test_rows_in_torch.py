@@ -175,4 +175,4 @@ def test_the_benchmark_runs_each_turn_and_subtracts_the_forward_pass(monkeypatch
     with tw.simulate("sm_90"):
         line = bench_rows.measure(torch, op, shape, "bfloat16", "cpu")
     assert (line.of_copy, line.of_compiled, line.backward_ratio) == (0.5, 2, 3)
-    assert len(line.cells()) == 9
+    assert len(line.cells()) == len(bench_rows._HEADINGS)
