@@ -1,6 +1,7 @@
 """`accelerate` on each family, against its eager self."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -139,6 +140,32 @@ def test_in_bfloat16_it_is_about_as_accurate_as_stock(machine, family, weights):
         torch.cat([each.grad.float().cpu().flatten() for each in model.parameters()]) for model in (ours, stock, exact)
     )
     assert (ours - exact).norm() < 1.5 * (stock - exact).norm()
+
+
+def modules_that_give_views(model):
+    found = set()
+
+    def look(name, module, arguments, output):
+        first = output[0] if isinstance(output, tuple) else output
+        if type(first) is torch.Tensor and first._base is not None:
+            found.add(name)
+
+    for name, module in model.named_modules():
+        if name.rpartition(".")[2] in ("mlp", "self_attn", "norm") or name[-1:].isdigit():
+            module.register_forward_hook(partial(look, name))
+    model(**batch())
+    return found
+
+
+@pytest.mark.parametrize("fp8", [False, pytest.param(True, marks=exhaustive)])
+@pytest.mark.parametrize(
+    "family", [each if each == "llama" else pytest.param(each, marks=exhaustive) for each in FAMILIES]
+)
+def test_a_module_gives_a_view_only_where_stock_does(family, fp8):
+    """A view that is changed in place loses FSDP's hook."""
+    ours, stock = pair(family, fp8=fp8)
+    with simulated():
+        assert modules_that_give_views(ours) <= modules_that_give_views(stock)
 
 
 @sampled("sm_90")

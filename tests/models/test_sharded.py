@@ -31,7 +31,7 @@ def test_a_mesh_of_two_axes(tmp_path):
 
 
 def test_data_parallelism(tmp_path):
-    check(tmp_path, 2, "ddp", "fsdp", "fsdp_with_a_sharded_head", "fsdp_first")
+    check(tmp_path, 2, "ddp", "fsdp", "fsdp_with_a_sharded_head", "fsdp_first", "fsdp_with_outputs_changed_in_place")
 
 
 def test_tensor_parallelism(tmp_path):

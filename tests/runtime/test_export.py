@@ -181,19 +181,19 @@ def test_a_kernel_that_spans_gpus(tmp_path, install):
 
         run.on_each_device(export)
     peers = Peers(1, (-1024, 0), None)
-    signals, x = tensor(8192, (3, 8), (8, 1), tw.int64, peers=peers), tensor(4096, (64, 64), (64, 1), peers=peers)
+    signals, x = tensor(16384, (3, 8), (8, 1), tw.int64, peers=peers), tensor(4096, (64, 64), (64, 1), peers=peers)
     lines, sizes = as_python_launches(install, pull, (signals, x, tensor(36864, (64, 64), (64, 1))), how="tma")
     arguments = "{{s, {3, 8}}, 1, {s - 128, s}}, {{h, {64, 64}}, 1, {h - 512, h}}, {h + 16384, {64, 64}}"
     source = f"""
         #include "recording_runtime.h"
         #include "pull1.cuh"
         int main() {{
-          auto h = (__half*)4096; auto s = (std::int64_t*)8192; {sizes}
+          auto h = (__half*)4096; auto s = (std::int64_t*)16384; {sizes}
           return !tw_pull1::launch({arguments});
         }}
     """
     nvcc(tmp_path, source, "sm_90")
-    assert output_of(tmp_path) == [lines[0], *lines]
+    assert output_of(tmp_path) == lines and len(lines) == 3  # a map for each rank, and the launch
 
 
 def test_examples_that_overlap_allow_an_overlap(tmp_path):

@@ -3,6 +3,7 @@
 Its arguments are a folder for the outcomes, and the names of the cases.
 """
 
+import gc
 import itertools
 import json
 import sys
@@ -203,6 +204,15 @@ def fsdp_with_a_sharded_head():
         assert_near(ours(**batch(), output_logits=True).logits, stock(**batch()).logits)
 
 
+def fsdp_with_outputs_changed_in_place():
+    """As activation steering does. FSDP's own hook on an output is lost if that is a view."""
+    ours, stock = pair()
+    sharded(ours)
+    for layer in (*ours.model.layers, *stock.model.layers):
+        layer.register_forward_hook(lambda _, __, out: out.add_(0.1))
+    check_data_parallel(ours, ours, stock)
+
+
 def fsdp_first():
     ours, stock = (pair("qwen2")[1] for _ in range(2))
     fully_shard(ours.lm_head, mesh=line_of_ranks())
@@ -253,6 +263,8 @@ def main(folder, *cases):
         except Exception:
             outcomes[case] = traceback.format_exc()
     (Path(folder) / f"{dist.get_rank()}.json").write_text(json.dumps(outcomes))
+    dist.barrier()
+    gc.collect()  # a model that outlives the group keeps gloo's threads, which abort when Python exits
     dist.destroy_process_group()
 
 

@@ -15,8 +15,14 @@ def as_rows(x: Any) -> Any:
 
 
 def with_leading_axes(rows: Any, x: Any) -> Any:
-    """Undoes `as_rows(x)`, for a result of any width."""
-    return rows if len(x.shape) == 2 else rows.reshape(*x.shape[:-1], rows.shape[1])
+    """Undoes `as_rows(x)`, for a result of any width that nothing else holds."""
+    if len(x.shape) == 2:
+        return rows
+    shape = *x.shape[:-1], rows.shape[1]
+    if getattr(rows, "requires_grad", False):
+        # As torch's `matmul` does. A view that is changed in place loses its hooks, and FSDP's are among them.
+        return sys.modules["torch"].ops.aten._unsafe_view.default(rows, shape)
+    return rows.reshape(shape)
 
 
 def with_gradients(**given: Any) -> tuple[str, ...]:
