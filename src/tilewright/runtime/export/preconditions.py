@@ -75,7 +75,9 @@ def of_overlaps(pairs: Overlaps, names: Sequence[str]) -> list[str]:
 def of_sizes(arithmetic: SizeArithmetic, value_of: Callable[[Parameter], str]) -> list[str]:
     rows = []
     for number, (what, inputs) in enumerate(arithmetic.steps):
-        if isinstance(what, str):
+        if what in ("lt", "le", "eq", "ne") and inputs[0] == inputs[1]:  # or -Wall warns in the user's build
+            text = str(int(what in ("le", "eq")))
+        elif isinstance(what, str):
             function = Elementwise(what, dtypes.bool_ if what == "not" else dtypes.int64)
             text = "host::" * bool(function.helpers) + function.function.text.format(*(f"size{i}" for i in inputs))
         else:
