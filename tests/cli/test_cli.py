@@ -63,7 +63,7 @@ def test_build_writes_source_and_cubin(tmp_path):
     ("op", "target", "dtype", "instruction"),
     [
         ("quantize", "sm_89", "e5m2", "e5m2x2"),
-        pytest.param("scaled_matmul", "sm_89", "e4m3", "f32.e4m3.e4m3.f32", marks=pytest.mark.exhaustive),
+        ("scaled_matmul", "sm_89", "e4m3", "f32.e4m3.e4m3.f32"),
         ("scaled_matmul", "sm_120", "nvfp4", "kind::mxf4nvf4.block_scale"),
         pytest.param("scaled_matmul", "sm_100", "mxfp8", "kind::mxf8f6f4", marks=pytest.mark.exhaustive),
         pytest.param("quantize", "sm_100", "nvfp4", "e2m1x2", marks=pytest.mark.exhaustive),
@@ -77,6 +77,11 @@ def test_build_writes_source_and_cubin(tmp_path):
 def test_build_knows_every_op(tmp_path, op, target, dtype, instruction):
     assert "spills: 0 bytes" in tilewright("build", op, "--target", target, "--dtype", dtype, "--out", tmp_path)
     assert instruction in (tmp_path / f"{op}_{target}_{dtype}.cu").read_text()
+
+
+def test_build_takes_a_type_whose_name_is_also_another_ops_format(tmp_path):
+    tilewright("build", "matmul", "--target", "sm_80", "--dtype", "int8", "--out", tmp_path)
+    assert "s32.s8.s8.s32" in (tmp_path / "matmul_sm_80_s8.cu").read_text()
 
 
 @pytest.mark.parametrize(

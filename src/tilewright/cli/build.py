@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from tilewright.dtypes import as_dtype
-from tilewright.errors import InvalidValueError
+from tilewright.dtypes import DType, as_dtype
+from tilewright.errors import InvalidTypeError, InvalidValueError
 from tilewright.harness.building import Build
 from tilewright.harness.families import by_op
 from tilewright.runtime.places import simulate
@@ -14,6 +14,17 @@ from tilewright.runtime.planning.arguments import listed
 from tilewright.targets import as_target
 
 OPS: dict[str, Build] = by_op("builds", "BUILDS")
+
+
+def _element_type(op: str, name: str) -> DType:
+    """A name such as int8 is one op's format and another's element type."""
+    try:
+        return as_dtype(name)
+    except InvalidTypeError:
+        if not (having := [other for other, each in OPS.items() if name in each.formats]):
+            raise
+    names = listed(having, "and")
+    raise InvalidValueError(f"Only {names} {'have' if having[1:] else 'has'} {name}; {op} does not.")
 
 
 def build(
@@ -31,13 +42,10 @@ def build(
     if op not in OPS:
         raise InvalidValueError(f"There is no op {op!r}.", f"The ops are: {', '.join(OPS)}.")
     built_for, (for_type, usual_type, formats) = as_target(target), OPS[op]
-    having = [name for name, each in OPS.items() if dtype in each.formats]
-    if having and op not in having:
-        names = listed(having, "and")
-        raise InvalidValueError(f"Only {names} {'have' if having[1:] else 'has'} {dtype}; {op} does not.")
-    type_name = dtype if dtype and having else as_dtype(dtype or usual_type).short
+    is_format = dtype in formats
+    type_name = dtype if dtype and is_format else _element_type(op, dtype or usual_type).short
     with simulate(built_for):  # which only names the target
-        binary = formats[type_name]() if having else for_type(as_dtype(type_name))
+        binary = formats[type_name]() if is_format else for_type(as_dtype(type_name))
     out.mkdir(parents=True, exist_ok=True)
     for suffix, content in (("cu", binary.source.encode()), ("cubin", binary.cubin)):
         path = out / f"{op}_{built_for}_{type_name}.{suffix}"
