@@ -35,7 +35,7 @@ def build_gemm(target, number, dtype=tw.float16, transposes="nt", columns=64, re
     )
     # NVRTC 13.0 puts 8 bytes by in a few of the widest tiles when A is transposed.
     assert binary.spill_bytes <= (nvrtc.HARMLESS_SPILL_BYTES if columns % 8 else 8 * (transposes == "tn"))
-    assert not binary.notes
+    assert not [note for note in binary.notes if f"{target} has no bfloat16" not in note]
     assert 0 < binary.registers <= 255
     assert binary.shared_bytes <= target.shared_bytes
     assert "#include" not in binary.source

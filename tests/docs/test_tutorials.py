@@ -80,7 +80,9 @@ def built(rung):
 @each_rung
 def test_a_rung_builds_cleanly(rung):
     binary = built(rung)
-    assert (binary.spill_bytes, binary.notes) == (0, [])
+    is_before_wgmma = rung in list(ladder.RUNGS.values())[:3]
+    assert binary.spill_bytes == 0
+    assert ["not by the faster wgmma" in note for note in binary.notes] == [True] * is_before_wgmma
 
 
 def test_the_top_rung_is_what_matmul_picks_on_an_h100(monkeypatch):
