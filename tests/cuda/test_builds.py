@@ -51,11 +51,15 @@ def test_gemm_builds_without_spills(target):
 @pytest.mark.parametrize("target", BUILDABLE, ids=str)
 @pytest.mark.parametrize("transposes", ["nn", "nt", "tn", "tt"])
 def test_every_gemm_builds_without_spills(target, transposes):
-    for number in range(len(configs_for(target, tw.float16))):
+    def those_for_this_order(dtype):
+        order = transposes[0] == "n", transposes[1] == "t"
+        return [number for number, config in enumerate(configs_for(target, dtype)) if config.loads_whole_lines(order)]
+
+    for number in those_for_this_order(tw.float16):
         build_gemm(target, number, tw.float16, transposes)
         if not configs_for(target, tw.float16)[number].needs_aligned_operands:
             build_gemm(target, number, tw.float16, transposes, columns=67)
-    for number in range(len(configs_for(target, tw.bfloat16))):
+    for number in those_for_this_order(tw.bfloat16):
         build_gemm(target, number, tw.bfloat16, transposes, result=tw.float32)
 
 

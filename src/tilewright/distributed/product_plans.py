@@ -44,7 +44,7 @@ def _model(target: Target, sms: int, dtype: DType, configs: tuple[Config, ...]) 
     """The ranks must agree. So it has no GPU's own tuning, and only tiles that suit any order in memory."""
 
     def suits(config: Config) -> bool:
-        in_lines = all(side in (16, 32) or side % 64 == 0 for side in config[:2])
+        in_lines = config.loads_whole_lines((False, False))
         has_registers = prod(config.split) <= 8 and (config.blocks_per_sm == 1 or not target.has(Feature.WGMMA))
         return in_lines and has_registers and config.blocks == 1 and not config.needs_aligned_operands
 

@@ -73,6 +73,11 @@ class Config(NamedTuple):
         most = _MOST_SUMS_BESIDE_COPIES if prod(self.split) > 4 else _MOST_IN_ONE_WARPGROUP
         return self.m * self.n > most or self.ping_pong or prod(self.cluster) > 2
 
+    def loads_whole_lines(self, depth_is_contiguous: tuple[bool, ...]) -> bool:
+        """A side that is contiguous in memory is loaded in short runs, and far more slowly, unless lines fill it."""
+        sides = zip((self.m, self.n), depth_is_contiguous, strict=True)
+        return all(side in (16, 32) or side % 64 == 0 or is_across_rows for side, is_across_rows in sides)
+
     def keywords(self) -> dict[str, Any]:
         axis = None if self.splits == 1 else int(self.cluster[0] > 1)
         for_planning = "speed", "splits", "may_be_cut"

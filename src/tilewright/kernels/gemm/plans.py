@@ -166,9 +166,7 @@ def _arithmetic(product: Product) -> Arithmetic:
 
 
 def _suits(config: Config, operand: DType, needs: _Needs) -> bool:
-    # A side that is contiguous in memory is loaded in short runs, and far more slowly, unless lines fill it.
-    sides = zip((config.m, config.n), needs.depth_is_contiguous, strict=True)
-    if not all(side in (16, 32) or side % 64 == 0 or is_across_rows for side, is_across_rows in sides):
+    if not config.loads_whole_lines(needs.depth_is_contiguous):
         return False
     if config.needs_aligned_operands and not needs.is_aligned:
         return False
