@@ -264,7 +264,7 @@ def main(folder, *cases):
             outcomes[case] = traceback.format_exc()
     (Path(folder) / f"{dist.get_rank()}.json").write_text(json.dumps(outcomes))
     dist.barrier()
-    gc.collect()  # a model that outlives the group keeps gloo's threads, which abort when Python exits
+    gc.collect()  # so that no model holds the group, and gloo's threads, as Python exits
     dist.destroy_process_group()
 
 

@@ -42,10 +42,12 @@ def build(
     if op not in OPS:
         raise InvalidValueError(f"There is no op {op!r}.", f"The ops are: {', '.join(OPS)}.")
     built_for, (for_type, usual_type, formats) = as_target(target), OPS[op]
-    is_format = dtype in formats
-    type_name = dtype if dtype and is_format else _element_type(op, dtype or usual_type).short
     with simulate(built_for):  # which only names the target
-        binary = formats[type_name]() if is_format else for_type(as_dtype(type_name))
+        if dtype and dtype in formats:
+            type_name, binary = dtype, formats[dtype]()
+        else:
+            element = _element_type(op, dtype or usual_type)
+            type_name, binary = element.short, for_type(element)
     out.mkdir(parents=True, exist_ok=True)
     for suffix, content in (("cu", binary.source.encode()), ("cubin", binary.cubin)):
         path = out / f"{op}_{built_for}_{type_name}.{suffix}"
