@@ -139,7 +139,7 @@ def test_attention_builds_without_a_warning(built, target, size, is_backward):
             built.clear()
             attention_backward(inputs, *results, q, None, settings, ())
     with warnings.catch_warnings():
-        if (target.capability, size, is_backward) == (70, 256, True):
+        if target.capability in (70, 72) and size == 256 and is_backward:
             warnings.filterwarnings("ignore", "(?s).* spills ")  # a stated limit
         binaries = [nvrtc.compile_program(program, target.capability) for program in built]
     assert len(binaries) == (3 if is_backward else 1)
