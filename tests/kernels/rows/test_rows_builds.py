@@ -37,12 +37,13 @@ def cases():
     yield from (("sm_90", "rotary", (2, 8, 64, 128), dtype) for dtype in (tw.float32, tw.float64))
 
 
-QUICK = ("sm_90", "softmax", (64, 131072), tw.bfloat16)
+# The second crashes NVRTC 12 at ptxas's default level of register usage.
+QUICK = ("sm_90", "softmax", (64, 131072), tw.bfloat16), ("sm_120", "fused", (64, 40000), tw.float16)
 
 
 @pytest.mark.parametrize(
     ("target", "op", "shape", "dtype"),
-    [pytest.param(*case, marks=[] if case == QUICK else pytest.mark.exhaustive) for case in cases()],
+    [pytest.param(*case, marks=[] if case in QUICK else pytest.mark.exhaustive) for case in cases()],
     ids=str,
 )
 def test_no_spills_and_no_notes(target, op, shape, dtype):
