@@ -154,8 +154,6 @@ def compile_quietly(program: Program, capability: int) -> Binary:
     options.append("--diag-suppress=177,186,550")  # unused variables and idle comparisons, which would bury an error
     if version() >= (12, 9):
         options.append("--no-cache")  # a hit in NVRTC's own cache would leave us without ptxas's report
-    if version() < (13, 0) and capability // 10 == 12:
-        options.append("--ptxas-options=--register-usage-level=3")  # above that, full registers can crash ptxas
     path = disk.path_for(source, str(version()), *options)
     entry = disk.read(path)
     if entry is None:

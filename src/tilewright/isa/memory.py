@@ -111,6 +111,16 @@ class Store(Access):
         machine.store(self.space, addresses, reinterpret(values, np.uint8).reshape(*addresses.shape, -1), active)
 
 
+# CUDA 12's compiler can crash on a prefetch for sm_120 and sm_121. It is only a hint, so there it is left out.
+_CAN_PREFETCH = """__device__ constexpr bool can_prefetch() {
+#if __CUDACC_VER_MAJOR__ < 13 && __CUDA_ARCH__ / 100 == 12
+  return false;
+#else
+  return true;
+#endif
+}"""
+
+
 @dataclass(frozen=True)
 class Prefetch(Instruction):
     """Inputs: address, guard."""
@@ -118,9 +128,14 @@ class Prefetch(Instruction):
     cache: str
 
     @property
+    def helpers(self) -> tuple[str, ...]:
+        return (_CAN_PREFETCH,)
+
+    @property
     def opcode(self) -> str:
         return f"prefetch.global.{self.cache}"
 
     def cuda(self, outputs: Operands, inputs: Operands) -> str:
         asm = Asm()
-        return asm.statement(f"{self.opcode} [{asm.read('l', inputs[0])}];", guard=inputs[1][0])
+        statement = asm.statement(f"{self.opcode} [{asm.read('l', inputs[0])}];", guard=inputs[1][0])
+        return f"if constexpr (can_prefetch()) {{ {statement} }}"

@@ -37,7 +37,7 @@ def cases():
     yield from (("sm_90", "rotary", (2, 8, 64, 128), dtype) for dtype in (tw.float32, tw.float64))
 
 
-# The second crashes NVRTC 12 at ptxas's default level of register usage.
+# The second has a prefetch on which NVRTC 12 would crash.
 QUICK = ("sm_90", "softmax", (64, 131072), tw.bfloat16), ("sm_120", "fused", (64, 40000), tw.float16)
 
 
