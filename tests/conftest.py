@@ -70,6 +70,17 @@ def checks_off():
         yield
 
 
+@pytest.fixture
+def one_rank():
+    """A process group with no threads. DDP can hang as it frees gloo's: it joins them, and holds the GIL they need."""
+    import torch.distributed as dist
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
 @pytest.fixture(scope="module", autouse=True)
 def forget_programs(request):
     """Every configuration's, kept to the end, would take over 10 GB in each worker. Those kept are not walked again."""

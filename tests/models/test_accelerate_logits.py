@@ -10,6 +10,7 @@ import torch
 from attentions import QUIET
 from functorch.compile import make_boxed_func
 from torch._dynamo.backends.common import aot_autograd
+from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 from torch.utils.checkpoint import checkpoint
 
 pytest.importorskip("transformers")
@@ -191,20 +192,16 @@ def test_questions_and_conversions_build_nothing():
     assert logits.elements is None and converted.elements is None
 
 
-def test_ddp_passes_them_on_unbuilt(monkeypatch):
+def test_ddp_passes_them_on_unbuilt(one_rank):
     """With `find_unused_parameters`, all outputs go through one node, so the backward pass comes to theirs."""
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     logits, _, (hidden, weight) = unbuilt_and_exact()
     with torch.no_grad():
         weight += 1  # now to build them is an error
-    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
-    try:
-        model = torch.nn.Linear(1, 1)
-        model.forward = lambda: (hidden.sum() + model.bias.sum(), logits.float())
-        wrapped = torch.nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
-        wrapped()[0].backward()
-    finally:
-        torch.distributed.destroy_process_group()
+    model = torch.nn.Linear(1, 1)
+    model.forward = lambda: (hidden.sum() + model.bias.sum(), logits.float())
+    wrapped = torch.nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
+    wrapped.register_comm_hook(None, noop_hook)  # that group's reductions give nothing back
+    wrapped()[0].backward()
     assert (hidden.grad == 1).all() and weight.grad is None
 
 

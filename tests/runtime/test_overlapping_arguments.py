@@ -113,18 +113,14 @@ def test_a_tensor_whose_memory_was_freed_is_refused(device, offset):
                 call()
 
 
-def test_a_dtensor_is_refused_by_a_kernel_and_by_an_op_that_cannot_be_split():
+def test_a_dtensor_is_refused_by_a_kernel_and_by_an_op_that_cannot_be_split(one_rank):
     from torch.distributed.tensor import DeviceMesh, Replicate, distribute_tensor
 
-    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
-    try:
-        x = distribute_tensor(torch.ones(32), DeviceMesh("cpu", [0]), [Replicate()])
-        with tw.simulate():
-            for call in (lambda: ops.quantize(x), lambda: first_of(x, torch.ones(1))):
-                with pytest.raises(tw.Error, match="to_local"):
-                    call()
-    finally:
-        torch.distributed.destroy_process_group()
+    x = distribute_tensor(torch.ones(32), DeviceMesh("cpu", [0]), [Replicate()])
+    with tw.simulate():
+        for call in (lambda: ops.quantize(x), lambda: first_of(x, torch.ones(1))):
+            with pytest.raises(tw.Error, match="to_local"):
+                call()
 
 
 @pytest.mark.parametrize("platform", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])

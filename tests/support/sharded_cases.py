@@ -264,7 +264,7 @@ def main(folder, *cases):
             outcomes[case] = traceback.format_exc()
     (Path(folder) / f"{dist.get_rank()}.json").write_text(json.dumps(outcomes))
     dist.barrier()
-    gc.collect()  # so that no model holds the group, and gloo's threads, as Python exits
+    gc.collect()  # torch can hang if a DDP model is the last to hold the group
     dist.destroy_process_group()
 
 
