@@ -8,6 +8,8 @@ INSTALL := install -q --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 # The tests run side by side, so threads inside each would only fight over the cores.
 ONE_THREAD := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1
+# Only exhaustive tests take minutes.
+PYTEST_FLAGS ?= -o faulthandler_timeout=240
 
 .PHONY: demo test test-all test-gpu test-cu12 test-cu13 lint docs
 
@@ -55,5 +57,5 @@ $(BIN)/pip:
 .venv-cu12/ready: pyproject.toml | $(BIN)/pip
 	$(PYTHON) -m venv --without-pip .venv-cu12
 	printf '[egg_info]\negg_base = .venv-cu12\n' > .venv-cu12/setup.cfg
-	DIST_EXTRA_CONFIG=.venv-cu12/setup.cfg $(BIN)/pip --python .venv-cu12/bin/python $(INSTALL) -e '.[cu12]' pytest pytest-xdist hypothesis
+	DIST_EXTRA_CONFIG=.venv-cu12/setup.cfg $(BIN)/pip --python .venv-cu12/bin/python $(INSTALL) -e '.[cu12]' 'pytest>=9' pytest-xdist hypothesis
 	touch $@
