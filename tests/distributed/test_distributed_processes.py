@@ -24,7 +24,7 @@ def check(folder, ranks, device, *parts, **environment):
 
 
 def test_the_fallback_over_gloo(tmp_path):
-    check(tmp_path, 2, "cpu", "falls back", "with kernels", "differing", "missing")
+    check(tmp_path, 2, "cpu", "falls back", "groups", "with kernels", "differing", "missing")
 
 
 @pytest.mark.exhaustive
@@ -33,7 +33,7 @@ def test_the_fallback_on_four_ranks_and_in_torch(tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("part", ["ops", "gradients", "variants", "kernels"])
+@pytest.mark.parametrize("part", ["ops", "gradients", "variants", "kernels", "groups"])
 @pytest.mark.parametrize("ranks", [2, 4])
 def test_peer_pointers(tmp_path, ranks, part):
     check(tmp_path, ranks, "cuda", part, **SHARING_A_GPU)

@@ -1,7 +1,9 @@
 """A size or number never seen is not planned again, and is launched as if it had been."""
 
 import ctypes
+import gc
 import random
+import weakref
 from unittest import mock
 
 import numpy as np
@@ -12,10 +14,11 @@ from foreign import CUDA, Foreign
 import tilewright as tw
 from tilewright import distributed, ops
 from tilewright.cuda.driver import Device
+from tilewright.distributed.groups import Group
 from tilewright.errors import InvalidTypeError
 from tilewright.runtime import variants
 from tilewright.runtime.places import Rehearsal, choosing
-from tilewright.runtime.planning.running import run_planned
+from tilewright.runtime.planning.running import forget_plans_with, run_planned
 from tilewright.runtime.replays import Replays
 
 
@@ -127,6 +130,24 @@ def test_constants_that_are_equal_but_of_other_types_keep_their_places(install, 
     for size, flag in enumerate((True, 1.0, np.float64(1), True)):
         run_planned("op", planner, {"x": Foreign(np.empty((2,) * (size + 1)), CUDA)}, flag, 0.25)
     assert seen == [0.25] * 4
+
+
+def test_the_plans_with_one_constant_are_forgotten_and_no_others(install, monkeypatch):
+    monkeypatch.setattr("tilewright.runtime.planning.running._plans", {})
+    install()
+    groups, planned, x = [Group(rank, 2, 1) for rank in range(2)], [], Foreign(np.empty(2), CUDA)
+
+    def planner(plan, given, group, scale):
+        planned.append(group.rank)
+
+    for _ in range(2):
+        for rank in range(2):
+            run_planned("op", planner, {"x": x}, groups[rank], 2)
+        forget_plans_with(groups[0])
+    assert planned == [0, 1, 0]
+    first = weakref.ref(groups.pop(0))
+    gc.collect()
+    assert first() is None
 
 
 def test_a_timeline_has_an_op_that_has_run_before():

@@ -6,6 +6,7 @@ import sys
 import time
 import traceback
 import warnings
+import weakref
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
@@ -21,6 +22,7 @@ import tilewright as tw
 from tilewright import distributed
 from tilewright.distributed import benchmark as bench_distributed
 from tilewright.distributed.collectives import exchange
+from tilewright.distributed.lookup import group_for
 from tilewright.distributed.products import product
 from tilewright.distributed.sequence_parallel import ring_forward
 
@@ -49,6 +51,23 @@ def a_group_of_some_ranks(rank):
     x = rank.data(9, dtype=torch.float32)
     own = x.chunk(2)[rank.number * 2 // rank.count]
     assert_near(distributed.all_reduce(rank.own(x), group=group), own.sum(0), 2)
+
+
+def a_destroyed_group_is_let_go(rank):
+    x, references = torch.ones(3, device=rank.device), []
+    for _ in range(3):
+        group = torch.distributed.new_group()
+        assert distributed.all_reduce(x, group=group).tolist() == [rank.count] * 3
+        assert all(each() is None for each in references)
+        references.append(weakref.ref(group_for(group.group_name, x)))
+        torch.distributed.destroy_process_group(group)
+
+
+def a_live_group_is_kept(rank):
+    x = torch.ones(3, device=rank.device)
+    first = group_for(None, x)
+    distributed.all_reduce(x, group=torch.distributed.new_group())
+    assert group_for(None, x) is first
 
 
 def layer(x, up, down, group=None):
@@ -159,6 +178,7 @@ COLLECTIVES = {
 }
 PARTS = {
     "falls back": named(says_once_that_it_falls_back, a_group_of_some_ranks) | COLLECTIVES,
+    "groups": named(a_destroyed_group_is_let_go, a_live_group_is_kept),
     "with kernels": {
         "collective gradients": GRADIENTS["collectives"],
         **{name: GRADIENTS[name] for name in (*rank_cases.PRODUCTS, "ring striped")},

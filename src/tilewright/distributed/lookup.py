@@ -1,5 +1,6 @@
 """From an op's `group` argument to its `Group`. In between it is a name, which torch's tracers can carry."""
 
+import gc
 import sys
 from typing import Any
 
@@ -8,6 +9,7 @@ from tilewright.distributed.simulated import SimulatedGroup
 from tilewright.errors import InvalidTypeError, InvalidValueError
 from tilewright.runtime import arrays
 from tilewright.runtime.places import chosen
+from tilewright.runtime.planning.running import forget_plans_with
 from tilewright.simulator.run import Run, fabric_of, machine_of
 from tilewright.simulator.turns import own_rank
 
@@ -47,6 +49,20 @@ def _of_torch(name: str | None) -> Any:
     return distributed.group.WORLD if name is None else distributed.distributed_c10d._resolve_process_group(name)
 
 
+def _is_destroyed(theirs: Any) -> bool:
+    try:
+        return _of_torch(theirs.group_name) is not theirs
+    except RuntimeError:  # no group has its name
+        return True
+
+
+def _free_destroyed_groups() -> None:
+    if destroyed := [key for key in _groups if _is_destroyed(key[0])]:
+        for key in destroyed:
+            forget_plans_with(_groups.pop(key))
+        gc.collect()  # now, since freeing symmetric memory waits for the GPU, which would break a graph's capture
+
+
 def size_of(name: str | None) -> int:
     """It asks nothing of the other ranks."""
     return group.size if (group := _simulated(name)) else int(_of_torch(name).size())
@@ -68,4 +84,5 @@ def group_for(name: str | None, like: Any = None) -> Group:
         from tilewright.distributed.processes import ProcessGroup
 
         _groups[theirs, device] = ProcessGroup(theirs, device)
+        _free_destroyed_groups()
     return _groups[theirs, device]

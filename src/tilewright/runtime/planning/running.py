@@ -119,6 +119,17 @@ def _calls_like(key: tuple[Any, ...]) -> tuple[_Calls, list[Any]]:
     return calls, numbers
 
 
+def _holds(key: object, constant: object) -> bool:
+    return key is constant or (type(key) is tuple and any(_holds(part, constant) for part in key))
+
+
+def forget_plans_with(constant: object) -> None:
+    """So that neither it nor the memory that those plans keep outlives its use."""
+    for key in [*_plans]:
+        if _holds(key, constant):
+            _plans.pop(key, None)
+
+
 def run_planned(op: str, planner: Callable[..., None], given: dict[str, Any], *constants: Hashable) -> list[Any]:
     """Runs what `planner(plan, views, *constants)` plans, and gives the results.
 
